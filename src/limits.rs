@@ -1,0 +1,67 @@
+//! Every bound, with its reason.
+
+use std::time::Duration;
+
+// What users write
+
+/// Fits a DNS label and leaves room for our id in CSI's 128-byte names.
+pub const NAME_BYTES: usize = 63;
+/// CSI's limit for a string that we send.
+pub const CSI_STRING_BYTES: usize = 128;
+/// CSI's limit for a map, and for all mount flags together.
+pub const CSI_MAP_BYTES: usize = 4096;
+/// CSI counts bytes in a signed 64-bit number.
+pub const SIZE_BYTES: u64 = i64::MAX as u64;
+/// Seven access modes, each for mount and for block.
+pub const CAPABILITIES: usize = 14;
+/// Entries in one topology list; more than the zones of any one storage system.
+pub const TOPOLOGIES: usize = 64;
+/// `sun_path` holds 108 bytes, the last of them a NUL.
+pub const SOCKET_PATH_BYTES: usize = 107;
+/// A quarter of `PATH_MAX`, so that what we append always fits.
+pub const PATH_BYTES: usize = 1024;
+
+// What plugins send
+
+/// Real plugins pass CSI's 128 bytes for ids; this still keeps records small.
+pub const EXTERNAL_ID_BYTES: usize = 4096;
+/// Error text can be a whole stack trace; its start says what matters.
+pub const MESSAGE_BYTES: usize = 1024;
+
+// Records
+
+/// Five times the largest installation that the benchmark covers.
+pub const VOLUMES: usize = 50_000;
+/// As many as there can be volumes.
+pub const SNAPSHOTS: usize = 50_000;
+/// Claims live in their volume's record, which must fit one etcd request.
+pub const CLAIMS_PER_VOLUME: usize = 512;
+/// All of one consumer's claims on a node change in one etcd transaction, which takes 128 operations.
+pub const CLAIMS_PER_CONSUMER: usize = 64;
+/// Volumes in one group snapshot.
+pub const SNAPSHOT_MEMBERS: usize = 64;
+/// Mount requests waiting in line.
+pub const QUEUED_MOUNTS: usize = 4096;
+/// Every node keeps a copy of all records.
+pub const NODES: usize = 256;
+
+// Time
+
+/// The first pause after a failed call.
+pub const BACKOFF_FIRST: Duration = Duration::from_millis(100);
+/// The longest pause, so that a repaired fault is noticed without anyone's help.
+pub const BACKOFF_CAP: Duration = Duration::from_secs(600);
+
+// Configuration and manifests
+
+// The store
+
+// The host and plugin threads
+
+// The built-in plugin
+
+// The cluster
+
+// The control API and command line
+
+// The engine
