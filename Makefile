@@ -1,0 +1,40 @@
+# `make help` lists the targets: each is described by the ## comment on its line.
+
+CARGO ?= cargo
+export CARGO
+export CARGO_TARGET_DIR ?= target
+# mkfs lives in sbin, which ordinary users often lack. scripts/need fills .tools/bin.
+export PATH := $(PATH):$(HOME)/.cargo/bin:/usr/sbin:/sbin:$(CURDIR)/.tools/bin
+
+# A CXXFLAGS in the environment replaces the one in .cargo/config.toml, which gRPC needs.
+ifdef CXXFLAGS
+override CXXFLAGS += -include cstdint
+export CXXFLAGS
+endif
+
+.DEFAULT_GOAL := help
+.DELETE_ON_ERROR:
+.PHONY: help run test build lint
+
+help: ## List the targets
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
+
+run: ## Start the agent on examples/quickstart and mount a volume; Ctrl-C stops it
+	@scripts/need build run
+	$(CARGO) build --locked
+	@scripts/quickstart "$(CARGO_TARGET_DIR)/debug/berth"
+
+test: ## Run the tests (ARGS goes to cargo test)
+	@scripts/need build test
+	$(CARGO) test --locked $(ARGS)
+
+lint: ## Check formatting, clippy with and without clustering, and the shell scripts
+	@scripts/need build shellcheck:shellcheck
+	$(CARGO) fmt --check
+	$(CARGO) clippy --locked --all-targets -- -D warnings
+	$(CARGO) clippy --locked --no-default-features -- -D warnings
+	scripts/shell-files | xargs -0 shellcheck --external-sources
+
+build: ## Build the release binary, target/release/berth
+	@scripts/need build
+	$(CARGO) build --locked --release

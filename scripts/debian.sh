@@ -1,0 +1,55 @@
+# shellcheck shell=bash
+# Fetches Debian or Ubuntu packages into .tools/ without installing them, as any user.
+
+TOOLS=$(cd "$(dirname "${BASH_SOURCE[0]}")/.." && pwd)/.tools
+
+# Runs apt-get or apt-cache with the system's sources, but lists and downloads of our own.
+private_apt() {
+    local program=$1
+    shift
+    "$program" -qq -o Dir::State::Lists="$TOOLS/apt/lists" -o Dir::Cache="$TOOLS/apt/cache" \
+        -o Debug::NoLocking=true -o APT::Sandbox::User="$(id -un)" "$@"
+}
+
+refresh_package_lists() {
+    command -v apt-get >/dev/null || return
+    mkdir -p "$TOOLS/apt/lists/partial" "$TOOLS/apt/cache/archives/partial" || return
+    [ -z "$(find "$TOOLS/apt" -maxdepth 1 -name refreshed -mmin -60)" ] || return 0
+    # One unreachable source must not stop us; the download says if ours is the one.
+    private_apt apt-get update >"$TOOLS/apt/update.log" 2>&1 && touch "$TOOLS/apt/refreshed"
+    return 0
+}
+
+# usage: unpack_package PACKAGE DIR. The package alone, without what it depends on.
+unpack_package() {
+    refresh_package_lists && mkdir -p "$2" || return
+    (cd "$TOOLS/apt/cache/archives" && private_apt apt-get download "$1") && unpack_downloads "$2"
+}
+
+unpack_downloads() {
+    local archive
+    for archive in "$TOOLS"/apt/cache/archives/*.deb; do
+        dpkg-deb --extract "$archive" "$1" && rm "$archive" || return
+    done
+}
+
+# usage: unpack_program PROGRAM PACKAGE. Leaves .tools/bin/PROGRAM, which finds its own libraries.
+unpack_program() {
+    local program=$1 package=$2 directory
+    refresh_package_lists &&
+        private_apt apt-get install --yes --download-only --reinstall --no-install-recommends "$package" &&
+        unpack_downloads "$TOOLS/root" || return
+    for directory in usr/bin usr/sbin bin sbin; do
+        [ -x "$TOOLS/root/$directory/$program" ] || continue
+        mkdir -p "$TOOLS/bin"
+        cat >"$TOOLS/bin/$program" <<EOF
+#!/bin/sh
+root=\${0%/*}/../root
+export LD_LIBRARY_PATH="\$root/usr/lib/$(uname -m)-linux-gnu:\$root/lib/$(uname -m)-linux-gnu"
+exec "\$root/$directory/$program" "\$@"
+EOF
+        chmod +x "$TOOLS/bin/$program"
+        return
+    done
+    return 1
+}
