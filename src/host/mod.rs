@@ -1,1 +1,3 @@
 //! The host layer.
+
+pub mod mount_table;

@@ -1,0 +1,156 @@
+//! What the kernel says is mounted, learned without waiting on any filesystem.
+
+use std::ffi::OsString;
+use std::fs::File;
+use std::io::{self, BufRead, BufReader};
+use std::mem;
+use std::os::unix::ffi::OsStringExt;
+use std::path::{Path, PathBuf};
+
+use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
+use rustix::io::Errno;
+use rustix::thread::{CapabilitySet, capabilities};
+
+/// One line of the mount table.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Mount {
+    pub point: PathBuf,
+    /// Major and minor number of the filesystem.
+    pub device: (u32, u32),
+    /// The directory of that filesystem which shows at `point`; not `/` for a bind of a part.
+    pub root: PathBuf,
+    pub fs_type: String,
+    pub source: String,
+    /// Whether this mount, or the whole filesystem under it, refuses writes.
+    pub read_only: bool,
+}
+
+/// Calls `each` for every mount of this namespace, in the table's order. One `Mount` is reused throughout.
+pub fn visit(each: &mut dyn FnMut(&Mount)) -> io::Result<()> {
+    visit_table(&mut BufReader::new(File::open("/proc/self/mountinfo")?), each)
+}
+
+/// Whether something is mounted at `path`. A symbolic link is not followed, and a missing path is no mount point.
+pub fn is_mount_point(path: &Path) -> io::Result<bool> {
+    let flags = AtFlags::SYMLINK_NOFOLLOW | AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC;
+    match statx(CWD, path, flags, StatxFlags::empty()) {
+        Ok(found) if found.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT) => {
+            Ok(found.stx_attributes.contains(StatxAttributes::MOUNT_ROOT))
+        }
+        Err(Errno::NOENT | Errno::NOTDIR) => Ok(false),
+        // A kernel before 5.8, or a filesystem whose server has died.
+        _ => is_listed(path),
+    }
+}
+
+/// Whether this process holds `CAP_SYS_ADMIN`, which mounting needs.
+pub fn can_mount() -> bool {
+    capabilities(None).is_ok_and(|sets| sets.effective.contains(CapabilitySet::SYS_ADMIN))
+}
+
+fn is_listed(path: &Path) -> io::Result<bool> {
+    // The table spells paths without links. Only the parent is resolved, since `path` itself may not answer.
+    let resolved =
+        path.parent().zip(path.file_name()).and_then(|(dir, name)| Some(dir.canonicalize().ok()?.join(name)));
+    let point = resolved.as_deref().unwrap_or(path);
+    let mut listed = false;
+    visit(&mut |mount| listed |= mount.point == point)?;
+    Ok(listed)
+}
+
+fn visit_table(table: &mut dyn BufRead, each: &mut dyn FnMut(&Mount)) -> io::Result<()> {
+    let (mut line, mut mount) = (Vec::new(), Mount::default());
+    while table.read_until(b'\n', &mut line)? > 0 {
+        // Skipping a line would report a mounted volume as gone.
+        parse(line.strip_suffix(b"\n").unwrap_or(&line), &mut mount)
+            .ok_or_else(|| io::Error::new(io::ErrorKind::InvalidData, "the mount table has a line of unknown form"))?;
+        each(&mount);
+        line.clear();
+    }
+    Ok(())
+}
+
+/// The form is in proc_pid_mountinfo(5): `ID PARENT MAJOR:MINOR ROOT POINT OPTIONS [TAG...] - TYPE SOURCE OPTIONS`.
+fn parse(line: &[u8], mount: &mut Mount) -> Option<()> {
+    let mut fields = line.split(|&byte| byte == b' ');
+    let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
+    mount.device = (major.parse().ok()?, minor.parse().ok()?);
+    set_path(&mut mount.root, fields.next()?);
+    set_path(&mut mount.point, fields.next()?);
+    let mount_options = fields.next()?;
+    fields.find(|&field| field == b"-")?;
+    set_text(&mut mount.fs_type, fields.next()?);
+    set_text(&mut mount.source, fields.next()?);
+    mount.read_only = [mount_options, fields.next()?]
+        .iter()
+        .any(|options| options.split(|&byte| byte == b',').next().is_some_and(|first| first == b"ro"));
+    Some(())
+}
+
+fn set_path(path: &mut PathBuf, field: &[u8]) {
+    *path = OsString::from_vec(unescape(field, mem::take(path).into_os_string().into_vec())).into();
+}
+
+fn set_text(text: &mut String, field: &[u8]) {
+    *text = String::from_utf8(unescape(field, mem::take(text).into_bytes()))
+        .unwrap_or_else(|error| String::from_utf8_lossy(error.as_bytes()).into_owned());
+}
+
+/// The kernel writes space, tab, newline and backslash as three octal digits after a backslash.
+fn unescape(mut field: &[u8], mut buffer: Vec<u8>) -> Vec<u8> {
+    buffer.clear();
+    loop {
+        let (byte, rest) = match field {
+            [b'\\', high @ b'0'..=b'3', middle @ b'0'..=b'7', low @ b'0'..=b'7', rest @ ..] => {
+                ((high - b'0') << 6 | (middle - b'0') << 3 | (low - b'0'), rest)
+            }
+            [byte, rest @ ..] => (*byte, rest),
+            [] => return buffer,
+        };
+        buffer.push(byte);
+        field = rest;
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::ffi::OsStrExt;
+
+    use super::*;
+
+    fn read(mut table: &[u8]) -> io::Result<Vec<Mount>> {
+        let mut mounts = Vec::new();
+        visit_table(&mut table, &mut |mount| mounts.push(mount.clone())).map(|()| mounts)
+    }
+
+    #[test]
+    fn reads_escapes_tags_and_bytes_that_are_not_text() {
+        let mounts = read(
+            b"36 35 7:12 /sub /mnt/a\\040b\\134\xff rw,noatime shared:1 master:2 - ext4 /dev/loop12 rw\n\
+              37 35 0:40 / /m ro - tmpfs  rw\n\
+              38 35 8:1 / /n rw - xfs /dev/sda1 ro,nouuid\n",
+        )
+        .unwrap();
+        assert_eq!(mounts[0].point.as_os_str().as_bytes(), b"/mnt/a b\\\xff");
+        assert_eq!((mounts[0].device, mounts[0].root.to_str()), ((7, 12), Some("/sub")));
+        assert_eq!((&*mounts[0].fs_type, &*mounts[0].source), ("ext4", "/dev/loop12"));
+        assert_eq!((&*mounts[1].fs_type, &*mounts[1].source), ("tmpfs", ""));
+        assert_eq!(mounts.iter().map(|mount| mount.read_only).collect::<Vec<_>>(), [false, true, true]);
+    }
+
+    #[test]
+    fn a_line_of_unknown_form_is_an_error() {
+        assert_eq!(read(b"36 35 7:12 / /mnt rw\n").unwrap_err().kind(), io::ErrorKind::InvalidData);
+    }
+
+    #[test]
+    fn the_quick_answer_agrees_with_the_table() {
+        let dir = tempfile::tempdir().unwrap();
+        let (link, absent) = (dir.path().join("link"), dir.path().join("absent"));
+        std::os::unix::fs::symlink("/proc", &link).unwrap();
+        for (path, mounted) in [(Path::new("/proc"), true), (dir.path(), false), (&link, false), (&absent, false)] {
+            assert_eq!(is_mount_point(path).unwrap(), mounted, "{path:?}");
+            assert_eq!(is_listed(path).unwrap(), mounted, "{path:?}");
+        }
+    }
+}
