@@ -14,18 +14,18 @@ endif
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help run test build lint
+.PHONY: help run test lint
 
 help: ## List the targets
-	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' Makefile
+	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
 
 run: ## Start the agent on examples/quickstart and mount a volume; Ctrl-C stops it
-	@scripts/need build run
+	@scripts/need build debug run
 	$(CARGO) build --locked
 	@scripts/quickstart "$(CARGO_TARGET_DIR)/debug/berth"
 
 test: ## Run the tests (ARGS goes to cargo test)
-	@scripts/need build test
+	@scripts/need build debug test
 	$(CARGO) test --locked $(ARGS)
 
 lint: ## Check formatting, clippy with and without clustering, and the shell scripts
@@ -35,6 +35,4 @@ lint: ## Check formatting, clippy with and without clustering, and the shell scr
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	scripts/shell-files | xargs -0 shellcheck --external-sources
 
-build: ## Build the release binary, target/release/berth
-	@scripts/need build
-	$(CARGO) build --locked --release
+include packaging/firmware.mk
