@@ -33,11 +33,11 @@ unpack_downloads() {
     done
 }
 
-# usage: unpack_program PROGRAM PACKAGE. Leaves .tools/bin/PROGRAM, which finds its own libraries.
+# usage: unpack_program PROGRAM PACKAGE... Leaves .tools/bin/PROGRAM, which finds its own libraries.
 unpack_program() {
-    local program=$1 package=$2 directory
+    local program=$1 directory
     refresh_package_lists &&
-        private_apt apt-get install --yes --download-only --reinstall --no-install-recommends "$package" &&
+        private_apt apt-get install --yes --download-only --reinstall --no-install-recommends "${@:2}" &&
         unpack_downloads "$TOOLS/root" || return
     for directory in usr/bin usr/sbin bin sbin; do
         [ -x "$TOOLS/root/$directory/$program" ] || continue
