@@ -1,1 +1,51 @@
-//! The model layer.
+//! The words that every layer shares: specs, records, messages and units. No I/O, and no decisions about state.
+
+mod claim;
+mod failure;
+mod footprint;
+mod id;
+mod manifest;
+mod membership;
+mod order;
+mod plugin;
+mod query;
+mod record;
+mod report;
+mod request;
+mod snapshot;
+mod spec;
+mod status;
+mod task;
+mod volume;
+mod wire;
+mod words;
+
+pub use claim::*;
+pub use failure::*;
+pub use footprint::*;
+pub use id::*;
+pub use manifest::*;
+pub use membership::*;
+pub use order::*;
+pub use plugin::*;
+pub use query::*;
+pub use record::*;
+pub use report::*;
+pub use request::*;
+pub use snapshot::*;
+pub use spec::*;
+pub use status::*;
+pub use task::*;
+pub use volume::*;
+pub use wire::*;
+
+/// Parameters, contexts, labels and topology segments. Ordered, so that equal maps are stored and shown alike.
+pub type Map = std::collections::BTreeMap<String, String>;
+
+/// Fields that a later release wrote. They go back to disk as they came, since firmware gets rolled back.
+pub type Unknown = std::collections::BTreeMap<String, serde_json::Value>;
+
+/// Keeps default values out of records: every byte of a record is written to flash many times.
+fn is_default<T: Default + PartialEq>(value: &T) -> bool {
+    *value == T::default()
+}

@@ -1,0 +1,73 @@
+//! What goes into the engine, and what comes out.
+
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::model::{
+    Answer, Ask, FromEtcd, Happening, Manifest, Name, Patience, PluginConfig, Record, SealedSecret, Survey, Task,
+    ToEtcd, WorkNews,
+};
+
+/// All that an engine starts from.
+pub struct Setup {
+    /// From the config. Without it the node keeps the name it has, or takes `host_name`.
+    pub node: Option<Name>,
+    pub host_name: Name,
+    pub name_prefix: Option<String>,
+    /// Holds the stable path of each claim, `VOLUME/CONSUMER`.
+    pub claims_dir: PathBuf,
+    pub plugins: Vec<PluginConfig>,
+    pub cluster: Option<ClusterSetup>,
+    /// Everything in the node's own database.
+    pub records: Vec<Record>,
+    pub survey: Survey,
+    /// Must differ from one start to the next.
+    pub seed: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct ClusterSetup {
+    pub has_fence_command: bool,
+}
+
+#[derive(Clone, Debug)]
+pub enum Event {
+    /// Answered exactly once, by an [`Action::Answer`] with the same `client`.
+    Ask {
+        client: u64,
+        ask: Ask,
+        patience: Patience,
+    },
+    Work(WorkNews),
+    Etcd(FromEtcd),
+    /// The config was read again: its plugins, or what is wrong with it.
+    Configured(Result<Vec<PluginConfig>, String>),
+    /// `volumes_dir` was read: what it declares, or what is wrong with it.
+    Declared(Result<Manifest, String>),
+    /// A secret was set or removed.
+    SecretsChanged,
+    /// The answer to [`Action::CheckSecrets`].
+    SecretsMissing(Vec<Name>),
+    /// The built-in plugin has its data directory, with this marker in it.
+    DataMarker(String),
+}
+
+#[derive(Clone, Debug)]
+pub enum Action {
+    Run(Task),
+    Answer {
+        client: u64,
+        answer: Answer,
+    },
+    Etcd(ToEtcd),
+    Tell(Happening),
+    /// All of the cluster's sealed secrets, whenever one has changed.
+    SealedSecrets(Vec<SealedSecret>),
+    /// Asks which of these secrets this node lacks.
+    CheckSecrets(Vec<Name>),
+    /// A shutdown is complete.
+    Exit,
+}
+
+/// Time since the agent started, on a monotonic clock.
+pub type Now = Duration;

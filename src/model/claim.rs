@@ -1,0 +1,161 @@
+//! Claims, and requests for claims that wait in line.
+
+use std::fmt;
+use std::path::PathBuf;
+use std::str::FromStr;
+
+use serde::{Deserialize, Serialize};
+
+use super::words::{as_text, words};
+use super::{Id, Invalid, Name, Unknown, is_default};
+
+/// A volume, or any usable member of a group.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Source {
+    Volume(Name),
+    Group(Name),
+}
+
+impl FromStr for Source {
+    type Err = Invalid;
+
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        match text.split_once(':') {
+            Some((prefix, group)) if prefix.eq_ignore_ascii_case("group") => group.trim().parse().map(Self::Group),
+            _ => text.parse().map(Self::Volume),
+        }
+    }
+}
+
+impl fmt::Display for Source {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Volume(name) => write!(out, "{name}"),
+            Self::Group(name) => write!(out, "group:{name}"),
+        }
+    }
+}
+
+as_text!(Source);
+
+/// One thing that a consumer asks for.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Want {
+    pub source: Source,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub read_only: bool,
+    /// Absolute, and without `.` or `..`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub at: Option<PathBuf>,
+    /// The member that a group gave before. A consumer that moves takes its data along.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub member: Option<Id>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl Want {
+    pub fn new(source: Source, read_only: bool, at: Option<PathBuf>) -> Self {
+        Self { source, read_only, at, member: None, unknown: Unknown::new() }
+    }
+}
+
+/// One process, told apart from any later one with its id.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Process {
+    pub pid: u32,
+    /// Clock ticks from boot to its start.
+    pub started: u64,
+    pub boot: String,
+}
+
+/// What keeps a claim.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Tenure {
+    /// Until `unmount`.
+    #[default]
+    Command,
+    /// Until `unmount`; it was applied from a manifest, so a failure does not undo it.
+    Applied,
+    /// While the `volumes_dir` of this node declares it.
+    Declared(Name),
+    /// While this process runs.
+    Process(Process),
+}
+
+impl Tenure {
+    pub fn is_from_manifest(&self) -> bool {
+        matches!(self, Self::Applied | Self::Declared(_))
+    }
+}
+
+words! {
+    #[derive(Default)]
+    pub enum Intent {
+        #[default]
+        Hold = "hold",
+        /// The consumer is asked to let go.
+        Evict = "evict",
+        Release = "release",
+    }
+}
+
+/// One consumer's use of one volume on one node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Claim {
+    pub consumer: Name,
+    pub node: Name,
+    pub want: Want,
+    /// Renewed with each change of intent, so that a report about an earlier one is never taken for news.
+    pub serial: Id,
+    /// The request that made it. Its claims stand or fall together.
+    pub batch: Id,
+    /// Its place among the consumer's claims.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rank: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub intent: Intent,
+    /// It is released whatever the consumer's hook says.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forced: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tenure: Tenure,
+    /// It follows its consumer off a node that is drained or fenced.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub movable: bool,
+    /// It was mounted once, so a later failure does not undo it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub proven: bool,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// A consumer's request for claims, granted whole or not at all.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Demand {
+    pub consumer: Name,
+    /// `None` lets the scheduler choose, now and after a drain or fence.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node: Option<Name>,
+    pub wants: Vec<Want>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub tenure: Tenure,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// A demand that waits its turn.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Queued {
+    /// Becomes the batch of its claims.
+    pub id: Id,
+    /// Lower goes first.
+    pub position: u64,
+    pub demand: Demand,
+    /// Its claims were mounted before, on a node that it had to leave.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub proven: bool,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}

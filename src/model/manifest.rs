@@ -1,0 +1,17 @@
+//! What a set of manifests declares, once it has been read and checked.
+
+use std::collections::BTreeMap;
+
+use super::{Name, VolumeSpec, Want};
+
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Manifest {
+    pub volumes: BTreeMap<Name, VolumeSpec>,
+    pub consumers: BTreeMap<Name, DeclaredConsumer>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct DeclaredConsumer {
+    pub wants: Vec<Want>,
+    pub any_node: bool,
+}

@@ -1,0 +1,85 @@
+//! Who the nodes are. A machine on its own is a cluster of one.
+
+use std::collections::BTreeMap;
+
+use serde::{Deserialize, Serialize};
+
+use super::words::words;
+use super::{Id, Name, PluginStatus, Unknown, is_default};
+
+words! {
+    #[derive(Default)]
+    pub enum Standing {
+        #[default]
+        Active = "active",
+        Drained = "drained",
+        Fenced = "fenced",
+        /// Fenced, until it has torn down what it left behind.
+        Returning = "returning",
+    }
+}
+
+/// What the operator has said about a node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeRecord {
+    pub name: Name,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub standing: Standing,
+    /// Its drain does not wait for consumers.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forced: bool,
+    /// Tells one fence from the next.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub fence: Option<Id>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl NodeRecord {
+    pub fn is_fenced(&self) -> bool {
+        matches!(self.standing, Standing::Fenced | Standing::Returning)
+    }
+}
+
+/// What a running node says about itself. It lapses with the node's lease.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Presence {
+    pub name: Name,
+    /// Tells apart two machines that were given one name.
+    pub machine: Id,
+    /// New with each start of the agent. Reports from an earlier one say nothing of what is mounted now.
+    pub session: Id,
+    pub plugins: BTreeMap<Name, PluginStatus>,
+    /// It has the right to mount.
+    pub can_bind: bool,
+    /// It is taking its volumes down for a power-off.
+    pub halting: bool,
+    /// The fence whose leftovers it has torn down.
+    pub cleaned: Option<Id>,
+    /// Secrets that records refer to and that it lacks.
+    pub missing_secrets: Vec<Name>,
+}
+
+/// What an agent remembers about itself.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Identity {
+    pub node: Name,
+    pub machine: Id,
+    /// The kernel's boot id at the last start.
+    pub boot: String,
+    /// The marker in the built-in plugin's data directory, once it has been seen.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub data_marker: Option<String>,
+    /// The cluster that its mounts belong to.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cluster: Option<Id>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// A secret as it is kept in etcd.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SealedSecret {
+    pub name: Name,
+    pub sealed: String,
+}

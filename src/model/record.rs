@@ -1,0 +1,245 @@
+//! Everything that is stored, by key: in SQLite on one machine, and in etcd for a cluster.
+
+use std::fmt;
+use std::str::FromStr;
+use std::sync::Arc;
+
+use serde::de::DeserializeOwned;
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Accepted, Finding, Footprint, Id, Identity, Invalid, Name, NodeRecord, Notice, Presence, Query, Queued, Refusal,
+    Report, Request, SealedSecret, Snapshot, Started, Volume, quoted,
+};
+
+/// The format of record bodies. New optional fields and new kinds of key do not change it.
+pub const STATE_FORMAT: u32 = 1;
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Key {
+    // In the node's own database.
+    Identity,
+    Footprint(Id),
+    Started(Name),
+    // The manager's: in that database too, or in etcd.
+    Volume(Id),
+    Snapshot(Id),
+    Queued(Id),
+    Node(Name),
+    // In etcd only.
+    Secret(Name),
+    Cluster,
+    Leader,
+    Bulletin,
+    Presence(Name),
+    Report(Id, Name),
+    Letter(Id),
+    Finding(Name),
+}
+
+/// The holder of the leader's key.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Leader {
+    pub node: Name,
+    /// New with each election. Every write of the leader's is guarded by it.
+    pub term: Id,
+}
+
+/// What the leader's latest transaction has to say besides its records.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Bulletin {
+    /// By the id of the letter.
+    pub verdicts: Vec<(Id, Result<Accepted, Refusal>)>,
+    pub notices: Vec<Notice>,
+}
+
+/// A client's request or query, on its way to the node that can answer it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Letter {
+    pub id: Id,
+    pub from: Name,
+    /// Orders the letters of one sender.
+    pub number: u64,
+    pub content: Content,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Content {
+    /// For the leader.
+    Request(Request),
+    Query {
+        to: Name,
+        query: Query,
+    },
+}
+
+/// A node's answer to the latest query that was sent to it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Found {
+    pub node: Name,
+    pub letter: Id,
+    pub finding: Result<Finding, Refusal>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Record {
+    Identity(Arc<Identity>),
+    Footprint(Arc<Footprint>),
+    Started(Arc<Started>),
+    Volume(Arc<Volume>),
+    Snapshot(Arc<Snapshot>),
+    Queued(Arc<Queued>),
+    Node(Arc<NodeRecord>),
+    Secret(Arc<SealedSecret>),
+    /// Written once, by the first leader. It tells this cluster from an emptied or foreign etcd.
+    Cluster(Id),
+    Leader(Leader),
+    Bulletin(Arc<Bulletin>),
+    Presence(Arc<Presence>),
+    Report(Arc<Report>),
+    Letter(Arc<Letter>),
+    Finding(Arc<Found>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Put(Record),
+    Delete(Key),
+}
+
+impl Change {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Put(record) => record.key(),
+            Self::Delete(key) => key.clone(),
+        }
+    }
+}
+
+/// Where a node's records become durable.
+pub trait Store {
+    /// Stores all of the changes or none, and returns once they would survive a power cut.
+    fn commit(&mut self, changes: &[Change]) -> Result<(), String>;
+}
+
+impl Record {
+    pub fn key(&self) -> Key {
+        match self {
+            Self::Identity(_) => Key::Identity,
+            Self::Footprint(footprint) => Key::Footprint(footprint.volume),
+            Self::Started(started) => Key::Started(started.consumer.clone()),
+            Self::Volume(volume) => Key::Volume(volume.id),
+            Self::Snapshot(snapshot) => Key::Snapshot(snapshot.id),
+            Self::Queued(queued) => Key::Queued(queued.id),
+            Self::Node(node) => Key::Node(node.name.clone()),
+            Self::Secret(secret) => Key::Secret(secret.name.clone()),
+            Self::Cluster(_) => Key::Cluster,
+            Self::Leader(_) => Key::Leader,
+            Self::Bulletin(_) => Key::Bulletin,
+            Self::Presence(presence) => Key::Presence(presence.name.clone()),
+            Self::Report(report) => Key::Report(report.subject, report.node.clone()),
+            Self::Letter(letter) => Key::Letter(letter.id),
+            Self::Finding(found) => Key::Finding(found.node.clone()),
+        }
+    }
+
+    /// The record's body, as JSON.
+    pub fn encode(&self) -> Result<Vec<u8>, Invalid> {
+        let body = match self {
+            Self::Identity(body) => serde_json::to_vec(body),
+            Self::Footprint(body) => serde_json::to_vec(body),
+            Self::Started(body) => serde_json::to_vec(body),
+            Self::Volume(body) => serde_json::to_vec(body),
+            Self::Snapshot(body) => serde_json::to_vec(body),
+            Self::Queued(body) => serde_json::to_vec(body),
+            Self::Node(body) => serde_json::to_vec(body),
+            Self::Secret(body) => serde_json::to_vec(body),
+            Self::Cluster(body) => serde_json::to_vec(body),
+            Self::Leader(body) => serde_json::to_vec(body),
+            Self::Bulletin(body) => serde_json::to_vec(body),
+            Self::Presence(body) => serde_json::to_vec(body),
+            Self::Report(body) => serde_json::to_vec(body),
+            Self::Letter(body) => serde_json::to_vec(body),
+            Self::Finding(body) => serde_json::to_vec(body),
+        };
+        body.map_err(|error| Invalid(format!("record {} cannot be encoded: {error}", self.key())))
+    }
+
+    pub fn decode(key: &Key, body: &[u8]) -> Result<Self, Invalid> {
+        fn read<T: DeserializeOwned>(body: &[u8]) -> serde_json::Result<T> {
+            serde_json::from_slice(body)
+        }
+        let record = match key {
+            Key::Identity => read(body).map(Self::Identity),
+            Key::Footprint(_) => read(body).map(Self::Footprint),
+            Key::Started(_) => read(body).map(Self::Started),
+            Key::Volume(_) => read(body).map(Self::Volume),
+            Key::Snapshot(_) => read(body).map(Self::Snapshot),
+            Key::Queued(_) => read(body).map(Self::Queued),
+            Key::Node(_) => read(body).map(Self::Node),
+            Key::Secret(_) => read(body).map(Self::Secret),
+            Key::Cluster => read(body).map(Self::Cluster),
+            Key::Leader => read(body).map(Self::Leader),
+            Key::Bulletin => read(body).map(Self::Bulletin),
+            Key::Presence(_) => read(body).map(Self::Presence),
+            Key::Report(..) => read(body).map(Self::Report),
+            Key::Letter(_) => read(body).map(Self::Letter),
+            Key::Finding(_) => read(body).map(Self::Finding),
+        };
+        match record {
+            Ok(record) if record.key() == *key => Ok(record),
+            Ok(record) => Err(Invalid(format!("record {key} holds {}", record.key()))),
+            // The parser's own message may quote the body, and with it a mount flag.
+            Err(error) => Err(Invalid(format!("record {key} cannot be read past byte {}", error.column()))),
+        }
+    }
+}
+
+impl fmt::Display for Key {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        match self {
+            Self::Identity => write!(out, "identity"),
+            Self::Footprint(id) => write!(out, "footprint/{id}"),
+            Self::Started(name) => write!(out, "started/{name}"),
+            Self::Volume(id) => write!(out, "volume/{id}"),
+            Self::Snapshot(id) => write!(out, "snapshot/{id}"),
+            Self::Queued(id) => write!(out, "queued/{id}"),
+            Self::Node(name) => write!(out, "node/{name}"),
+            Self::Secret(name) => write!(out, "secret/{name}"),
+            Self::Cluster => write!(out, "cluster"),
+            Self::Leader => write!(out, "leader"),
+            Self::Bulletin => write!(out, "bulletin"),
+            Self::Presence(name) => write!(out, "presence/{name}"),
+            Self::Report(id, name) => write!(out, "report/{id}/{name}"),
+            Self::Letter(id) => write!(out, "letter/{id}"),
+            Self::Finding(name) => write!(out, "finding/{name}"),
+        }
+    }
+}
+
+impl FromStr for Key {
+    type Err = Invalid;
+
+    /// Fails for the keys of a later release, whose records are then left as they are.
+    fn from_str(text: &str) -> Result<Self, Invalid> {
+        Ok(match text.split('/').collect::<Vec<_>>()[..] {
+            ["identity"] => Self::Identity,
+            ["footprint", id] => Self::Footprint(id.parse()?),
+            ["started", name] => Self::Started(name.parse()?),
+            ["volume", id] => Self::Volume(id.parse()?),
+            ["snapshot", id] => Self::Snapshot(id.parse()?),
+            ["queued", id] => Self::Queued(id.parse()?),
+            ["node", name] => Self::Node(name.parse()?),
+            ["secret", name] => Self::Secret(name.parse()?),
+            ["cluster"] => Self::Cluster,
+            ["leader"] => Self::Leader,
+            ["bulletin"] => Self::Bulletin,
+            ["presence", name] => Self::Presence(name.parse()?),
+            ["report", id, name] => Self::Report(id.parse()?, name.parse()?),
+            ["letter", id] => Self::Letter(id.parse()?),
+            ["finding", name] => Self::Finding(name.parse()?),
+            _ => return Err(Invalid(format!("{} is not a key", quoted(text)))),
+        })
+    }
+}

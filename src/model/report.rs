@@ -1,0 +1,87 @@
+//! What a node tells the manager about one volume or snapshot. Each report replaces the one before.
+
+use std::path::PathBuf;
+
+use serde::{Deserialize, Serialize};
+
+use super::{Effect, Id, Name, Op, Reply, Trouble};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ClaimProgress {
+    Pending,
+    Mounted,
+    /// A step that it needs was refused for good, or its mount has died.
+    Failed(Box<Trouble>),
+    /// Its consumer has stopped, and it can be released.
+    LetGo,
+    /// Its bind is gone, and so is a target that served it alone.
+    Released,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct ClaimReport {
+    pub serial: Id,
+    pub progress: ClaimProgress,
+    pub path: Option<PathBuf>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum OrderProgress {
+    /// The sender makes no further call, unless the reply is a snapshot that is not ready yet.
+    Done(Reply),
+    /// Refused for good. The sender tries again only after something has changed.
+    Refused(Trouble),
+    /// The sender has seen the withdrawal, and has no call in flight.
+    Stopped,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct OrderReport {
+    pub order: Id,
+    pub progress: OrderProgress,
+    /// Of all tries together.
+    pub effect: Effect,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Report {
+    pub node: Name,
+    pub subject: Id,
+    pub session: Id,
+    /// The record's count of retries, as last seen. Failures from before a retry are old news.
+    pub retries: u32,
+    pub claims: Vec<ClaimReport>,
+    pub orders: Vec<OrderReport>,
+    /// The serial of the attachment whose node half is wholly undone.
+    pub torn_down: Option<Id>,
+    /// The serial of the node expansion that is done here.
+    pub expanded: Option<Id>,
+    pub expansion_refused: Option<Box<Trouble>>,
+    pub trouble: Option<Box<Trouble>>,
+    /// The step in flight.
+    pub step: Option<Op>,
+}
+
+impl Report {
+    pub fn claim(&self, serial: Id) -> Option<&ClaimReport> {
+        self.claims.iter().find(|claim| claim.serial == serial)
+    }
+
+    pub fn order(&self, order: Id) -> Option<&OrderReport> {
+        self.orders.iter().find(|report| report.order == order)
+    }
+
+    /// Whether the two differ by no more than a retry, which is not worth a write.
+    pub fn is_like(&self, other: &Self) -> bool {
+        let same_trouble = match (&self.trouble, &other.trouble) {
+            (Some(ours), Some(theirs)) => ours.is_like(theirs),
+            (ours, theirs) => ours == theirs,
+        };
+        same_trouble
+            && (self.session, self.retries, self.torn_down) == (other.session, other.retries, other.torn_down)
+            && (self.expanded, &self.expansion_refused) == (other.expanded, &other.expansion_refused)
+            && (&self.claims, &self.orders) == (&other.claims, &other.orders)
+    }
+}

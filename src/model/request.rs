@@ -1,0 +1,189 @@
+//! What clients ask of the agent, and what it answers.
+
+use std::time::Duration;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    Availability, Demand, Finding, Id, Manifest, Map, Name, Query, SealedSecret, SecretRefs, SizeRange, Trouble,
+    VolumeSpec,
+};
+
+/// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Request {
+    /// Creates or registers, as the spec's origin says.
+    CreateVolume {
+        name: Name,
+        spec: Box<VolumeSpec>,
+    },
+    DeleteVolume {
+        name: Name,
+    },
+    Deregister {
+        name: Name,
+        force: bool,
+    },
+    Expand {
+        name: Name,
+        size: SizeRange,
+    },
+    Modify {
+        name: Name,
+        params: Map,
+    },
+    Update {
+        name: Name,
+        update: Update,
+    },
+    Retry {
+        name: Name,
+    },
+    Remount {
+        name: Name,
+    },
+    Mount {
+        demand: Demand,
+        queue: bool,
+    },
+    /// With no volumes, everything that the consumer has or waits for.
+    Unmount {
+        consumer: Name,
+        node: Name,
+        volumes: Vec<Name>,
+        assume_gone: bool,
+    },
+    /// With no `secrets`, the snapshot takes its volumes'.
+    CreateSnapshot {
+        name: Name,
+        volumes: Vec<Name>,
+        is_group: bool,
+        params: Map,
+        secrets: SecretRefs,
+    },
+    /// `name` is text because it may be `GROUP.VOLUME`. With `forget`, the plugin is not asked.
+    DeleteSnapshot {
+        name: String,
+        forget: bool,
+    },
+    Node {
+        name: Name,
+        verb: NodeVerb,
+    },
+    PutSecret(SealedSecret),
+    DeleteSecret(Name),
+}
+
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Update {
+    pub availability: Option<Availability>,
+    pub force: bool,
+    /// `None` removes the label, or the reference.
+    pub labels: Vec<(String, Option<String>)>,
+    pub secrets: Vec<(String, Option<Name>)>,
+    pub group: Option<Option<Name>>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum NodeVerb {
+    Drain { force: bool },
+    Activate,
+    Fence,
+    Remove,
+}
+
+/// The state in which accepted work is done. Any node can check it against its own copy of the records.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Goal {
+    /// A volume or snapshot is ready.
+    Ready(Id),
+    Gone(Id),
+    /// The wish with this id is carried out.
+    Granted {
+        volume: Id,
+        wish: Id,
+    },
+    /// Nothing is left to do for the volume.
+    Settled(Id),
+    Drained(Id),
+    /// A notice about one of the batches tells why not.
+    Mounted {
+        demand: Demand,
+        batches: Vec<Id>,
+    },
+    /// Every claim that the consumer has or waits for is mounted, and there is one.
+    ConsumerUp {
+        consumer: Name,
+        node: Name,
+    },
+    /// These claims are gone: each a volume and the serial of its release.
+    Released(Vec<(Id, Id)>),
+    NodeEmpty(Name),
+    NodeActive(Name),
+    NodeHalted(Name),
+}
+
+/// Why accepted work was dropped. It reaches those who wait, since no record is left to tell them.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Notice {
+    pub subject: Id,
+    pub reason: String,
+}
+
+/// The manager's word on a request.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Accepted {
+    /// Those that are still open.
+    pub goals: Vec<Goal>,
+    /// For the user to read: that nothing needed doing, or what a manifest changes.
+    pub notes: Vec<String>,
+}
+
+/// What failed, why, and what to do next.
+pub type Refusal = String;
+
+/// Anything that a client can want from the engine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Ask {
+    Change(Request),
+    /// With `dry_run`, the plan comes back as notes and nothing changes.
+    Apply {
+        manifest: Manifest,
+        dry_run: bool,
+    },
+    /// Goes on waiting for goals that an earlier answer gave.
+    Await(Vec<Goal>),
+    Query(Query),
+    /// Answered once the view shows the effect of every command that has returned, on any node.
+    Read,
+    /// Answered at once, from what this node knows.
+    Glance,
+    /// Takes this node's volumes down; the agent exits when that is done.
+    Shutdown,
+}
+
+/// How long a client waits, and for what.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Patience {
+    pub timeout: Duration,
+    /// Otherwise only until the request is durable.
+    pub until_done: bool,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Answer {
+    Done(Accepted),
+    /// Accepted and durable; the work goes on.
+    Pending {
+        accepted: Accepted,
+        step: String,
+        trouble: Option<Trouble>,
+    },
+    Found(Finding),
+    Refused(Refusal),
+    /// The time ran out, and it is not known whether the request will be accepted. Asking again is safe.
+    Unanswered(String),
+}

@@ -1,0 +1,65 @@
+//! A snapshot's record. A group snapshot is one record with several members.
+
+use serde::{Deserialize, Serialize};
+
+use super::{ExternalId, Id, Life, Map, Name, SecretRefs, Unknown, is_default};
+
+/// What the plugin said of one snapshot.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Cut {
+    pub external_id: ExternalId,
+    pub source: ExternalId,
+    /// Zero if the plugin does not say.
+    pub size: u64,
+    /// Seconds since 1970, by the plugin's clock.
+    pub created: Option<i64>,
+    pub ready: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub group: Option<ExternalId>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// The part of a snapshot that is of one volume. It outlives that volume.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Member {
+    pub volume: Id,
+    pub volume_name: Name,
+    /// The plugin's id for the volume, settled before the first call.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<ExternalId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub cut: Option<Cut>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Snapshot {
+    pub id: Id,
+    pub name: Name,
+    pub plugin: Name,
+    pub life: Life,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_group: bool,
+    pub members: Vec<Member>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub params: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: SecretRefs,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl Snapshot {
+    /// The plugin's id for the snapshot, or for the group as a whole.
+    pub fn external_id(&self) -> Option<&ExternalId> {
+        let cut = self.members.first()?.cut.as_ref()?;
+        if self.is_group { cut.group.as_ref() } else { Some(&cut.external_id) }
+    }
+
+    /// The name that restores from a member.
+    pub fn member_name(&self, member: &Member) -> String {
+        if self.is_group { format!("{}.{}", self.name, member.volume_name) } else { self.name.to_string() }
+    }
+}

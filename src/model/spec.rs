@@ -1,0 +1,228 @@
+//! What a user asks of a volume.
+
+use std::collections::BTreeMap;
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use super::words::words;
+use super::{ExternalId, Map, Name, Unknown, is_default};
+
+words! {
+    /// On how many nodes a volume may be up at once.
+    #[derive(Default)]
+    pub enum Scope {
+        #[default]
+        Single = "single",
+        Multi = "multi",
+    }
+}
+
+words! {
+    /// Which consumers may use a volume at once.
+    #[derive(Default)]
+    pub enum Sharing {
+        #[default]
+        None = "none",
+        ReadOnly = "readonly",
+        OneWriter = "onewriter",
+        All = "all",
+    }
+}
+
+words! {
+    /// CSI's access modes.
+    pub enum AccessMode {
+        SingleNodeWriter = "SINGLE_NODE_WRITER",
+        SingleNodeReaderOnly = "SINGLE_NODE_READER_ONLY",
+        MultiNodeReaderOnly = "MULTI_NODE_READER_ONLY",
+        MultiNodeSingleWriter = "MULTI_NODE_SINGLE_WRITER",
+        MultiNodeMultiWriter = "MULTI_NODE_MULTI_WRITER",
+        SingleNodeSingleWriter = "SINGLE_NODE_SINGLE_WRITER",
+        SingleNodeMultiWriter = "SINGLE_NODE_MULTI_WRITER",
+    }
+}
+
+impl AccessMode {
+    /// Whether a plugin takes this mode only if it advertises SINGLE_NODE_MULTI_WRITER.
+    pub fn is_newer(self) -> bool {
+        matches!(self, Self::SingleNodeSingleWriter | Self::SingleNodeMultiWriter)
+    }
+}
+
+words! {
+    /// Whether a consumer gets a directory or a device.
+    #[derive(Default)]
+    pub enum AccessType {
+        #[default]
+        Mount = "mount",
+        Block = "block",
+    }
+}
+
+/// Mount flags can hold passwords, so they have no `Display`, and `Debug` only counts them.
+#[derive(Clone, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MountFlags(pub Vec<String>);
+
+impl fmt::Debug for MountFlags {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        write!(out, "<{} mount flags>", self.0.len())
+    }
+}
+
+/// How a filesystem is mounted. It applies to every capability of type `mount`.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(default)]
+pub struct MountOptions {
+    #[serde(skip_serializing_if = "is_default")]
+    pub fs_type: String,
+    #[serde(skip_serializing_if = "is_default")]
+    pub flags: MountFlags,
+    #[serde(skip_serializing_if = "is_default")]
+    pub group: String,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// One way of using a volume. With the volume's [`MountOptions`] it makes a CSI `VolumeCapability`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Capability(pub AccessMode, pub AccessType);
+
+/// Bounds in bytes. Zero leaves a bound open, as in CSI.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct SizeRange {
+    pub min: u64,
+    pub max: u64,
+}
+
+/// The name of the secret to send under each CSI key. Values never enter a record.
+pub type SecretRefs = BTreeMap<String, Name>;
+
+/// Where a volume's first contents come from.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Origin {
+    #[default]
+    Empty,
+    /// A snapshot, or `GROUP.VOLUME` for a member of a group snapshot.
+    Snapshot(String),
+    Volume(Name),
+    /// A snapshot or volume that only the plugin knows, as Nomad's volume files name them.
+    External(ContentSource),
+    /// The volume exists already; it is validated instead of created.
+    Registered {
+        external_id: ExternalId,
+        context: Map,
+        topology: Vec<Map>,
+    },
+}
+
+/// What CreateVolume is told to copy.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum ContentSource {
+    Snapshot(ExternalId),
+    Volume(ExternalId),
+}
+
+/// A volume as asked for, already checked against every limit.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct VolumeSpec {
+    pub plugin: Name,
+    /// Sent to the plugin as it is, in place of a name of our making.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub csi_name: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub origin: Origin,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub size: SizeRange,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub scope: Scope,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub sharing: Sharing,
+    /// The mode that claims use, where it is not to follow from `scope` and `sharing`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: Option<AccessMode>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub access: AccessType,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount: MountOptions,
+    /// Further capabilities to create or validate the volume with.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub capabilities: Vec<Capability>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub params: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mutable_params: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secrets: SecretRefs,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub group: Option<Name>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub labels: Map,
+    /// If there are any, they include every preferred entry.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topology_required: Vec<Map>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topology_preferred: Vec<Map>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl VolumeSpec {
+    /// An empty volume with every default.
+    pub fn on(plugin: Name) -> Self {
+        Self {
+            plugin,
+            csi_name: None,
+            origin: Origin::Empty,
+            size: SizeRange::default(),
+            scope: Scope::Single,
+            sharing: Sharing::None,
+            mode: None,
+            access: AccessType::Mount,
+            mount: MountOptions::default(),
+            capabilities: Vec::new(),
+            params: Map::new(),
+            mutable_params: Map::new(),
+            secrets: SecretRefs::new(),
+            group: None,
+            labels: Map::new(),
+            topology_required: Vec::new(),
+            topology_preferred: Vec::new(),
+            unknown: Unknown::new(),
+        }
+    }
+
+    /// The mode that claims use, on a plugin that does or does not know the two newer ones.
+    pub fn access_mode(&self, newer_modes: bool) -> AccessMode {
+        self.mode.unwrap_or(match (self.scope, self.sharing) {
+            (Scope::Multi, Sharing::ReadOnly) => AccessMode::MultiNodeReaderOnly,
+            (Scope::Multi, Sharing::OneWriter) => AccessMode::MultiNodeSingleWriter,
+            (Scope::Multi, Sharing::All) => AccessMode::MultiNodeMultiWriter,
+            (Scope::Single, Sharing::ReadOnly) => AccessMode::SingleNodeReaderOnly,
+            (_, Sharing::None) if newer_modes => AccessMode::SingleNodeSingleWriter,
+            _ if newer_modes => AccessMode::SingleNodeMultiWriter,
+            _ => AccessMode::SingleNodeWriter,
+        })
+    }
+
+    /// Whether a second node may have the volume while the first still does.
+    pub fn spans_nodes(&self) -> bool {
+        self.scope == Scope::Multi && self.sharing != Sharing::None
+    }
+
+    /// Whether a claim is served by a read-only target. Otherwise only its bind keeps it from writing.
+    pub fn read_only_target(&self, read_only_claim: bool) -> bool {
+        match self.sharing {
+            Sharing::ReadOnly => true,
+            Sharing::None => read_only_claim,
+            Sharing::OneWriter => read_only_claim && self.scope == Scope::Multi,
+            Sharing::All => false,
+        }
+    }
+
+    pub fn is_registered(&self) -> bool {
+        matches!(self.origin, Origin::Registered { .. })
+    }
+}

@@ -1,0 +1,113 @@
+//! What the agent shows of itself.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use super::words::words;
+use super::{Goal, Name, PluginConfig, PluginStatus, Queued, Snapshot, Standing, Trouble, Volume};
+
+words! {
+    pub enum ClaimState {
+        Pending = "pending",
+        Mounted = "mounted",
+        Evicted = "evicted",
+        Releasing = "releasing",
+        Failed = "failed",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct ClaimStatus {
+    pub volume: Name,
+    pub consumer: Name,
+    pub node: Name,
+    pub read_only: bool,
+    pub state: ClaimState,
+    /// Where it is or will be mounted, once its node has said.
+    pub path: Option<PathBuf>,
+}
+
+/// What a volume or snapshot is busy with.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Activity {
+    /// The present step, or what it waits for. `None` when there is nothing to do.
+    pub step: Option<String>,
+    pub trouble: Option<Trouble>,
+}
+
+words! {
+    pub enum NodeState {
+        Ready = "ready",
+        Down = "down",
+        Fenced = "fenced",
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct NodeStatus {
+    pub name: Name,
+    pub state: NodeState,
+    pub standing: Standing,
+    pub leader: bool,
+    /// Volumes that are attached to it.
+    pub volumes: usize,
+}
+
+/// Something that is stuck or wrong.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Problem {
+    /// Such as `volume db` or `etcd`.
+    pub subject: String,
+    pub reason: String,
+    /// What the operator can do about it.
+    pub advice: String,
+}
+
+/// Figures for metrics.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Load {
+    pub plugin: Option<Name>,
+    /// Steps that are ready and wait for a thread.
+    pub queued: usize,
+    pub in_flight: usize,
+    /// Steps that were repeated after a failure, since the start.
+    pub retries: u64,
+}
+
+/// Something that happened, for the log and for `berth events`.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Happening {
+    pub level: log::Level,
+    /// `volume`, `snapshot`, `consumer`, `plugin`, `node` or `agent`.
+    pub kind: &'static str,
+    pub name: String,
+    pub message: String,
+}
+
+/// A look at the engine's state, lent to a client's handler on the engine thread.
+pub trait View {
+    /// This node.
+    fn node(&self) -> &Name;
+    fn volume(&self, name: &Name) -> Option<&Arc<Volume>>;
+    /// In the order of their names, ignoring case, and only those after `after`.
+    fn volumes(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Volume>> + '_>;
+    fn volume_activity(&self, volume: &Volume) -> Activity;
+    fn claims(&self, volume: &Volume) -> Vec<ClaimStatus>;
+    /// The claims that these goals are about, in the order of their sources.
+    fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus>;
+    /// The snapshot with this name, or the group that has a member of this name.
+    fn snapshot(&self, name: &str) -> Option<&Arc<Snapshot>>;
+    /// In the order of their names, and only those after `after`.
+    fn snapshots(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Snapshot>> + '_>;
+    fn snapshot_activity(&self, snapshot: &Snapshot) -> Activity;
+    /// Mount requests that wait in line, first to last.
+    fn queue(&self) -> Vec<&Queued>;
+    /// This node's plugins.
+    fn plugins(&self) -> Vec<(&PluginConfig, &PluginStatus)>;
+    fn nodes(&self) -> Vec<NodeStatus>;
+    fn problems(&self) -> Vec<Problem>;
+    /// One entry for each plugin, and one without a plugin for mounts and hooks.
+    fn load(&self) -> Vec<Load>;
+    /// The records that refer to a secret, such as `volume db`.
+    fn secret_users(&self, secret: &Name) -> Vec<String>;
+}

@@ -1,0 +1,274 @@
+//! Work that the pure core hands to threads, and what comes back. A task holds all that it needs.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+
+use serde::{Deserialize, Serialize};
+
+use super::{
+    AccessType, Bind, Capability, ContentSource, CsiNodeId, Cut, ExternalId, Facts, Failure, Finding, Id, Map,
+    MountOptions, Name, Op, Page, Process, Provision, SecretRefs, SharedPath, SizeRange,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Task {
+    pub id: u64,
+    pub work: Work,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Work {
+    /// Connects afresh and asks everything. Gives [`Reply::Facts`].
+    Handshake(Name),
+    Probe(Name),
+    Call(Box<PluginCall>),
+    Host(HostWork),
+    Hook(Hook),
+    /// Runs the fence command for this node.
+    Fence(Name),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct PluginCall {
+    pub plugin: Name,
+    pub call: Call,
+    /// Resolved just before the call; sent if the call takes secrets, and scrubbed from any error.
+    pub secrets: SecretRefs,
+    /// Goes into each capability of type `mount`; its flags are scrubbed from any error.
+    pub mount: MountOptions,
+}
+
+/// A volume, as most calls describe it.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Handle {
+    pub id: ExternalId,
+    pub context: Map,
+    pub capability: Capability,
+}
+
+/// One CSI request, already gated by capability. Each gives [`Reply::Done`] unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Call {
+    /// Gives [`Reply::Provisioned`].
+    CreateVolume {
+        name: String,
+        size: SizeRange,
+        capabilities: Vec<Capability>,
+        params: Map,
+        mutable_params: Map,
+        source: Option<ContentSource>,
+        required: Vec<Map>,
+        preferred: Vec<Map>,
+    },
+    /// Is declined unless the plugin echoes every capability.
+    Validate {
+        id: ExternalId,
+        context: Map,
+        capabilities: Vec<Capability>,
+        params: Map,
+        mutable_params: Map,
+    },
+    DeleteVolume {
+        id: ExternalId,
+    },
+    /// Gives [`Reply::Attached`].
+    Attach {
+        volume: Handle,
+        node: CsiNodeId,
+        read_only: bool,
+    },
+    Detach {
+        id: ExternalId,
+        node: CsiNodeId,
+    },
+    /// Gives [`Reply::Expanded`].
+    Expand {
+        volume: Handle,
+        size: SizeRange,
+    },
+    Modify {
+        id: ExternalId,
+        params: Map,
+    },
+    /// The staging directory is made first.
+    Stage {
+        volume: Handle,
+        publish_context: Map,
+        staging: SharedPath,
+    },
+    Unstage {
+        id: ExternalId,
+        staging: SharedPath,
+    },
+    /// The target's parent is made first.
+    Publish {
+        volume: Handle,
+        publish_context: Map,
+        staging: Option<SharedPath>,
+        target: SharedPath,
+        read_only: bool,
+    },
+    Unpublish {
+        id: ExternalId,
+        target: SharedPath,
+    },
+    NodeExpand {
+        volume: Handle,
+        size: SizeRange,
+        staging: Option<SharedPath>,
+        target: SharedPath,
+    },
+    /// Gives [`Reply::Cut`], with one entry.
+    CreateSnapshot {
+        name: String,
+        source: ExternalId,
+        params: Map,
+    },
+    DeleteSnapshot {
+        id: ExternalId,
+    },
+    /// Gives [`Reply::Cut`], with one entry for each source, in their order, each naming the group.
+    CreateGroupSnapshot {
+        name: String,
+        sources: Vec<ExternalId>,
+        params: Map,
+    },
+    DeleteGroupSnapshot {
+        id: ExternalId,
+        members: Vec<ExternalId>,
+    },
+    // The rest change nothing, and give [`Reply::Found`].
+    Stats {
+        id: ExternalId,
+        staging: Option<SharedPath>,
+        target: SharedPath,
+    },
+    GetVolume {
+        id: ExternalId,
+    },
+    GetSnapshot {
+        id: ExternalId,
+    },
+    GetGroupSnapshot {
+        id: ExternalId,
+        members: Vec<ExternalId>,
+    },
+    ListVolumes {
+        page: Page,
+    },
+    ListSnapshots {
+        page: Page,
+        source: Option<ExternalId>,
+    },
+    GetCapacity {
+        params: Map,
+        topology: Map,
+    },
+}
+
+impl Call {
+    pub fn op(&self) -> Op {
+        match self {
+            Self::CreateVolume { .. } => Op::CreateVolume,
+            Self::Validate { .. } => Op::Validate,
+            Self::DeleteVolume { .. } => Op::DeleteVolume,
+            Self::Attach { .. } => Op::Attach,
+            Self::Detach { .. } => Op::Detach,
+            Self::Expand { .. } => Op::Expand,
+            Self::Modify { .. } => Op::Modify,
+            Self::Stage { .. } => Op::Stage,
+            Self::Unstage { .. } => Op::Unstage,
+            Self::Publish { .. } => Op::Publish,
+            Self::Unpublish { .. } => Op::Unpublish,
+            Self::NodeExpand { .. } => Op::NodeExpand,
+            Self::CreateSnapshot { .. } => Op::CreateSnapshot,
+            Self::DeleteSnapshot { .. } => Op::DeleteSnapshot,
+            Self::CreateGroupSnapshot { .. } => Op::CreateGroupSnapshot,
+            Self::DeleteGroupSnapshot { .. } => Op::DeleteGroupSnapshot,
+            Self::Stats { .. } => Op::Stats,
+            Self::GetVolume { .. } => Op::GetVolume,
+            Self::GetSnapshot { .. } => Op::GetSnapshot,
+            Self::GetGroupSnapshot { .. } => Op::GetGroupSnapshot,
+            Self::ListVolumes { .. } => Op::ListVolumes,
+            Self::ListSnapshots { .. } => Op::ListSnapshots,
+            Self::GetCapacity { .. } => Op::GetCapacity,
+        }
+    }
+}
+
+/// Steps that touch paths, and so may hang. Each is idempotent, and gives [`Reply::Done`] unless it says otherwise.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum HostWork {
+    /// Lays an empty read-only mount over the bind's path, which must be empty or absent.
+    Cover { volume: Id, bind: Bind },
+    /// Removes this bind's cover, and nothing else that is mounted there.
+    Uncover { volume: Id, bind: Bind },
+    /// Shows `target` at the bind's path, in place of any stale bind, and watches both from then on.
+    /// Fails as a [`Cause::BadReply`](super::Cause) of the publish if the plugin has put nothing at `target`.
+    Bind { volume: Id, bind: Bind, target: PathBuf, access: AccessType },
+    /// A plain `umount`, which fails while the consumer has files open. The cover stays.
+    Unbind { volume: Id, bind: Bind },
+    /// Removes a target or staging path, and its parent, if they are empty. Fails as a bad reply of `after` if
+    /// something is still mounted at or under it.
+    Sweep { path: PathBuf, after: Op },
+    /// Gives [`Reply::Lost`] with the consumers whose bind or target has vanished or died.
+    Verify { volume: Id, binds: Vec<(Bind, PathBuf)> },
+    /// Gives [`Reply::Ended`] if the process is gone or a zombie. Otherwise sends it SIGTERM, if asked to.
+    CheckProcess { process: Process, terminate: bool },
+}
+
+/// One run of a consumer's hook. Gives [`Reply::NoHook`] if it has none.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Hook {
+    pub consumer: Name,
+    /// [`Op::StartHook`] or [`Op::StopHook`].
+    pub op: Op,
+    /// The consumer's volumes and their paths, in the order it asked for them.
+    pub mounts: Vec<(Name, PathBuf)>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Reply {
+    Done,
+    Provisioned(Provision),
+    Attached(Map),
+    Expanded {
+        size: u64,
+        needs_node: bool,
+    },
+    Cut(Vec<Cut>),
+    #[serde(skip)]
+    Facts(Arc<Facts>),
+    #[serde(skip)]
+    Found(Box<Finding>),
+    #[serde(skip)]
+    Lost(Vec<(Name, String)>),
+    #[serde(skip)]
+    Ended,
+    #[serde(skip)]
+    NoHook,
+}
+
+pub type Outcome = Result<Reply, Failure>;
+
+/// What the threads tell the engine.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum WorkNews {
+    /// Exactly once for each task.
+    Finished { task: u64, outcome: Outcome },
+    /// The connection that the last handshake checked has closed.
+    Disconnected(Name),
+    /// A watched mount of this volume may have vanished or died.
+    Suspect(Id),
+}
+
+/// What the machine looks like when the agent starts.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct Survey {
+    /// The kernel's boot id.
+    pub boot: String,
+    pub can_bind: bool,
+    /// Those targets and binds of the stored footprints that are in place. A cover alone does not count.
+    pub live: std::collections::BTreeSet<PathBuf>,
+}

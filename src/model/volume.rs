@@ -1,0 +1,262 @@
+//! A volume's record: what was asked, what the plugin answered, and who has it where.
+
+use serde::{Deserialize, Serialize};
+
+use super::words::words;
+use super::{
+    AccessMode, Capability, Claim, ContentSource, CsiNodeId, ExternalId, Id, Map, Name, Order, SizeRange, Trouble,
+    Unknown, VolumeSpec, is_default,
+};
+
+words! {
+    /// Where a volume or snapshot is in its life.
+    pub enum Phase {
+        Creating = "creating",
+        Ready = "ready",
+        Failed = "failed",
+        Deleting = "deleting",
+    }
+}
+
+words! {
+    #[derive(Default)]
+    pub enum Availability {
+        #[default]
+        Active = "active",
+        Pause = "pause",
+        Drain = "drain",
+    }
+}
+
+words! {
+    pub enum AttachmentState {
+        PendingPublish = "pending-publish",
+        Published = "published",
+        PendingNodeUnpublish = "pending-node-unpublish",
+        PendingUnpublish = "pending-unpublish",
+    }
+}
+
+words! {
+    /// What a plugin may have done about one step, in rising order of certainty.
+    #[derive(Default)]
+    pub enum Effect {
+        /// No call reached it.
+        #[default]
+        None = "none",
+        /// It refused every call. The inverse is still sent, and may be refused too.
+        Refused = "refused",
+        /// A call's outcome was lost. Only a successful repeat or inverse ends this.
+        Unknown = "unknown",
+        Done = "done",
+    }
+}
+
+words! {
+    /// How much a teardown may take on trust, by the operator's word.
+    #[derive(Default)]
+    pub enum Leniency {
+        #[default]
+        Strict = "strict",
+        /// NOT_FOUND counts as done, if nothing is left mounted.
+        AssumeGone = "assume-gone",
+        /// The plugin is not asked any more.
+        Abandon = "abandon",
+    }
+}
+
+/// What the plugin said of a volume that it made or confirmed.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Provision {
+    pub external_id: ExternalId,
+    /// Zero if the plugin does not say.
+    pub size: u64,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub topology: Vec<Map>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// The controller's side of a volume on one node.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Attachment {
+    pub node: Name,
+    pub state: AttachmentState,
+    /// Renewed with each state, so that a report about an earlier teardown cannot end a later one.
+    pub serial: Id,
+    /// Kept from the first attach on, since the node may be gone when it is time to detach.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub csi_node: Option<CsiNodeId>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attach: Effect,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Map,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub leniency: Leniency,
+    /// Goes all the way down although it has claims, which then bring it up again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub remount: bool,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// The node half of an expansion, owed until a node that has the volume up has done it.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NodeExpansion {
+    pub serial: Id,
+    pub size: SizeRange,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// A change that the controller has yet to make.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Wish<T> {
+    pub id: Id,
+    pub value: T,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+/// How a volume or snapshot comes to be and ends, which is the same for both.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Life {
+    pub phase: Phase,
+    /// The idempotency key of the create call.
+    pub csi_name: String,
+    /// A create may have taken effect unseen, so it must be replayed to learn the id before the record can go.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub maybe_created: bool,
+    /// While deleting: only the record goes, and the data stays.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub forget: bool,
+    /// Why the phase is `failed`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failure: Option<Box<Trouble>>,
+    /// The one node whose instance of the plugin has the data, if the plugin is node-local.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub home: Option<Name>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub orders: Vec<Order>,
+    /// Counts the times a user asked for another try; a change ends every pause and refusal.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries: u32,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl Life {
+    pub fn new(csi_name: String, home: Option<Name>) -> Self {
+        Self {
+            phase: Phase::Creating,
+            csi_name,
+            maybe_created: false,
+            forget: false,
+            failure: None,
+            home,
+            orders: Vec::new(),
+            retries: 0,
+            unknown: Unknown::new(),
+        }
+    }
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Volume {
+    pub id: Id,
+    pub name: Name,
+    pub life: Life,
+    /// As it stands, after every expansion, modification and update.
+    pub spec: VolumeSpec,
+    /// As it was created, once that differs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub first_spec: Option<Box<VolumeSpec>>,
+    /// The snapshot or volume of ours that it is copied from.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub parent: Option<Id>,
+    /// The mode and source are settled before the first call, so that every repeat is the same.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mode: Option<AccessMode>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source: Option<ContentSource>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub provision: Option<Provision>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub availability: Availability,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub claims: Vec<Claim>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attachments: Vec<Attachment>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub expansion: Option<Box<Wish<SizeRange>>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_expansion: Option<Box<NodeExpansion>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub modification: Option<Box<Wish<Map>>>,
+    #[serde(flatten)]
+    pub unknown: Unknown,
+}
+
+impl Volume {
+    pub fn new(id: Id, name: Name, spec: VolumeSpec, life: Life) -> Self {
+        Self {
+            id,
+            name,
+            life,
+            spec,
+            first_spec: None,
+            parent: None,
+            mode: None,
+            source: None,
+            provision: None,
+            availability: Availability::Active,
+            claims: Vec::new(),
+            attachments: Vec::new(),
+            expansion: None,
+            node_expansion: None,
+            modification: None,
+            unknown: Unknown::new(),
+        }
+    }
+
+    pub fn spec_at_creation(&self) -> &VolumeSpec {
+        self.first_spec.as_deref().unwrap_or(&self.spec)
+    }
+
+    /// The spec, for a change after creation.
+    pub fn amend_spec(&mut self) -> &mut VolumeSpec {
+        self.first_spec.get_or_insert_with(|| Box::new(self.spec.clone()));
+        &mut self.spec
+    }
+
+    /// The capability that claims use.
+    pub fn capability(&self) -> Capability {
+        Capability(self.mode.unwrap_or_else(|| self.spec.access_mode(false)), self.spec.access)
+    }
+
+    pub fn external_id(&self) -> Option<&ExternalId> {
+        self.provision.as_ref().map(|provision| &provision.external_id)
+    }
+
+    /// The size that the plugin last gave, or zero.
+    pub fn size(&self) -> u64 {
+        self.provision.as_ref().map_or(0, |provision| provision.size)
+    }
+
+    pub fn attachment(&self, node: &Name) -> Option<&Attachment> {
+        self.attachments.iter().find(|attachment| attachment.node == *node)
+    }
+
+    pub fn claims_on<'a>(&'a self, node: &'a Name) -> impl Iterator<Item = &'a Claim> + Clone {
+        self.claims.iter().filter(move |claim| claim.node == *node)
+    }
+
+    /// Whether `node` has anything to do for this volume.
+    pub fn concerns(&self, node: &Name) -> bool {
+        self.claims_on(node).next().is_some()
+            || self.attachment(node).is_some()
+            || self.life.orders.iter().any(|order| order.sender == *node)
+    }
+}
