@@ -54,6 +54,11 @@ pub const BACKOFF_CAP: Duration = Duration::from_secs(600);
 
 // Configuration and manifests
 
+/// Ten years: as good as for ever, and far from overflowing a clock.
+pub const DURATION: Duration = Duration::from_secs(3650 * 86_400);
+/// Linux's `NAME_MAX`.
+pub const FILE_NAME_BYTES: usize = 255;
+
 // The store
 
 // The host and plugin threads

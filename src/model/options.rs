@@ -1,0 +1,322 @@
+//! Checks what users ask for. The command line, the control API and manifests all come through here.
+
+use std::collections::BTreeSet;
+use std::path::{Component, Path, PathBuf};
+use std::str::FromStr;
+
+use super::{
+    AccessType, Capability, Invalid, Map, MountFlags, MountOptions, Name, Origin, SecretRefs, SizeRange, Source,
+    Unknown, VolumeSpec, Want, is_unprintable, parse_size, quoted,
+};
+use crate::limits;
+
+/// The flags of `volume create` and `volume register`, as they were typed. No `Debug`: mount flags can hold passwords.
+#[derive(Clone, Default, PartialEq, Eq)]
+pub struct VolumeOptions {
+    pub plugin: Option<String>,
+    pub size: Option<String>,
+    pub max_size: Option<String>,
+    pub scope: Option<String>,
+    pub sharing: Option<String>,
+    pub block: bool,
+    pub fs_type: Option<String>,
+    pub mount_flags: Vec<String>,
+    pub mount_group: Option<String>,
+    /// Each `ACCESS_MODE:mount` or `ACCESS_MODE:block`.
+    pub capabilities: Vec<String>,
+    pub params: Map,
+    pub mutable_params: Map,
+    /// The name of a secret under each CSI key.
+    pub secrets: Map,
+    pub group: Option<String>,
+    pub labels: Map,
+    pub topology_required: Vec<Map>,
+    pub topology_preferred: Vec<Map>,
+    pub from_snapshot: Option<String>,
+    pub from_volume: Option<String>,
+    /// Makes it a registration, which alone may have `context` and `topology`.
+    pub external_id: Option<String>,
+    pub context: Map,
+    pub topology: Vec<Map>,
+}
+
+impl Invalid {
+    /// Says what the complaint is about.
+    pub fn within(self, what: &str) -> Self {
+        Self(format!("{what}: {self}"))
+    }
+}
+
+fn require(holds: bool, complaint: impl Into<String>) -> Result<(), Invalid> {
+    if holds { Ok(()) } else { Err(Invalid(complaint.into())) }
+}
+
+fn parse_option<T: FromStr<Err = Invalid>>(what: &str, text: &Option<String>) -> Result<Option<T>, Invalid> {
+    text.as_deref().map(|text| text.trim().parse().map_err(|invalid: Invalid| invalid.within(what))).transpose()
+}
+
+impl VolumeOptions {
+    pub fn check(self) -> Result<VolumeSpec, Invalid> {
+        let capabilities = check_capabilities(&self.capabilities)?;
+        let mount = self.check_mount(&capabilities)?;
+        let origin = self.check_origin()?;
+        check_map("params", &self.params)?;
+        check_map("mutable params", &self.mutable_params)?;
+        check_map("labels", &self.labels)?;
+        let topology_preferred = check_topologies("preferred topology", &self.topology_preferred)?;
+        let mut topology_required = check_topologies("required topology", &self.topology_required)?;
+        if !topology_required.is_empty() {
+            // CSI wants every preferred entry among the required ones.
+            topology_required.extend_from_slice(&topology_preferred);
+            topology_required = check_topologies("required and preferred topology", &topology_required)?;
+        }
+        Ok(VolumeSpec {
+            origin,
+            size: check_size_range(self.size.as_deref(), self.max_size.as_deref())?,
+            scope: parse_option("scope", &self.scope)?.unwrap_or_default(),
+            sharing: parse_option("sharing", &self.sharing)?.unwrap_or_default(),
+            access: if self.block { AccessType::Block } else { AccessType::Mount },
+            mount,
+            capabilities,
+            params: self.params,
+            mutable_params: self.mutable_params,
+            secrets: check_secret_refs(&self.secrets)?,
+            group: parse_option("group", &self.group)?,
+            labels: self.labels,
+            topology_required,
+            topology_preferred,
+            ..VolumeSpec::on(parse_option("plugin", &self.plugin)?.unwrap_or_else(Name::local))
+        })
+    }
+
+    fn check_mount(&self, capabilities: &[Capability]) -> Result<MountOptions, Invalid> {
+        let flags = &self.mount_flags;
+        let bytes = flags.iter().map(String::len).sum::<usize>();
+        let limit = limits::CSI_MAP_BYTES;
+        require(bytes <= limit, format!("the mount flags have {bytes} bytes together; CSI allows {limit}"))?;
+        if let Some(index) = flags.iter().position(|flag| flag.trim().is_empty() || flag.contains(char::is_control)) {
+            return Err(Invalid(format!("mount flag {} is empty or has a control character", index + 1)));
+        }
+        let mount = MountOptions {
+            fs_type: check_word("filesystem type", &self.fs_type)?,
+            flags: MountFlags(flags.clone()),
+            group: check_word("mount group", &self.mount_group)?,
+            unknown: Unknown::new(),
+        };
+        let has_filesystem = !self.block || capabilities.iter().any(|capability| capability.1 == AccessType::Mount);
+        require(
+            has_filesystem || mount == MountOptions::default(),
+            "a block volume has no filesystem type, mount flags or mount group: leave out either those or block",
+        )?;
+        Ok(mount)
+    }
+
+    fn check_origin(&self) -> Result<Origin, Invalid> {
+        if let Some(id) = &self.external_id {
+            require(
+                self.from_snapshot.is_none() && self.from_volume.is_none(),
+                "a volume with an external id exists already, so it cannot be made from a snapshot or volume",
+            )?;
+            require(
+                self.topology_required.is_empty() && self.topology_preferred.is_empty(),
+                "a volume with an external id exists already: give its topology, not a required or preferred one",
+            )?;
+            check_map("context", &self.context)?;
+            return Ok(Origin::Registered {
+                external_id: id.parse().map_err(|invalid: Invalid| invalid.within("external id"))?,
+                context: self.context.clone(),
+                topology: check_topologies("topology", &self.topology)?,
+            });
+        }
+        require(
+            self.context.is_empty() && self.topology.is_empty(),
+            "context and topology describe a volume that exists already: give its external id, or leave them out",
+        )?;
+        match (&self.from_snapshot, parse_option("source volume", &self.from_volume)?) {
+            (Some(_), Some(_)) => Err(Invalid("a volume is made from a snapshot or from a volume, not both".into())),
+            (Some(snapshot), None) => {
+                check_snapshot_name(snapshot.trim()).map(|()| Origin::Snapshot(snapshot.trim().into()))
+            }
+            (None, volume) => Ok(volume.map_or(Origin::Empty, Origin::Volume)),
+        }
+    }
+}
+
+/// A snapshot's name, or `GROUP.VOLUME` for a member of a group snapshot.
+pub fn check_snapshot_name(text: &str) -> Result<(), Invalid> {
+    let is_name = |part: Option<&str>| part.is_some_and(|part| part.parse::<Name>().is_ok());
+    let mut dots = text.match_indices('.').map(|(dot, _)| dot).take(limits::NAME_BYTES);
+    if dots.any(|dot| is_name(text.get(..dot)) && is_name(text.get(dot + 1..))) {
+        return Ok(());
+    }
+    text.parse::<Name>().map(drop).map_err(|invalid| invalid.within("snapshot"))
+}
+
+fn check_word(what: &str, text: &Option<String>) -> Result<String, Invalid> {
+    let word = text.as_deref().unwrap_or_default().trim();
+    let limit = limits::CSI_STRING_BYTES;
+    let valid = word.len() <= limit && !word.contains(|next: char| next.is_whitespace() || is_unprintable(next));
+    require(valid, format!("{what}: {} is not one word of at most {limit} bytes", quoted(word)))?;
+    Ok(word.into())
+}
+
+fn check_capabilities(texts: &[String]) -> Result<Vec<Capability>, Invalid> {
+    let parse = |text: &str| {
+        let form = || Invalid(format!("{} is not ACCESS_MODE:mount or ACCESS_MODE:block", quoted(text)));
+        let (mode, access) = text.split_once(':').ok_or_else(form)?;
+        Ok(Capability(mode.parse()?, access.parse()?))
+    };
+    let mut capabilities = Vec::new();
+    for text in texts {
+        let capability = parse(text).map_err(|invalid: Invalid| invalid.within("capability"))?;
+        // Without repeats, the list cannot pass `limits::CAPABILITIES`.
+        if !capabilities.contains(&capability) {
+            capabilities.push(capability);
+        }
+    }
+    Ok(capabilities)
+}
+
+/// Parameters, contexts and labels. Values are not shown, since people put passwords in them.
+pub fn check_map(what: &str, map: &Map) -> Result<(), Invalid> {
+    let bytes = map.iter().map(|(key, value)| key.len() + value.len()).sum::<usize>();
+    let limit = limits::CSI_MAP_BYTES;
+    require(bytes <= limit, format!("{what}: keys and values have {bytes} bytes together; the limit is {limit}"))?;
+    for (key, value) in map {
+        let fault = if key.is_empty() || key.trim() != key || key.contains(is_unprintable) {
+            "is empty, or has a control character or a space at one end"
+        } else if value.contains('\0') {
+            "has a value with a NUL character"
+        } else {
+            continue;
+        };
+        return Err(Invalid(format!("{what}: the key {} {fault}", quoted(key))));
+    }
+    Ok(())
+}
+
+fn is_made_of(text: &str, punctuation: &[u8]) -> bool {
+    text.bytes().all(|byte| byte.is_ascii_alphanumeric() || punctuation.contains(&byte))
+}
+
+/// A wrong name is not shown, since it may be the secret itself.
+pub fn check_secret_refs(secrets: &Map) -> Result<SecretRefs, Invalid> {
+    check_map("secrets", secrets)?;
+    let check = |(key, name): (&String, &String)| {
+        require(is_made_of(key, b"_.-"), format!("secrets: the key {} may only have A-Z a-z 0-9 _ . -", quoted(key)))?;
+        let name = name.trim().parse().map_err(|_| {
+            Invalid(format!(
+                "secrets: {} needs the name of a secret (1 to {} of A-Z a-z 0-9 _ . -, starting with a letter or \
+                 digit); store its value with `berth secret set NAME`",
+                quoted(key),
+                limits::NAME_BYTES
+            ))
+        })?;
+        Ok((key.clone(), name))
+    };
+    secrets.iter().map(check).collect()
+}
+
+pub fn check_size_range(min: Option<&str>, max: Option<&str>) -> Result<SizeRange, Invalid> {
+    let bound = |what, text: Option<&str>| match text.map(parse_size) {
+        None => Ok(0),
+        Some(Ok(0)) => Err(Invalid(format!("{what}: zero bytes is no size; leave it out to let the plugin choose"))),
+        Some(parsed) => parsed.map_err(|invalid| invalid.within(what)),
+    };
+    let SizeRange { min, max } = SizeRange { min: bound("size", min)?, max: bound("max size", max)? };
+    require(max == 0 || min <= max, format!("the max size ({max} bytes) is below the size ({min} bytes)"))?;
+    Ok(SizeRange { min, max })
+}
+
+/// The entries in their order, without repeats.
+fn check_topologies(what: &str, list: &[Map]) -> Result<Vec<Map>, Invalid> {
+    let mut checked = Vec::new();
+    for segments in list {
+        check_segments(segments).map_err(|invalid| invalid.within(what))?;
+        if !checked.contains(segments) {
+            require(checked.len() < limits::TOPOLOGIES, format!("{what}: more than {} entries", limits::TOPOLOGIES))?;
+            checked.push(segments.clone());
+        }
+    }
+    Ok(checked)
+}
+
+/// CSI's syntax for one topology.
+fn check_segments(segments: &Map) -> Result<(), Invalid> {
+    const RULE: &str = "1 to 63 of A-Z a-z 0-9 _ . - with a letter or digit at each end";
+    let is_part =
+        |text: &str| text.parse::<Name>().is_ok() && text.ends_with(|last: char| last.is_ascii_alphanumeric());
+    let is_domain = |text: &str| is_part(text) && !text.contains(|next: char| next == '_' || next.is_ascii_uppercase());
+    require(!segments.is_empty(), "an entry needs at least one KEY=VALUE")?;
+    check_map("segments", segments)?;
+    let mut seen = BTreeSet::new();
+    for (key, value) in segments {
+        let valid =
+            key.split_once('/').map_or_else(|| is_part(key), |(domain, name)| is_domain(domain) && is_part(name));
+        require(valid, format!("the key {} is not {RULE}, after an optional lower-case DOMAIN/", quoted(key)))?;
+        require(is_part(value), format!("the value {} is not {RULE}", quoted(value)))?;
+        require(seen.insert(key.to_ascii_lowercase()), format!("the key {} is there twice", quoted(key)))?;
+    }
+    Ok(())
+}
+
+/// `KEY=VALUE`, split at the first `=`. The value is kept as it is.
+pub fn parse_pair(text: &str) -> Result<(String, String), Invalid> {
+    match text.split_once('=') {
+        Some((key, value)) if !key.trim().is_empty() => Ok((key.trim().into(), value.into())),
+        _ => Err(Invalid("expected KEY=VALUE, with a key before the first =".into())),
+    }
+}
+
+/// One topology, as `KEY=VALUE,KEY=VALUE`.
+pub fn parse_segments(text: &str) -> Result<Map, Invalid> {
+    let mut segments = Map::new();
+    for pair in text.split(',') {
+        let (key, value) = parse_pair(pair)?;
+        require(!segments.contains_key(&key), format!("the key {} is there twice", quoted(&key)))?;
+        segments.insert(key, value.trim().into());
+    }
+    check_segments(&segments).map(|()| segments)
+}
+
+/// A mount point of the user's choice, without `.` or spare slashes.
+pub fn check_at(text: &str) -> Result<PathBuf, Invalid> {
+    let path: PathBuf = Path::new(text).components().collect();
+    let fault = if text.len() > limits::PATH_BYTES {
+        format!("it is longer than {} bytes", limits::PATH_BYTES)
+    } else if path.iter().any(|part| part.len() > limits::FILE_NAME_BYTES) {
+        format!("a part of it is longer than {} bytes", limits::FILE_NAME_BYTES)
+    } else if text.contains(is_unprintable) || text.trim() != text {
+        "it has a control character, or a space at one end".into()
+    } else if !path.is_absolute() {
+        "write an absolute path".into()
+    } else if path.components().any(|part| part == Component::ParentDir) {
+        "write it without `..`".into()
+    } else if path.parent().is_none() {
+        "it is the root directory".into()
+    } else {
+        return Ok(path);
+    };
+    Err(Invalid(format!("cannot mount at {}: {fault}", quoted(text))))
+}
+
+/// All that one consumer asks for at once. A group may repeat, and then gives as many members.
+pub fn check_wants(wants: &[Want]) -> Result<(), Invalid> {
+    let limit = limits::CLAIMS_PER_CONSUMER;
+    require(!wants.is_empty(), "name at least one volume or group to mount")?;
+    require(wants.len() <= limit, format!("a consumer can have {limit} mounts, not {}", wants.len()))?;
+    for (index, want) in wants.iter().enumerate() {
+        for earlier in wants.iter().take(index) {
+            if matches!(want.source, Source::Volume(_)) && want.source == earlier.source {
+                return Err(Invalid(format!("{} is named twice; a consumer mounts a volume once", want.source)));
+            }
+            if let (Some(one), Some(other)) = (&earlier.at, &want.at)
+                && (one.starts_with(other) || other.starts_with(one))
+            {
+                let [one, other] = [one, other].map(|path| quoted(&path.to_string_lossy()));
+                return Err(Invalid(format!("the mount points {one} and {other} overlap; give each its own")));
+            }
+        }
+    }
+    Ok(())
+}
