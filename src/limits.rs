@@ -65,6 +65,31 @@ pub const FILE_NAME_BYTES: usize = 255;
 
 // The built-in plugin
 
+/// The size of a volume when none is asked for.
+pub const LOCAL_DEFAULT_BYTES: u64 = 1 << 30;
+/// Below this, mkfs.ext4 leaves out the journal.
+pub const LOCAL_MIN_EXT4_BYTES: u64 = 8 << 20;
+/// mkfs.xfs refuses less.
+pub const LOCAL_MIN_XFS_BYTES: u64 = 300 << 20;
+/// A twentieth of the data disk is kept free, but at least this, so that records can always be written.
+pub const LOCAL_RESERVE_MIN_BYTES: u64 = 16 << 20;
+/// More would be waste on a large disk.
+pub const LOCAL_RESERVE_MAX_BYTES: u64 = 1 << 30;
+/// Leaves room in CSI's 128 bytes for a member's number and a page token's prefix.
+pub const LOCAL_ID_BYTES: usize = 120;
+/// Tokens are far shorter; this bounds the read of a wrong file.
+pub const LOCAL_MARKER_BYTES: u64 = 1024;
+/// Keeps a page under the 4 MiB that gRPC clients accept.
+pub const LOCAL_PAGE_ENTRIES: usize = 5000;
+/// Each call in flight has a thread; an agent sends eight by default.
+pub const LOCAL_CALLS: usize = 256;
+/// Each try is lost only to another program taking the same free loop device.
+pub const LOCAL_ATTACH_TRIES: u32 = 100;
+/// udev lets go of a loop device within milliseconds; a longer user is a real one.
+pub const LOCAL_RELEASE_WAIT: Duration = Duration::from_secs(2);
+/// How long an exit waits for a copy to end its freeze, which takes one chunk's time.
+pub const LOCAL_THAW_WAIT: Duration = Duration::from_secs(2);
+
 // The cluster
 
 // The control API and command line

@@ -1,0 +1,60 @@
+//! Why a call failed, as the gRPC code that CSI gives the case and a sentence for the operator.
+
+use std::io;
+use std::path::Path;
+
+use grpcio::RpcStatusCode;
+use rustix::io::Errno;
+
+use crate::limits::MESSAGE_BYTES;
+
+pub type Result<T> = std::result::Result<T, Fault>;
+
+#[derive(Debug, PartialEq)]
+pub struct Fault {
+    pub code: RpcStatusCode,
+    pub message: String,
+}
+
+/// `fault!(NOT_FOUND, "no volume {id:?}")`
+macro_rules! fault {
+    ($code:ident, $($text:tt)+) => {
+        $crate::local::fault::Fault { code: grpcio::RpcStatusCode::$code, message: format!($($text)+) }
+    };
+}
+pub(super) use fault;
+
+impl Fault {
+    pub fn io(action: &str, path: &Path, error: &io::Error) -> Fault {
+        let code = match Errno::from_io_error(error) {
+            Some(Errno::NOSPC | Errno::DQUOT) => RpcStatusCode::RESOURCE_EXHAUSTED,
+            Some(Errno::FBIG) => RpcStatusCode::OUT_OF_RANGE,
+            _ => RpcStatusCode::INTERNAL,
+        };
+        Fault { code, message: format!("cannot {action} {}: {error}", path.display()) }
+    }
+
+    /// The message may quote a huge request, and gRPC drops a status that is too long, code and all.
+    pub fn brief(&self) -> String {
+        self.message.char_indices().take_while(|&(at, _)| at < MESSAGE_BYTES).map(|(_, letter)| letter).collect()
+    }
+}
+
+/// Names the action and the path in a system error.
+pub trait Context<T> {
+    fn context(self, action: &str, path: &Path) -> Result<T>;
+}
+
+impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
+    fn context(self, action: &str, path: &Path) -> Result<T> {
+        self.map_err(|error| Fault::io(action, path, &error.into()))
+    }
+}
+
+/// A missing file as `None`; every other error stays one.
+pub fn if_present<T>(result: io::Result<T>) -> io::Result<Option<T>> {
+    match result {
+        Err(error) if error.kind() == io::ErrorKind::NotFound => Ok(None),
+        other => other.map(Some),
+    }
+}

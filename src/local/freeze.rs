@@ -1,0 +1,137 @@
+//! Freezes filesystems for a copy, and thaws them whatever happens.
+//!
+//! A note in `frozen` is made before each freeze and removed after its thaw, so the next start knows what a crash left
+//! frozen. It needs no flush: nothing stays frozen through a power cut.
+
+use std::fs::{self, File};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicBool, Ordering};
+
+use parking_lot::{RwLock, RwLockReadGuard};
+use rustix::fs::{major, minor};
+
+use super::fault::{Context, Fault, Result, fault, if_present};
+use super::files;
+use super::loop_device::LoopDevice;
+use super::shelf::{Kind, Shelf};
+use crate::host::mount_table;
+use crate::limits::LOCAL_THAW_WAIT;
+
+/// `_IOWR('X', 119, int)` and `_IOWR('X', 120, int)`, from `<linux/fs.h>`.
+const FIFREEZE: u32 = 0xc004_5877;
+const FITHAW: u32 = 0xc004_5878;
+
+pub struct Freezer {
+    notes: PathBuf,
+    stopping: AtomicBool,
+    /// Read-locked by each freeze, so that `stop` can wait for the last.
+    active: RwLock<()>,
+}
+
+/// Thaws when dropped.
+pub struct Frozen<'a> {
+    root: File,
+    note: PathBuf,
+    _active: RwLockReadGuard<'a, ()>,
+}
+
+impl Freezer {
+    pub fn new(dir: &Path) -> Freezer {
+        Freezer { notes: dir.join("frozen"), stopping: AtomicBool::new(false), active: RwLock::new(()) }
+    }
+
+    /// `None` if no filesystem on `device` is mounted here, or somebody else has frozen it and will thaw it.
+    pub fn freeze(&self, id: &str, device: &LoopDevice) -> Result<Option<Frozen<'_>>> {
+        let Some(root) = open_root(device)? else { return Ok(None) };
+        let (active, note) = (self.active.read_recursive(), self.notes.join(id));
+        self.proceed()?;
+        files::ensure_dir(&self.notes)?;
+        files::create(&note)?;
+        match control(&root, FIFREEZE) {
+            Ok(()) => Ok(Some(Frozen { root, note, _active: active })),
+            Err(error) => {
+                fs::remove_file(&note).context("remove", &note)?;
+                let foreign = error.raw_os_error() == Some(libc::EBUSY);
+                if foreign { Ok(None) } else { Err(Fault::io("freeze the filesystem on", &device.path, &error)) }
+            }
+        }
+    }
+
+    /// Fails once the plugin is stopping, which ends a copy and so its freeze.
+    pub fn proceed(&self) -> Result<()> {
+        if self.stopping.load(Ordering::SeqCst) { Err(fault!(UNAVAILABLE, "the plugin is stopping")) } else { Ok(()) }
+    }
+
+    pub fn stop(&self) {
+        self.stopping.store(true, Ordering::SeqCst);
+        if self.active.try_write_for(LOCAL_THAW_WAIT).is_none() {
+            log::warn!("local: a volume is still frozen for a copy; the next start thaws it");
+        }
+    }
+
+    pub fn recover(&self, shelf: &Shelf) -> Result<()> {
+        for id in files::names(&self.notes)? {
+            let Some(place) = shelf.locate(Kind::Volume, &id) else { continue };
+            let recovered = LoopDevice::find(&place.image()).and_then(|device| match device {
+                Some(device) => self.thaw_leftover(&id, &device),
+                None => forget(&self.notes.join(&id)),
+            });
+            if let Err(fault) = recovered {
+                log::warn!("local: {}", fault.message);
+            }
+        }
+        Ok(())
+    }
+
+    /// Thaws the volume if a crash left it frozen. With no mount to do that through, the note stays for the next stage.
+    pub fn thaw_leftover(&self, id: &str, device: &LoopDevice) -> Result<()> {
+        let note = self.notes.join(id);
+        if files::exists(&note)?
+            && let Some(root) = open_root(device)?
+        {
+            log::warn!("local: thawing {id}, whose copy was cut short");
+            thaw(&root, &note)?;
+        }
+        Ok(())
+    }
+}
+
+impl Drop for Frozen<'_> {
+    fn drop(&mut self) {
+        if let Err(fault) = thaw(&self.root, &self.note) {
+            log::error!("local: {}", fault.message);
+        }
+    }
+}
+
+fn thaw(root: &File, note: &Path) -> Result<()> {
+    match control(root, FITHAW) {
+        // EINVAL: it is not frozen.
+        Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(Fault::io("thaw", note, &error)),
+        _ => forget(note),
+    }
+}
+
+fn forget(note: &Path) -> Result<()> {
+    if_present(fs::remove_file(note)).map(drop).context("remove", note)
+}
+
+/// Any open directory of the filesystem on `device`. A mount may be covered by another, so each is checked.
+fn open_root(device: &LoopDevice) -> Result<Option<File>> {
+    let (numbers, mut root) = ((major(device.device), minor(device.device)), None);
+    mount_table::visit(&mut |mount| {
+        if root.is_none() && mount.device == numbers && mount.root == Path::new("/") {
+            root = File::open(&mount.point).ok().filter(|dir| dir.metadata().is_ok_and(|is| is.dev() == device.device));
+        }
+    })
+    .context("find the mounts of", &device.path)?;
+    Ok(root)
+}
+
+fn control(root: &File, request: u32) -> io::Result<()> {
+    // SAFETY: the descriptor is open, and the kernel ignores the argument of both requests.
+    if unsafe { libc::ioctl(root.as_raw_fd(), request as _, 0) } < 0 { Err(io::Error::last_os_error()) } else { Ok(()) }
+}

@@ -1,0 +1,112 @@
+//! The parameters of a volume.
+
+use std::collections::{BTreeMap, HashMap};
+use std::fs::{File, Permissions};
+use std::os::unix::fs::{PermissionsExt, fchown};
+use std::path::Path;
+
+use super::fault::{Context, Result, fault};
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Params {
+    pub thin: Option<bool>,
+    pub user: Option<u32>,
+    pub group: Option<u32>,
+    pub mode: Option<u32>,
+}
+
+impl Params {
+    pub fn parse(params: &BTreeMap<String, String>) -> Result<Params> {
+        let mut parsed = Params::default();
+        for (key, text) in params {
+            let value = text.trim().to_ascii_lowercase();
+            let bad = |expected: &str| fault!(INVALID_ARGUMENT, "the param {key} is {text:?}; give {expected}");
+            match key.as_str() {
+                "thin" => parsed.thin = Some(boolean(&value).ok_or_else(|| bad("true or false"))?),
+                "owner" => {
+                    let number = |text| account(text).ok_or_else(|| bad("UID or UID:GID in numbers, as in 1000:1000"));
+                    let (user, group) =
+                        value.split_once(':').map_or((&*value, None), |(user, group)| (user, Some(group)));
+                    (parsed.user, parsed.group) = (Some(number(user)?), group.map(number).transpose()?);
+                }
+                "mode" => {
+                    let mode =
+                        u32::from_str_radix(value.trim_start_matches("0o"), 8).ok().filter(|&mode| mode <= 0o7777);
+                    parsed.mode = Some(mode.ok_or_else(|| bad("octal permissions, as in 0770"))?);
+                }
+                _ => return Err(fault!(INVALID_ARGUMENT, "unknown param {key:?}; there are thin, owner and mode")),
+            }
+        }
+        Ok(parsed)
+    }
+
+    pub fn is_thin(&self) -> bool {
+        self.thin == Some(true)
+    }
+
+    pub fn sets_ownership(&self) -> bool {
+        self.user.is_some() || self.mode.is_some()
+    }
+
+    /// Gives the top directory of a volume its owner and mode, durably.
+    pub fn apply_ownership(&self, top: &Path) -> Result<()> {
+        let dir = File::open(top).context("open", top)?;
+        fchown(&dir, self.user, self.group).map_err(|error| {
+            fault!(INVALID_ARGUMENT, "cannot give the volume that owner or group: {error}; this needs root")
+        })?;
+        if let Some(mode) = self.mode {
+            dir.set_permissions(Permissions::from_mode(mode)).context("set the mode of", top)?;
+        }
+        dir.sync_all().context("flush", top)
+    }
+}
+
+/// A user or group number. `chown` reads the highest as "unchanged".
+pub fn account(text: &str) -> Option<u32> {
+    text.trim().parse().ok().filter(|&number| number != u32::MAX)
+}
+
+fn boolean(text: &str) -> Option<bool> {
+    match text {
+        "true" | "yes" | "on" | "1" => Some(true),
+        "false" | "no" | "off" | "0" => Some(false),
+        _ => None,
+    }
+}
+
+pub fn ordered(map: HashMap<String, String>) -> BTreeMap<String, String> {
+    let mut ordered = BTreeMap::new();
+    ordered.extend(map);
+    ordered
+}
+
+/// For the parameter maps of which this plugin knows no key.
+pub fn refuse_any(map: &HashMap<String, String>, what: &str) -> Result<()> {
+    map.keys().min().map_or(Ok(()), |key| Err(fault!(INVALID_ARGUMENT, "unknown param {key:?}; there are no {what}")))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn parse(pairs: &[(&str, &str)]) -> Result<Params> {
+        Params::parse(&pairs.iter().map(|&(key, value)| (key.into(), value.into())).collect())
+    }
+
+    #[test]
+    fn values_are_read_as_people_write_them() {
+        assert_eq!(
+            parse(&[("thin", " TRUE\r"), ("owner", "1000: 50"), ("mode", "2770")]),
+            Ok(Params { thin: Some(true), user: Some(1000), group: Some(50), mode: Some(0o2770) })
+        );
+        assert_eq!(parse(&[("owner", "7")]), Ok(Params { user: Some(7), ..Params::default() }));
+    }
+
+    #[test]
+    fn a_refusal_names_the_param() {
+        let bad = [("thin", "maybe"), ("owner", "www"), ("owner", "1:"), ("owner", "4294967295"), ("mode", "0999")];
+        for (key, value) in bad.into_iter().chain([("mode", "17777"), ("mode", ""), ("pool", "tank")]) {
+            assert!(parse(&[(key, value)]).unwrap_err().message.contains(key), "{key}={value}");
+        }
+    }
+}

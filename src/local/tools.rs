@@ -1,0 +1,62 @@
+//! Runs the few programs that the plugin relies on.
+
+use std::env;
+use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::{Command, Stdio};
+
+use super::fault::{Context, Result, fault};
+use crate::limits::MESSAGE_BYTES;
+
+/// Init systems and `sudo` often leave these off `PATH`.
+const SYSTEM_DIRS: [&str; 6] = ["/usr/local/sbin", "/usr/sbin", "/sbin", "/usr/local/bin", "/usr/bin", "/bin"];
+
+pub fn find(name: &str) -> Result<PathBuf> {
+    let path = env::var_os("PATH").unwrap_or_default();
+    env::split_paths(&path)
+        .filter(|dir| dir.is_absolute())
+        .chain(SYSTEM_DIRS.map(PathBuf::from))
+        .map(|dir| dir.join(name))
+        .find(|file| file.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0))
+        .ok_or_else(|| {
+            let package = match name {
+                "mkfs.ext4" | "e2fsck" | "resize2fs" => "e2fsprogs",
+                "mkfs.xfs" | "xfs_growfs" => "xfsprogs",
+                _ => "coreutils or BusyBox",
+            };
+            fault!(FAILED_PRECONDITION, "{name} is neither on PATH nor in an sbin directory; install {package}")
+        })
+}
+
+/// `paths` are absolute, so none can pass for an option.
+pub fn run(name: &str, options: &[&str], paths: &[&Path]) -> Result<()> {
+    run_allowing(name, options, paths, 0)
+}
+
+/// As `run`, for a program whose exit codes up to `highest` all mean success.
+pub fn run_allowing(name: &str, options: &[&str], paths: &[&Path], highest: i32) -> Result<()> {
+    let program = find(name)?;
+    // A process group of its own, so that Ctrl-C on the agent does not stop a resize halfway.
+    let output = Command::new(&program).args(options).args(paths).stdin(Stdio::null()).process_group(0).output();
+    let output = output.context("run", &program)?;
+    if output.status.code().is_some_and(|code| code <= highest) {
+        return Ok(());
+    }
+    let said: Vec<u8> = output.stderr.into_iter().chain(output.stdout).take(MESSAGE_BYTES / 2).collect();
+    let said = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
+    Err(fault!(INTERNAL, "{name} failed ({}): {said}", output.status))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_failure_carries_what_the_program_said() {
+        let script = ["-c", "echo no space >&2; exit 3"];
+        assert_eq!(run("sh", &script, &[]).unwrap_err().message, "sh failed (exit status: 3): no space");
+        assert_eq!(run_allowing("sh", &script, &[], 3), Ok(()));
+        assert!(run("mkfs.none", &[], &[]).unwrap_err().message.contains("mkfs.none is neither on PATH"));
+    }
+}
