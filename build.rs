@@ -10,7 +10,8 @@ use std::process::Command;
 use std::{env, fs};
 
 use protobuf::Message;
-use protobuf_codegen::{Codegen, Customize};
+use protobuf::reflect::{FieldDescriptor, FileDescriptor, MessageDescriptor, RuntimeFieldType, RuntimeType};
+use protobuf_codegen::{Codegen, Customize, CustomizeCallback};
 use protobuf2::Message as _;
 
 type Result<T> = std::result::Result<T, Box<dyn Error>>;
@@ -31,11 +32,13 @@ fn main() -> Result<()> {
     let inputs = files(Path::new(PROTO_DIR), "proto")?;
     // The lite runtime has no reflection, which would cost several hundred KiB of firmware.
     let lite = Customize::default().lite_runtime(true).gen_mod_rs(false);
-    Codegen::new().pure().include(PROTO_DIR).inputs(&inputs).customize(lite).out_dir(&generated).run()?;
+    let mut codegen = Codegen::new();
+    codegen.pure().include(PROTO_DIR).inputs(&inputs).customize(lite).customize_callback(ControlApi);
+    codegen.out_dir(&generated).run()?;
     write_stubs(&inputs, &generated)?;
     hide_requests(&generated.join("csi.rs"))?;
 
-    let mut index = String::new();
+    let mut index = SERIALIZE_OPTIONAL.to_owned();
     for file in files(&generated, "rs")? {
         let module = file.file_stem().unwrap_or_default().to_string_lossy();
         writeln!(
@@ -45,6 +48,52 @@ fn main() -> Result<()> {
         writeln!(index, "#[path = {file:?}]\npub mod {module};")?;
     }
     Ok(fs::write(out.join("proto.rs"), index)?)
+}
+
+/// Gives the control API ordered maps, and lets `--json` print its replies as they are.
+struct ControlApi;
+
+const SERIALIZE_OPTIONAL: &str = "
+fn optional<T, S>(field: &protobuf::MessageField<T>, out: S) -> Result<S::Ok, S::Error>
+where T: serde::Serialize, S: serde::Serializer { serde::Serialize::serialize(&field.0, out) }
+";
+
+impl ControlApi {
+    fn owns(file: &FileDescriptor) -> bool {
+        file.name() == "berth.proto"
+    }
+
+    fn attribute(message: &MessageDescriptor, attribute: &str) -> Customize {
+        if Self::owns(message.file_descriptor()) && !message.name().ends_with("Request") {
+            return Customize::default().before(attribute);
+        }
+        Customize::default()
+    }
+}
+
+impl CustomizeCallback for ControlApi {
+    fn file(&self, file: &FileDescriptor) -> Customize {
+        Customize::default().btreemaps(Self::owns(file))
+    }
+
+    fn message(&self, message: &MessageDescriptor) -> Customize {
+        Self::attribute(message, "#[derive(serde::Serialize)]")
+    }
+
+    fn field(&self, field: &FieldDescriptor) -> Customize {
+        let attribute = match (field.name(), field.runtime_field_type()) {
+            ("token" | "mount_flags", _) => "#[serde(skip)]",
+            (_, RuntimeFieldType::Singular(RuntimeType::Message(_))) => {
+                r#"#[serde(serialize_with = "super::optional")]"#
+            }
+            _ => return Customize::default(),
+        };
+        Self::attribute(&field.containing_message(), attribute)
+    }
+
+    fn special_field(&self, message: &MessageDescriptor, _: &str) -> Customize {
+        Self::attribute(message, "#[serde(skip)]")
+    }
 }
 
 fn files(dir: &Path, extension: &str) -> Result<Vec<PathBuf>> {

@@ -94,4 +94,15 @@ pub const LOCAL_THAW_WAIT: Duration = Duration::from_secs(2);
 
 // The control API and command line
 
+/// Minutes of a busy appliance's history, in about 150 KiB.
+pub const EVENTS: usize = 1024;
+/// Streams of events that are open at once.
+pub const EVENT_READERS: usize = 64;
+/// gRPC's usual limit. It holds a manifest of tens of thousands of volumes.
+pub const REQUEST_BYTES: usize = 4 << 20;
+/// gRPC clients take 8 KiB of metadata by default, and a refusal travels there.
+pub const REFUSAL_BYTES: usize = 7000;
+/// How long an agent that exits waits for answers that are already on their way.
+pub const LAST_ANSWERS: Duration = Duration::from_secs(1);
+
 // The engine
