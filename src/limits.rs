@@ -61,6 +61,17 @@ pub const FILE_NAME_BYTES: usize = 255;
 
 // The store
 
+/// SQLite's page cache. The engine holds every record in memory, so only the pages of one commit are wanted.
+pub const STATE_CACHE_KIB: u32 = 128;
+/// Space held for the write-ahead log. A checkpoint comes at half of it, about once in fifty commits.
+pub const STATE_LOG_BYTES: u64 = 512 << 10;
+/// Space that new records must leave unused, since records grow a little during their teardown.
+pub const STATE_SPARE_BYTES: u64 = 64 << 10;
+/// Reads that `berth check` starts while a running agent keeps rewriting the file.
+pub const STATE_CHECK_TRIES: usize = 20;
+/// An agent that was just killed holds its locks until the kernel has ended all its threads.
+pub const LOCK_WAIT: Duration = Duration::from_millis(500);
+
 // The host and plugin threads
 
 // The built-in plugin

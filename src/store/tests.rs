@@ -1,0 +1,213 @@
+//! The store against real files.
+
+use std::collections::BTreeMap;
+use std::fs;
+use std::os::unix::fs::PermissionsExt;
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+
+use rusqlite::{Connection, params};
+use tempfile::{TempDir, tempdir};
+
+use super::files::checksum;
+use super::{Database, check};
+use crate::model::{Change, Id, Key, Life, Name, Record, Store, Volume, VolumeSpec};
+
+fn volume(number: u64, padding: usize) -> Record {
+    let (name, life) = (format!("v{number}").parse().unwrap(), Life::new("x".repeat(padding), None));
+    Record::Volume(Arc::new(Volume::new(Id(number), name, VolumeSpec::on(Name::local()), life)))
+}
+
+fn volumes(count: u64) -> Vec<Record> {
+    (0..count).map(|number| volume(number, 600)).collect()
+}
+
+fn put(database: &mut Database, records: &[Record]) {
+    database.commit(&records.iter().cloned().map(Change::Put).collect::<Vec<_>>()).unwrap();
+}
+
+/// Twenty volumes in `state.db`; after a crash, one more in the log.
+fn state(crashed: bool) -> TempDir {
+    let dir = tempdir().unwrap();
+    let (mut database, _) = Database::open(dir.path()).unwrap();
+    put(&mut database, &volumes(20));
+    database.close();
+    if crashed {
+        put(&mut Database::open(dir.path()).unwrap().0, &[volume(20, 600)]);
+    }
+    dir
+}
+
+fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
+    paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
+}
+
+fn assert_refused(dir: &Path, reason: &str) {
+    let before = contents(dir);
+    for message in [check(dir).unwrap_err(), Database::open(dir).err().expect("it was opened")] {
+        assert!(message.contains("state.db") && message.contains(reason), "{message}");
+    }
+    assert!(contents(dir) == before, "files changed");
+}
+
+fn sql(dir: &Path) -> Connection {
+    Connection::open(dir.join("state.db")).unwrap()
+}
+
+fn insert_row(dir: &Path, key: &str, version: u32, body: &[u8]) {
+    let row = params![key, version, checksum(key, version, body), body];
+    sql(dir).execute("INSERT OR REPLACE INTO records VALUES (?1, ?2, ?3, ?4)", row).unwrap();
+}
+
+fn body_of(dir: &Path, key: &str) -> Vec<u8> {
+    sql(dir).query_row("SELECT body FROM records WHERE key = ?1", [key], |row| row.get(0)).unwrap()
+}
+
+#[test]
+fn commits_outlast_a_crash() {
+    let dir = state(true);
+    let (mut database, records) = Database::open(dir.path()).unwrap();
+    assert_eq!(records, volumes(21));
+    let mut changes: Vec<_> = (1..30).map(|number| Change::Delete(Key::Volume(Id(number)))).collect();
+    changes.push(Change::Put(volume(0, 5000)));
+    database.commit(&changes).unwrap();
+    drop(database);
+    assert_eq!(Database::open(dir.path()).unwrap().1, [volume(0, 5000)]);
+}
+
+#[test]
+fn after_a_clean_stop_the_one_file_is_a_backup() {
+    let (dir, restored) = (state(false), tempdir().unwrap());
+    fs::copy(dir.path().join("state.db"), restored.path().join("state.db")).unwrap();
+    assert_eq!(Database::open(restored.path()).unwrap().1, volumes(20));
+}
+
+#[test]
+fn state_is_private_under_any_path() {
+    let root = tempdir().unwrap();
+    let dir = root.path().join("a b?mode=ro#%41/state");
+    put(&mut Database::open(&dir).unwrap().0, &volumes(1));
+    let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
+    assert_eq!(mode(&dir), 0o700);
+    assert_eq!(contents(&dir).keys().map(|path| mode(path)).collect::<Vec<_>>(), [0o600; 3]);
+    assert_eq!(check(&dir), Ok(Some(volumes(1))));
+}
+
+#[test]
+fn a_second_agent_is_refused_and_a_check_is_not() {
+    let dir = state(true);
+    let (mut database, _) = Database::open(dir.path()).unwrap();
+    assert!(Database::open(dir.path()).err().unwrap().contains("state.db is locked"));
+    put(&mut database, &[volume(21, 600)]);
+    let before = contents(dir.path());
+    assert_eq!(check(dir.path()), Ok(Some(volumes(22))));
+    assert!(contents(dir.path()) == before);
+}
+
+#[test]
+fn a_lock_held_by_another_program_is_named() {
+    let dir = state(false);
+    let other = sql(dir.path());
+    other.execute_batch("BEGIN EXCLUSIVE").unwrap();
+    assert!(Database::open(dir.path()).err().unwrap().contains("state.db is locked"));
+}
+
+#[test]
+fn a_check_before_the_first_start_makes_nothing() {
+    let root = tempdir().unwrap();
+    assert_eq!(check(&root.path().join("state")), Ok(None));
+    assert!(contents(root.path()).is_empty());
+}
+
+#[test]
+fn an_interrupted_first_start_is_begun_again() {
+    let dir = tempdir().unwrap();
+    fs::write(dir.path().join("state.db.new"), "half of a").unwrap();
+    assert_eq!(Database::open(dir.path()).unwrap().1, []);
+}
+
+#[test]
+fn damage_is_refused_untouched() {
+    fn replace(bytes: &mut [u8], old: &[u8], new: u8) {
+        let places: Vec<_> = (0..bytes.len()).filter(|at| bytes[*at..].starts_with(old)).collect();
+        places.into_iter().for_each(|at| bytes[at] = new);
+    }
+    type Damage = fn(&mut Vec<u8>);
+    let cases: [(Damage, &str); 8] = [
+        (Vec::clear, "is empty"),
+        (|bytes| bytes.fill(b'x'), "not a database"),
+        (|bytes| bytes.truncate(bytes.len() - 1), "middle of a page"),
+        (|bytes| bytes.truncate(4096), "damaged"),
+        (|bytes| bytes[68] = 0, "not berth's"),
+        (|bytes| bytes[5120..6144].fill(0), "damaged"),
+        (|bytes| replace(bytes, b"v7\"", b'w'), "checksum"),
+        (|bytes| replace(bytes, b"volume/0000000000000007", b'w'), "checksum"),
+    ];
+    for crashed in [false, true] {
+        let dir = state(crashed);
+        let path = dir.path().join("state.db");
+        let whole = fs::read(&path).unwrap();
+        for (damage, reason) in cases {
+            let mut bytes = whole.clone();
+            damage(&mut bytes);
+            fs::write(&path, bytes).unwrap();
+            assert_refused(dir.path(), reason);
+        }
+    }
+}
+
+#[test]
+fn no_damaged_page_header_hides_a_record() {
+    let dir = state(false);
+    let path = dir.path().join("state.db");
+    let whole = fs::read(&path).unwrap();
+    for at in (0..whole.len()).filter(|at| at % 1024 < 12) {
+        let mut bytes = whole.clone();
+        bytes[at] ^= 1;
+        fs::write(&path, bytes).unwrap();
+        assert!(check(dir.path()).ok().is_none_or(|records| records == Some(volumes(20))), "byte {at}");
+    }
+}
+
+#[test]
+fn a_vanished_database_is_not_a_first_start() {
+    for also_gone in ["state.db-wal", "state.db.created"] {
+        let dir = state(true);
+        for name in ["state.db", also_gone] {
+            fs::remove_file(dir.path().join(name)).unwrap();
+        }
+        assert_refused(dir.path(), "is missing");
+    }
+}
+
+#[test]
+fn a_log_cut_anywhere_gives_the_old_state_or_the_new() {
+    let dir = state(true);
+    let path = dir.path().join("state.db-wal");
+    let log = fs::read(&path).unwrap();
+    for length in (0..log.len()).step_by(97).chain([log.len()]) {
+        fs::write(&path, &log[..length]).unwrap();
+        assert_eq!(check(dir.path()), Ok(Some(volumes(if length == log.len() { 21 } else { 20 }))));
+    }
+}
+
+#[test]
+fn a_newer_format_is_refused_before_its_body_is_read() {
+    let dir = state(false);
+    insert_row(dir.path(), "identity", 2, b"\xff no longer JSON");
+    assert_refused(dir.path(), "format 2");
+    sql(dir.path()).execute_batch("DROP TABLE records; PRAGMA user_version = 3").unwrap();
+    assert_refused(dir.path(), "format 3");
+}
+
+#[test]
+fn records_of_a_later_release_are_left_alone() {
+    let dir = state(false);
+    insert_row(dir.path(), "quota/media", 1, b"anything");
+    let (mut database, records) = Database::open(dir.path()).unwrap();
+    assert_eq!(records, volumes(20));
+    database.commit(&records.iter().map(|record| Change::Delete(record.key())).collect::<Vec<_>>()).unwrap();
+    database.close();
+    assert_eq!(body_of(dir.path(), "quota/media"), b"anything");
+}
