@@ -6,8 +6,6 @@ use std::path::Path;
 use grpcio::RpcStatusCode;
 use rustix::io::Errno;
 
-use crate::limits::MESSAGE_BYTES;
-
 pub type Result<T> = std::result::Result<T, Fault>;
 
 #[derive(Debug, PartialEq)]
@@ -32,11 +30,6 @@ impl Fault {
             _ => RpcStatusCode::INTERNAL,
         };
         Fault { code, message: format!("cannot {action} {}: {error}", path.display()) }
-    }
-
-    /// The message may quote a huge request, and gRPC drops a status that is too long, code and all.
-    pub fn brief(&self) -> String {
-        self.message.char_indices().take_while(|&(at, _)| at < MESSAGE_BYTES).map(|(_, letter)| letter).collect()
     }
 }
 

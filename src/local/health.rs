@@ -9,9 +9,10 @@ use super::plugin::{Plugin, required};
 use super::record::Backing;
 use super::shelf::{Item, Kind};
 use super::size::signed;
-use super::space::{Space, mebibytes};
+use super::space::Space;
 use super::targets::{self, Shown};
 use super::{filesystem, tree};
+use crate::model::format_size;
 use crate::proto::csi::volume_usage::Unit;
 use crate::proto::csi::*;
 
@@ -35,7 +36,7 @@ pub fn stats(plugin: &Plugin, request: NodeGetVolumeStatsRequest) -> Result<Node
         Shown::Directory => {
             let used = tree::survey(&item.place.data())?.bytes;
             if used > size {
-                condition = abnormal(format!("the directory holds {}, more than its size", mebibytes(used)));
+                condition = abnormal(format!("the directory holds {}, more than its size", format_size(used)));
             }
             vec![usage(Unit::BYTES, size, used, size.saturating_sub(used).min(Space::of(&item.place.0)?.available()))]
         }

@@ -15,7 +15,8 @@ use protobuf::Message;
 use super::fault::{Fault, Result, fault};
 use super::plugin::Plugin;
 use super::{about, health, listing, publish, snapshots, stage, volumes};
-use crate::limits::LOCAL_CALLS;
+use crate::limits::{LOCAL_CALLS, MESSAGE_BYTES};
+use crate::model::clip;
 
 type Handler = fn(&Plugin, &[u8]) -> Result<Vec<u8>>;
 
@@ -92,7 +93,8 @@ impl Route {
         let started = thread::Builder::new().name("local".into()).spawn(move || {
             let sent = match route.answer(&request) {
                 Ok(response) => sink.success(response),
-                Err(fault) => sink.fail(RpcStatus::with_message(fault.code, fault.brief())),
+                // A message may quote a huge request, and gRPC drops a status that is too long, code and all.
+                Err(fault) => sink.fail(RpcStatus::with_message(fault.code, clip(&fault.message, MESSAGE_BYTES))),
             };
             // A caller that has given up repeats the call.
             let _ = futures_executor::block_on(sent);

@@ -2,8 +2,8 @@
 
 use super::fault::{Result, fault};
 use super::record::Backing;
-use super::space::mebibytes;
 use crate::limits::{LOCAL_DEFAULT_BYTES, LOCAL_MIN_EXT4_BYTES, LOCAL_MIN_XFS_BYTES, SIZE_BYTES};
+use crate::model::format_size;
 use crate::proto::csi::CapacityRange;
 
 /// A filesystem block.
@@ -48,7 +48,7 @@ impl Range {
         Err(fault!(
             OUT_OF_RANGE,
             "this volume needs at least {} ({bytes} bytes, in blocks of {UNIT}), but may have at most {} bytes",
-            mebibytes(bytes),
+            format_size(bytes),
             self.limit
         ))
     }

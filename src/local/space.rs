@@ -6,6 +6,7 @@ use rustix::fs::statvfs;
 
 use super::fault::{Context, Result, fault};
 use crate::limits::{LOCAL_RESERVE_MAX_BYTES, LOCAL_RESERVE_MIN_BYTES};
+use crate::model::format_size;
 
 pub struct Space {
     free: u64,
@@ -31,23 +32,15 @@ impl Space {
         if self.free >= self.reserve.saturating_add(bytes) {
             return Ok(());
         }
-        let needed = if bytes == 0 { String::new() } else { format!("{} needed, ", mebibytes(bytes)) };
+        let needed = if bytes == 0 { String::new() } else { format!("{} needed, ", format_size(bytes)) };
         Err(fault!(
             OUT_OF_RANGE,
             "not enough space on the data disk: {needed}{} available ({} free, {} kept in reserve); ask for less, or \
              remove volumes or snapshots",
-            mebibytes(self.available()),
-            mebibytes(self.free),
-            mebibytes(self.reserve)
+            format_size(self.available()),
+            format_size(self.free),
+            format_size(self.reserve)
         ))
-    }
-}
-
-/// Rounded down to a tenth.
-pub fn mebibytes(bytes: u64) -> String {
-    match (bytes >> 20, ((bytes & 0xf_ffff) * 10) >> 20) {
-        (whole, 0) => format!("{whole} MiB"),
-        (whole, tenths) => format!("{whole}.{tenths} MiB"),
     }
 }
 
@@ -69,7 +62,7 @@ mod tests {
         let space = Space::new(2000 * MIB, 300 * MIB + MIB / 2);
         assert_eq!(space.require(200 * MIB), Ok(()));
         let message = space.require(201 * MIB).unwrap_err().message;
-        assert!(message.contains("201 MiB needed, 200.5 MiB available (300.5 MiB free, 100 MiB kept"), "{message}");
+        assert!(message.contains("201MiB needed, 200.5MiB available (300.5MiB free, 100MiB kept"), "{message}");
         assert!(space.require(u64::MAX).is_err());
         assert!(Space::new(2000 * MIB, 99 * MIB).require(0).is_err());
     }

@@ -19,9 +19,9 @@ use super::publish;
 use super::record::Backing;
 use super::shelf::{Item, Kind};
 use super::size::{Range, signed};
-use super::space::mebibytes;
 use super::targets::{self, Shown, Targets, absolute};
 use super::tools;
+use crate::model::format_size;
 use crate::proto::csi::*;
 
 pub fn stage(plugin: &Plugin, request: NodeStageVolumeRequest) -> Result<NodeStageVolumeResponse> {
@@ -170,7 +170,7 @@ pub fn expand(plugin: &Plugin, request: NodeExpandVolumeRequest) -> Result<NodeE
     let range = Range::parse(&request.capacity_range)?;
     let (mut item, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
     if !range.is_met_by(item.record.size_bytes) {
-        let size = mebibytes(item.record.size_bytes);
+        let size = format_size(item.record.size_bytes);
         return Err(fault!(OUT_OF_RANGE, "the volume has only {size}; expand it on the controller first"));
     }
 

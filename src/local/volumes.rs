@@ -13,9 +13,10 @@ use super::plugin::{Plugin, required, required_name};
 use super::record::{Backing, Record};
 use super::shelf::{Item, Kind, Place};
 use super::size::{self, Range, signed};
-use super::space::{Space, mebibytes};
+use super::space::Space;
 use super::targets::Targets;
 use super::{copy, files, loop_device, tree};
+use crate::model::format_size;
 use crate::proto::csi::*;
 
 const MUTABLE: &str = "mutable params";
@@ -56,7 +57,7 @@ fn difference(existing: &Record, wanted: &Record, range: &Range) -> Option<Strin
     if existing.name != wanted.name {
         Some(format!("it is spelled {:?}", existing.name))
     } else if !range.contains(existing.size_bytes) {
-        Some(format!("its size is {}", mebibytes(existing.size_bytes)))
+        Some(format!("its size is {}", format_size(existing.size_bytes)))
     } else if Params::parse(&existing.params) != Params::parse(&wanted.params) {
         Some("its params differ".into())
     } else if existing.source_volume != wanted.source_volume || existing.source_snapshot != wanted.source_snapshot {
