@@ -58,6 +58,28 @@ pub const BACKOFF_CAP: Duration = Duration::from_secs(600);
 pub const DURATION: Duration = Duration::from_secs(3650 * 86_400);
 /// Linux's `NAME_MAX`.
 pub const FILE_NAME_BYTES: usize = 255;
+/// A config or manifest. Ten thousand volumes with a consumer each take a third of it.
+pub const FILE_BYTES: usize = 4 << 20;
+/// Nomad's format has a file for each volume.
+pub const MANIFEST_FILES: usize = VOLUMES;
+/// All manifests are in memory while they are read.
+pub const MANIFEST_BYTES: usize = 16 << 20;
+/// Tables and lists within each other. A Nomad topology in JSON has ten; reading recurses.
+pub const NESTING: usize = 32;
+/// Each plugin has a thread and a connection; an appliance has a handful.
+pub const PLUGINS: usize = 256;
+/// The most that `max_calls` can be, since each call in flight has a thread.
+pub const CALLS_PER_PLUGIN: usize = 256;
+/// Any less is a slip of the unit: nothing could finish, or probes would never pause.
+pub const SHORTEST_TIMEOUT: Duration = Duration::from_millis(10);
+/// etcd counts leases in whole seconds.
+pub const SHORTEST_NODE_TIMEOUT: Duration = Duration::from_secs(1);
+/// Takes a UUID, and leaves CSI's 128 bytes room for the longest name.
+pub const NAME_PREFIX_BYTES: usize = 48;
+/// etcd advises at most seven members; each may have two addresses.
+pub const ETCD_ENDPOINTS: usize = 16;
+/// The limit of DNS.
+pub const HOST_NAME_BYTES: usize = 253;
 
 // The store
 

@@ -1,1 +1,14 @@
-//! The config layer.
+//! The agent's config and the manifests, from bytes on disk to checked values.
+
+mod cluster;
+mod fields;
+mod files;
+mod paths;
+mod plugins;
+mod settings;
+mod syntax;
+
+pub use cluster::{ClusterConfig, TlsConfig};
+pub use files::{ManifestFile, read_manifest, read_manifest_dir};
+pub use plugins::LocalConfig;
+pub use settings::{Config, default_socket, load};

@@ -1,0 +1,60 @@
+//! Reads TOML into the tree.
+
+use toml::de::{DeTable, DeValue};
+
+use super::{Fault, Node, Value, deeper};
+
+pub fn read_toml(text: &str) -> Result<Node, Fault> {
+    let source = Source { text, breaks: text.match_indices('\n').map(|(offset, _)| offset).collect() };
+    let table = DeTable::parse(text).map_err(|error| source.fault(&error))?;
+    Ok(Node { key: String::new(), line: 0, value: source.table(table.get_ref(), 0)? })
+}
+
+struct Source<'a> {
+    text: &'a str,
+    breaks: Vec<usize>,
+}
+
+impl Source<'_> {
+    fn line(&self, offset: usize) -> usize {
+        self.breaks.partition_point(|line_end| *line_end < offset) + 1
+    }
+
+    /// The error's own `Display` is no use: it prints the line.
+    fn fault(&self, error: &toml::de::Error) -> Fault {
+        let line = error.span().map_or(0, |span| self.line(span.start));
+        let written = self.text.split('\n').nth(line.saturating_sub(1)).unwrap_or_default();
+        let hint = if written.contains(['“', '”', '‘', '’', '\u{a0}', '\u{200b}', '\u{feff}']) {
+            "; the line has curly quotes or invisible characters, so type it again"
+        } else {
+            ""
+        };
+        Fault::new(line, format!("not valid TOML: {}{hint}", error.message()))
+    }
+
+    fn table(&self, table: &DeTable, depth: usize) -> Result<Value, Fault> {
+        let mut nodes = Vec::with_capacity(table.len());
+        for (key, value) in table {
+            nodes.push(self.node(key.get_ref(), key.span().start, value.get_ref(), depth)?);
+        }
+        Ok(Value::Table(nodes))
+    }
+
+    fn node(&self, key: &str, offset: usize, value: &DeValue, depth: usize) -> Result<Node, Fault> {
+        let line = self.line(offset);
+        let value = match value {
+            DeValue::String(text) => Value::Text(text.to_string()),
+            DeValue::Integer(number) => Value::Text(number.to_string()),
+            DeValue::Float(number) => Value::Text(number.to_string()),
+            DeValue::Boolean(truth) => Value::Text(truth.to_string()),
+            DeValue::Datetime(time) => Value::Text(time.to_string()),
+            DeValue::Table(table) => self.table(table, deeper(depth, line)?)?,
+            DeValue::Array(items) => {
+                let depth = deeper(depth, line)?;
+                let nodes = items.iter().map(|item| self.node("", item.span().start, item.get_ref(), depth));
+                Value::List(nodes.collect::<Result<_, _>>()?)
+            }
+        };
+        Ok(Node { key: key.into(), line, value })
+    }
+}
