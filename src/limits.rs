@@ -125,6 +125,28 @@ pub const LOCAL_THAW_WAIT: Duration = Duration::from_secs(2);
 
 // The cluster
 
+/// The longest wait for etcd. A healthy one answers in milliseconds, and elects a leader in a second or two.
+pub const ETCD_CALL: Duration = Duration::from_secs(5);
+/// Failures that end within this time are an election in etcd, not an outage.
+pub const ETCD_GRACE: Duration = Duration::from_secs(2);
+/// The longest pause between tries, so that a node is back before its lease lapses when etcd is.
+pub const ETCD_RETRY: Duration = Duration::from_secs(1);
+/// SIGTERM waits no longer than this to give the lease back.
+pub const ETCD_FAREWELL: Duration = Duration::from_millis(300);
+/// Keys in one page of a snapshot: a few hundred KiB of ordinary records.
+pub const ETCD_PAGE_KEYS: i64 = 512;
+/// Ten times the largest value that etcd takes by default. A page that is larger is asked for in halves.
+pub const ETCD_ANSWER_BYTES: i32 = 16 << 20;
+/// A leader's, a node's and a batch of letters.
+pub const COMMITS_IN_FLIGHT: usize = 3;
+/// Leaves three quarters of a lease to find a member that answers.
+pub const RENEWALS_PER_LEASE: u32 = 4;
+/// A key is 64 characters at most; the rest is for white space.
+pub const KEY_FILE_BYTES: usize = 1024;
+/// Holds a distribution's whole bundle of authorities.
+#[cfg(feature = "tls")]
+pub const PEM_BYTES: usize = 1 << 20;
+
 // The control API and command line
 
 /// Minutes of a busy appliance's history, in about 150 KiB.

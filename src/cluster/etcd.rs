@@ -1,0 +1,157 @@
+//! The calls that berth makes to one etcd member, each blocking and with a deadline.
+
+use std::time::Duration;
+
+use futures_executor::block_on;
+use futures_util::stream::{AbortRegistration, Abortable};
+use futures_util::{SinkExt, StreamExt, TryStreamExt};
+use grpcio::{
+    CallOption, Channel, ClientDuplexReceiver, ClientDuplexSender, MetadataBuilder, RpcStatusCode, WriteFlags,
+};
+
+use crate::limits;
+use crate::model::Lease;
+use crate::proto::etcd::{
+    Event, LeaseGrantRequest, LeaseKeepAliveResponse, LeaseRequest, RangeRequest, RangeResponse, TxnRequest,
+    TxnResponse, WatchCreateRequest, WatchRequest, WatchResponse,
+};
+use crate::proto::etcd_grpc::{KvClient, LeaseClient, WatchClient};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Kind {
+    /// This member gave no answer, or has no leader. Another may do better.
+    Unreachable,
+    /// The revision is compacted away, or has not been reached.
+    NoSuchRevision,
+    NoSuchLease,
+    /// etcd's database is full, or an answer is larger than we accept.
+    Exhausted,
+    /// Every member would say the same.
+    Refused,
+}
+
+#[derive(Clone, Debug)]
+pub struct Error {
+    pub kind: Kind,
+    pub reason: String,
+}
+
+pub type Result<T> = std::result::Result<T, Error>;
+
+impl Error {
+    pub fn unreachable(reason: &str) -> Self {
+        Self::new(Kind::Unreachable, reason)
+    }
+
+    fn new(kind: Kind, reason: &str) -> Self {
+        let printable = reason.chars().filter(|char| !char.is_control());
+        Self { kind, reason: printable.take(limits::MESSAGE_BYTES).collect() }
+    }
+}
+
+impl From<grpcio::Error> for Error {
+    fn from(error: grpcio::Error) -> Self {
+        let (grpcio::Error::RpcFailure(status) | grpcio::Error::RpcFinished(Some(status))) = &error else {
+            return Self::unreachable("the connection broke");
+        };
+        let kind = match status.code() {
+            RpcStatusCode::DEADLINE_EXCEEDED => return Self::unreachable("no answer in time"),
+            RpcStatusCode::OUT_OF_RANGE => Kind::NoSuchRevision,
+            RpcStatusCode::NOT_FOUND => Kind::NoSuchLease,
+            RpcStatusCode::RESOURCE_EXHAUSTED => Kind::Exhausted,
+            RpcStatusCode::INVALID_ARGUMENT | RpcStatusCode::PERMISSION_DENIED | RpcStatusCode::UNAUTHENTICATED => {
+                Kind::Refused
+            }
+            _ => Kind::Unreachable,
+        };
+        // gRPC wraps the cause of a failed connection in words of its own.
+        let cause = status.message().split_once("last error: ").map(|(_, cause)| cause);
+        let cause = cause.map(|cause| cause.splitn(3, ": ").last().unwrap_or(cause));
+        Self::new(kind, cause.unwrap_or(status.message()))
+    }
+}
+
+pub struct Member {
+    pub address: String,
+    channel: Channel,
+}
+
+impl Member {
+    pub fn new(address: String, channel: Channel) -> Self {
+        Self { address, channel }
+    }
+
+    pub fn range(&self, request: &RangeRequest, timeout: Duration) -> Result<RangeResponse> {
+        Ok(KvClient::new(self.channel.clone()).range_opt(request, options()?.timeout(timeout))?)
+    }
+
+    pub fn txn(&self, request: &TxnRequest, timeout: Duration) -> Result<TxnResponse> {
+        Ok(KvClient::new(self.channel.clone()).txn_opt(request, options()?.timeout(timeout))?)
+    }
+
+    /// The new lease, and the seconds that it lasts.
+    pub fn grant(&self, seconds: i64, timeout: Duration) -> Result<(Lease, i64)> {
+        let request = LeaseGrantRequest { ttl: seconds, ..Default::default() };
+        let granted = self.leases().lease_grant_opt(&request, options()?.timeout(timeout))?;
+        Ok((Lease(granted.id), granted.ttl))
+    }
+
+    pub fn renew(&self, lease: Lease, timeout: Duration) -> Result<LeaseKeepAliveResponse> {
+        let request = LeaseRequest { id: lease.0, ..Default::default() };
+        let mut answers = self.leases().lease_keep_alive_opt(&request, options()?.timeout(timeout))?;
+        block_on(answers.try_next())?.ok_or_else(|| Error::unreachable("a renewal was not answered"))
+    }
+
+    pub fn revoke(&self, lease: Lease, timeout: Duration) -> Result<()> {
+        let request = LeaseRequest { id: lease.0, ..Default::default() };
+        self.leases().lease_revoke_opt(&request, options()?.timeout(timeout))?;
+        Ok(())
+    }
+
+    /// Watches from the revision that follows `after`, until `abort` ends it.
+    pub fn watch(&self, (key, range_end): (Vec<u8>, Vec<u8>), after: i64, abort: AbortRegistration) -> Result<Watch> {
+        let (requests, responses) = WatchClient::new(self.channel.clone()).watch_opt(options()?)?;
+        let create =
+            WatchCreateRequest { key, range_end, start_revision: after.saturating_add(1), ..Default::default() };
+        let request = WatchRequest { create: Some(create).into(), ..Default::default() };
+        let mut watch = Watch { requests, responses: Abortable::new(responses, abort) };
+        // Queued, not flushed: a flush could wait on a dead connection, where `abort` does not reach.
+        block_on(watch.requests.feed((request, WriteFlags::default())))?;
+        Ok(watch)
+    }
+
+    fn leases(&self) -> LeaseClient {
+        LeaseClient::new(self.channel.clone())
+    }
+}
+
+pub struct Watch {
+    /// Dropping it cancels the call.
+    requests: ClientDuplexSender<WatchRequest>,
+    responses: Abortable<ClientDuplexReceiver<WatchResponse>>,
+}
+
+impl Watch {
+    /// Waits for the events of one or more whole revisions.
+    pub fn events(&mut self) -> Result<Vec<Event>> {
+        loop {
+            let response = block_on(self.responses.next()).ok_or_else(|| Error::unreachable("the watch ended"))??;
+            if response.compact_revision != 0 {
+                return Err(Error::new(Kind::NoSuchRevision, "the watch fell behind a compaction"));
+            }
+            if response.canceled {
+                return Err(Error::unreachable(&format!("the watch was cancelled: {}", response.cancel_reason)));
+            }
+            if !response.events.is_empty() {
+                return Ok(response.events);
+            }
+        }
+    }
+}
+
+/// With this header a member that has no leader fails our calls and ends our watch, instead of falling silent.
+fn options() -> Result<CallOption> {
+    let mut headers = MetadataBuilder::with_capacity(1);
+    headers.add_str("hasleader", "true")?;
+    Ok(CallOption::default().headers(headers.build()))
+}

@@ -1,0 +1,37 @@
+//! Merges what is wrong in each of the link's jobs into one `Fault`, and tells the engine when it changes.
+
+use parking_lot::Mutex;
+
+use super::Sink;
+use crate::model::FromEtcd;
+
+/// An earlier one hides the later ones.
+#[derive(Clone, Copy)]
+pub enum Part {
+    Route,
+    Records,
+    Lease,
+}
+
+pub struct Faults {
+    by_part: Mutex<[Option<String>; 3]>,
+    sink: Sink,
+}
+
+impl Faults {
+    pub fn new(sink: Sink) -> Self {
+        Self { by_part: Mutex::default(), sink }
+    }
+
+    pub fn set(&self, part: Part, fault: Option<String>) {
+        let first = |faults: &[Option<String>]| faults.iter().flatten().next().cloned();
+        // Held until the engine is told, so that it hears of changes in the order they happened.
+        let mut by_part = self.by_part.lock();
+        let before = first(&*by_part);
+        by_part[part as usize] = fault;
+        let after = first(&*by_part);
+        if after != before {
+            (self.sink)(FromEtcd::Fault(after));
+        }
+    }
+}

@@ -1,0 +1,48 @@
+//! Keeps one lease alive, and gets another when it has lapsed.
+
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Sender;
+
+use super::catch_up::Job;
+use super::etcd::{self, Kind};
+use super::faults::Part;
+use super::link::Shared;
+use super::route::Visit;
+use crate::limits;
+use crate::model::{FromEtcd, Lease};
+
+pub fn run(link: &Shared, node_timeout: Duration, started: Instant, audits: &Sender<Job>) {
+    while let Some(visit) = link.route.next() {
+        // etcd starts counting when the request arrives, which is no sooner than this.
+        let asked = Instant::now();
+        match extend(link, &visit, node_timeout, audits) {
+            Ok((lease, seconds)) => {
+                let lasts = Duration::from_secs(seconds.try_into().unwrap_or(0));
+                (link.sink)(FromEtcd::Leased { lease, until: asked.duration_since(started).saturating_add(lasts) });
+                link.faults.set(Part::Lease, None);
+            }
+            Err(error) if error.kind == Kind::Unreachable => link.route.leave(&visit, &error.reason),
+            Err(error) => {
+                let fault = format!("etcd at {} refuses this node a lease: {}", visit.address, error.reason);
+                link.faults.set(Part::Lease, Some(fault));
+            }
+        }
+        link.route.rest(&visit, asked + node_timeout / limits::RENEWALS_PER_LEASE);
+    }
+}
+
+/// The lease that is now held, and its seconds.
+fn extend(link: &Shared, visit: &Visit, node_timeout: Duration, audits: &Sender<Job>) -> etcd::Result<(Lease, i64)> {
+    let held = *link.lease.lock();
+    if let Some(lease) = held {
+        let renewed = visit.renew(lease, link.route.patience)?;
+        if renewed.ttl > 0 {
+            let _ = audits.send(Job::Audit { revision: renewed.header.revision });
+            return Ok((lease, renewed.ttl));
+        }
+    }
+    let (lease, seconds) = visit.grant(node_timeout.as_secs_f64().ceil() as i64, link.route.patience)?;
+    *link.lease.lock() = Some(lease);
+    Ok((lease, seconds))
+}
