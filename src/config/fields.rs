@@ -4,7 +4,7 @@ use std::str::FromStr;
 use std::time::Duration;
 
 use super::syntax::{Fault, Node, Value};
-use crate::model::{Invalid, Map, format_duration, parse_duration, printable, quoted};
+use crate::model::{Invalid, Map, Name, format_duration, parse_duration, printable, quoted};
 
 impl Fault {
     /// In the form that compilers use and editors follow.
@@ -20,7 +20,7 @@ impl Node {
     pub fn fault(&self, cause: &str) -> Fault {
         match self.key.as_str() {
             "" => Fault::new(self.line, cause),
-            key if key.parse::<crate::model::Name>().is_ok() => Fault::new(self.line, format!("{key}: {cause}")),
+            key if key.parse::<Name>().is_ok() => Fault::new(self.line, format!("{key}: {cause}")),
             key => Fault::new(self.line, format!("{}: {cause}", quoted(key))),
         }
     }
@@ -39,6 +39,11 @@ impl Node {
 
     pub fn parse<T: FromStr<Err = Invalid>>(&self) -> Result<T, Fault> {
         self.blame(self.text()?.trim().parse())
+    }
+
+    /// Its key, as the name of what it declares.
+    pub fn name(&self) -> Result<Name, Fault> {
+        self.key.parse().map_err(|invalid: Invalid| Fault::new(self.line, invalid.0))
     }
 
     pub fn flag(&self) -> Result<bool, Fault> {
@@ -127,6 +132,10 @@ impl Node {
 pub struct Fields<'a>(&'a [Node]);
 
 impl<'a> Fields<'a> {
+    pub fn only(entry: &'a Node) -> Self {
+        Self(std::slice::from_ref(entry))
+    }
+
     pub fn get(self, key: &str) -> Option<&'a Node> {
         self.0.iter().find(|entry| entry.key == key)
     }

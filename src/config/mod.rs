@@ -1,8 +1,12 @@
 //! The agent's config and the manifests, from bytes on disk to checked values.
 
+mod block;
 mod cluster;
 mod fields;
 mod files;
+mod manifest;
+mod native;
+mod nomad;
 mod paths;
 mod plugins;
 mod settings;
@@ -10,5 +14,6 @@ mod syntax;
 
 pub use cluster::{ClusterConfig, TlsConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};
+pub use manifest::{Parsed, parse_manifests};
 pub use plugins::LocalConfig;
 pub use settings::{Config, default_socket, load};

@@ -65,8 +65,7 @@ pub fn plugin(table: &Node, base: &Path, run_dir: &Path) -> Result<PluginConfig,
         return Err(table.fault("each plugin needs a table of its own, as in [plugins.san]"));
     }
     let fields = table.fields(KEYS)?;
-    let name = table.key.parse::<Name>().map_err(|invalid| Fault::new(table.line, invalid.0))?;
-    let mut plugin = common(name, fields, TIMEOUT, run_dir)?;
+    let mut plugin = common(table.name()?, fields, TIMEOUT, run_dir)?;
 
     let socket = |key| fields.get(key).map(|node| socket(node, base)).transpose();
     (plugin.controller_socket, plugin.node_socket) =

@@ -3,9 +3,12 @@
 //! No message from here quotes the file, since any line of it may hold a secret.
 
 mod decode;
+mod hcl;
+mod scanner;
 mod toml;
 
 pub use decode::decode;
+pub use hcl::read_hcl;
 pub use toml::read_toml;
 
 use crate::limits;

@@ -1,0 +1,106 @@
+//! Puts the manifests of a directory or a command together, whatever the format of each.
+
+use std::collections::BTreeMap;
+
+use zeroize::Zeroizing;
+
+use super::files::{ManifestFile, check_total, extension, too_large};
+use super::syntax::{Fault, decode, read_hcl, read_toml};
+use super::{native, nomad};
+use crate::limits;
+use crate::model::{Invalid, Manifest, Name, Origin, VolumeSpec};
+
+/// No `Debug`: it holds secrets.
+#[derive(Default)]
+pub struct Parsed {
+    pub manifest: Manifest,
+    /// To be stored under these names before the manifest is applied.
+    pub inline_secrets: Vec<(Name, Zeroizing<String>)>,
+}
+
+/// What may be declared only once.
+#[derive(PartialEq, Eq, PartialOrd, Ord)]
+enum Unique {
+    /// In lower case.
+    Volume(String),
+    Consumer(Name),
+    CsiName(Name, String),
+    ExternalId(Name, String),
+}
+
+#[derive(Default)]
+struct Collector<'a> {
+    parsed: Parsed,
+    seen: BTreeMap<Unique, (&'a str, usize)>,
+}
+
+/// All of the files or none: the first fault ends it, with its file and line.
+pub fn parse_manifests(files: &[ManifestFile]) -> Result<Parsed, Invalid> {
+    check_total(files.len(), files.iter().map(|file| file.bytes.len()).sum())?;
+    let mut collector = Collector::default();
+    for file in files {
+        collector.add_file(file).map_err(|fault| fault.in_file(&file.name))?;
+    }
+    Ok(collector.parsed)
+}
+
+/// By extension, and by content for a pipe or a name that does not tell.
+fn is_nomad(name: &str, text: &str) -> bool {
+    match extension(name).as_str() {
+        "toml" => false,
+        "hcl" | "json" => true,
+        _ => !text.lines().any(|line| line.trim_start().starts_with("[volumes")) && text.contains("plugin_id"),
+    }
+}
+
+impl<'a> Collector<'a> {
+    fn add_file(&mut self, file: &'a ManifestFile) -> Result<(), Fault> {
+        if file.bytes.len() > limits::FILE_BYTES {
+            return Err(Fault::new(0, too_large()));
+        }
+        let text = Zeroizing::new(decode(&file.bytes)?);
+        if is_nomad(&file.name, &text) {
+            let volume = nomad::volume(&read_hcl(&text)?)?;
+            self.parsed.inline_secrets.extend(volume.secrets);
+            return self.add_volume((&file.name, volume.line), volume.name, volume.spec);
+        }
+        let root = read_toml(&text)?;
+        let top = root.fields(&["volumes", "consumers"])?;
+        for table in top.entries("volumes")? {
+            self.add_volume((&file.name, table.line), table.name()?, native::volume(table)?)?;
+        }
+        for table in top.entries("consumers")? {
+            let name = table.name()?;
+            self.once(Unique::Consumer(name.clone()), (&file.name, table.line), &format!("the consumer {name}"))?;
+            self.parsed.manifest.consumers.insert(name, native::consumer(table)?);
+        }
+        Ok(())
+    }
+
+    fn add_volume(&mut self, place: (&'a str, usize), name: Name, spec: VolumeSpec) -> Result<(), Fault> {
+        if self.parsed.manifest.volumes.len() == limits::VOLUMES {
+            return Err(Fault::new(place.1, format!("more than {} volumes are declared", limits::VOLUMES)));
+        }
+        let folded = Unique::Volume(name.as_str().to_ascii_lowercase());
+        self.once(folded, place, &format!("a volume named {name}, in any letter case,"))?;
+        if let Some(csi_name) = &spec.csi_name {
+            let unique = Unique::CsiName(spec.plugin.clone(), csi_name.clone());
+            self.once(unique, place, &format!("the name that {name} has at its plugin"))?;
+        }
+        if let Origin::Registered { external_id, .. } = &spec.origin {
+            let unique = Unique::ExternalId(spec.plugin.clone(), external_id.to_string());
+            self.once(unique, place, &format!("the external id of {name}"))?;
+        }
+        self.parsed.manifest.volumes.insert(name, spec);
+        Ok(())
+    }
+
+    fn once(&mut self, unique: Unique, place: (&'a str, usize), what: &str) -> Result<(), Fault> {
+        match self.seen.insert(unique, place) {
+            Some((file, line)) => {
+                Err(Fault::new(place.1, format!("{what} is also declared at {file}:{line}; keep one")))
+            }
+            None => Ok(()),
+        }
+    }
+}
