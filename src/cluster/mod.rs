@@ -14,6 +14,8 @@ mod link;
 mod progress;
 mod route;
 mod seal;
+#[cfg(test)]
+mod tests;
 mod watch;
 
 pub use link::Link;
