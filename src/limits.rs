@@ -161,3 +161,26 @@ pub const REFUSAL_BYTES: usize = 7000;
 pub const LAST_ANSWERS: Duration = Duration::from_secs(1);
 
 // The engine
+
+/// Reasons for dropped work that are kept for clients who wait in slices.
+pub const NOTICES: usize = 1024;
+/// Names or reasons that one message lists before it says how many more there are.
+pub const NAMED_IN_MESSAGE: usize = 8;
+/// Problems that `status` lists; one dead plugin can leave every volume with one.
+pub const PROBLEMS: usize = 200;
+/// A plugin that is not ready is asked this often, so that work starts within a second of its return.
+pub const HANDSHAKE_PAUSE_CAP: Duration = Duration::from_secs(1);
+/// A snapshot can take hours to become ready; it is noticed within this time.
+pub const SNAPSHOT_POLL_CAP: Duration = Duration::from_secs(30);
+/// A busy `umount` costs nothing to repeat, and the next consumer may be waiting for it.
+pub const UNBIND_PAUSE_CAP: Duration = Duration::from_secs(5);
+/// How soon the end of an `exec` command is noticed if `berth exec` itself was killed.
+pub const PROCESS_CHECK_PAUSE: Duration = Duration::from_millis(500);
+/// How soon work goes on once a full state disk has room again.
+pub const COMMIT_PAUSE_CAP: Duration = Duration::from_secs(2);
+/// etcd takes 128 operations in a transaction unless it is told otherwise.
+pub const TRANSACTION_WRITES: usize = 100;
+/// etcd takes 1.5 MiB in a request unless it is told otherwise.
+pub const TRANSACTION_BYTES: usize = 1 << 20;
+/// How soon a node writes to etcd again after a failure.
+pub const ETCD_PAUSE_CAP: Duration = Duration::from_secs(1);

@@ -28,6 +28,7 @@ pub struct Setup {
 #[derive(Clone, Debug)]
 pub struct ClusterSetup {
     pub has_fence_command: bool,
+    pub node_timeout: Duration,
 }
 
 #[derive(Clone, Debug)]

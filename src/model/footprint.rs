@@ -61,6 +61,9 @@ pub struct Footprint {
     pub plugin: Name,
     #[serde(default, skip_serializing_if = "is_default")]
     pub external_id: Option<ExternalId>,
+    /// The attachment that the staging and target paths were made under.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub attachment: Option<Id>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub staging: Option<SharedPath>,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -36,6 +36,8 @@ pub struct Order {
     pub id: Id,
     pub errand: Errand,
     pub sender: Name,
+    /// For how many milliseconds a call can still be under way after its sender has fallen silent.
+    pub timeout_ms: u64,
     /// No longer wanted. It stays, and holds back any opposite call, until its sender is known to have stopped.
     #[serde(default, skip_serializing_if = "is_default")]
     pub withdrawn: bool,

@@ -54,6 +54,8 @@ pub enum Request {
         volumes: Vec<Name>,
         assume_gone: bool,
     },
+    /// Takes a demand out of the line.
+    Dequeue(Id),
     /// With no `secrets`, the snapshot takes its volumes'.
     CreateSnapshot {
         name: Name,

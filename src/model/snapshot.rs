@@ -28,6 +28,9 @@ pub struct Member {
     /// The plugin's id for the volume, settled before the first call.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<ExternalId>,
+    /// The volume's size then. The snapshot's own can be that of an archive.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub volume_size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub cut: Option<Cut>,
     #[serde(flatten)]

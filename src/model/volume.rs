@@ -82,6 +82,8 @@ pub struct Provision {
 /// The controller's side of a volume on one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Attachment {
+    /// What a node staged under one attachment is never used under the next.
+    pub id: Id,
     pub node: Name,
     pub state: AttachmentState,
     /// Renewed with each state, so that a report about an earlier teardown cannot end a later one.
@@ -181,6 +183,9 @@ pub struct Volume {
     pub mode: Option<AccessMode>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<ContentSource>,
+    /// The size of that source, which is asked for if the user names no size.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub source_size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub provision: Option<Provision>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -210,6 +215,7 @@ impl Volume {
             parent: None,
             mode: None,
             source: None,
+            source_size: 0,
             provision: None,
             availability: Availability::Active,
             claims: Vec::new(),
