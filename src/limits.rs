@@ -66,6 +66,8 @@ pub const MANIFEST_FILES: usize = VOLUMES;
 pub const MANIFEST_BYTES: usize = 16 << 20;
 /// Tables and lists within each other. A Nomad topology in JSON has ten; reading recurses.
 pub const NESTING: usize = 32;
+/// Holds the deepest TOML that its parser accepts, in a debug build too.
+pub const TOML_STACK_BYTES: usize = 16 << 20;
 /// Each plugin has a thread and a connection; an appliance has a handful.
 pub const PLUGINS: usize = 256;
 /// The most that `max_calls` can be, since each call in flight has a thread.

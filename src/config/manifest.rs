@@ -14,7 +14,7 @@ use crate::model::{Invalid, Manifest, Name, Origin, VolumeSpec};
 #[derive(Default)]
 pub struct Parsed {
     pub manifest: Manifest,
-    /// To be stored under these names before the manifest is applied.
+    /// The names and contents of secret files, to be stored before the manifest is applied.
     pub inline_secrets: Vec<(Name, Zeroizing<String>)>,
 }
 

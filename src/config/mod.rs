@@ -11,6 +11,8 @@ mod paths;
 mod plugins;
 mod settings;
 mod syntax;
+#[cfg(test)]
+mod tests;
 
 pub use cluster::{ClusterConfig, TlsConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};

@@ -214,7 +214,9 @@ fn inline_secrets(file: &Block, volume: &Name, spec: &mut VolumeSpec) -> Result<
         // One at a time: CSI's limit is on the values, which our names may outgrow.
         spec.secrets.extend(check_secret_refs(&Map::from([(key.clone(), secret_name(volume, key))])).map_err(fault)?);
     }
-    Ok(spec.secrets.values().cloned().zip(values.into_values().map(Zeroizing::new)).collect())
+    // A secret's file loses one line end when it is read, and a heredoc's must reach the plugin.
+    let stored = |value: String| Zeroizing::new(if value.ends_with('\n') { value + "\n" } else { value });
+    Ok(spec.secrets.values().cloned().zip(values.into_values().map(stored)).collect())
 }
 
 /// Readable, the same in every release, and told apart by a hash (FNV-1a) where the readable parts are cut or

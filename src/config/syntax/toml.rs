@@ -1,10 +1,23 @@
 //! Reads TOML into the tree.
 
+use std::thread;
+
 use toml::de::{DeTable, DeValue};
 
 use super::{Fault, Node, Value, deeper};
+use crate::limits;
 
+/// The toml crate lets dotted keys within inline tables nest 6400 deep, and frees them by recursion. That overflows an
+/// ordinary stack, so it gets a thread with a large one, of which a sane file touches a few pages.
 pub fn read_toml(text: &str) -> Result<Node, Fault> {
+    thread::scope(|scope| {
+        let reader = thread::Builder::new().stack_size(limits::TOML_STACK_BYTES).spawn_scoped(scope, || read(text));
+        let reader = reader.map_err(|error| Fault::new(0, format!("cannot start a thread to read it: {error}")))?;
+        reader.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    })
+}
+
+fn read(text: &str) -> Result<Node, Fault> {
     let source = Source { text, breaks: text.match_indices('\n').map(|(offset, _)| offset).collect() };
     let table = DeTable::parse(text).map_err(|error| source.fault(&error))?;
     Ok(Node { key: String::new(), line: 0, value: source.table(table.get_ref(), 0)? })
