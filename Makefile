@@ -14,7 +14,7 @@ endif
 
 .DEFAULT_GOAL := help
 .DELETE_ON_ERROR:
-.PHONY: help run test lint
+.PHONY: help run test interop lint
 
 help: ## List the targets
 	@awk -F ':.*## ' '/^[a-z0-9-]+:.*## / { printf "  make %-15s %s\n", $$1, $$2 }' $(MAKEFILE_LIST)
@@ -27,6 +27,11 @@ run: ## Start the agent on examples/quickstart and mount a volume; Ctrl-C stops 
 test: ## Run the tests (ARGS goes to cargo test)
 	@scripts/need build debug test
 	$(CARGO) test --locked $(ARGS)
+
+interop: ## Try berth against the running CSI plugin at SOCKET=PATH
+	@scripts/need build debug
+	$(CARGO) build --locked
+	@tests/interop "$(CARGO_TARGET_DIR)/debug/berth" "$(SOCKET)"
 
 lint: ## Check formatting, clippy with and without clustering, and the shell scripts
 	@scripts/need build shellcheck:shellcheck
