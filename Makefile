@@ -40,4 +40,11 @@ lint: ## Check formatting, clippy with and without clustering, and the shell scr
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	scripts/shell-files | xargs -0 shellcheck --external-sources
 
+.PHONY: bench
+bench: ## Measure berth beside a bare gRPC client and Nomad, as root (ARGS=--help)
+	@scripts/need build release strace:strace ip:iproute2
+	$(CARGO) build --locked --release --example bench --example floor
+	$(CARGO) build --locked --release
+	"$(CARGO_TARGET_DIR)/release/examples/bench" $(ARGS)
+
 include packaging/firmware.mk
