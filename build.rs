@@ -37,6 +37,7 @@ fn main() -> Result<()> {
     codegen.out_dir(&generated).run()?;
     write_stubs(&inputs, &generated)?;
     hide_requests(&generated.join("csi.rs"))?;
+    guard_stubs(&generated)?;
 
     let mut index = SERIALIZE_OPTIONAL.to_owned();
     for file in files(&generated, "rs")? {
@@ -115,6 +116,18 @@ fn write_stubs(inputs: &[PathBuf], generated: &Path) -> Result<()> {
         fs::write(generated.join(stub.name), stub.content)?;
     }
     Ok(())
+}
+
+/// Sends the blocking CSI stubs through `proto/unary.rs`, so that no reply from a plugin can cause a panic.
+fn guard_stubs(generated: &Path) -> Result<()> {
+    const CALL: &str = "self.client.unary_call(";
+    let file = generated.join("csi_grpc.rs");
+    let source = fs::read_to_string(&file)?;
+    if !source.contains(CALL) {
+        return Err("grpcio-compiler changed its stubs; adapt build.rs".into());
+    }
+    fs::copy(Path::new(PROTO_DIR).join("unary.rs"), generated.join("unary.rs"))?;
+    Ok(fs::write(file, source.replace(CALL, "super::unary::call(&self.client, "))?)
 }
 
 /// CSI requests carry secrets. Without `Debug`, printing one is a compile error.

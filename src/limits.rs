@@ -98,6 +98,41 @@ pub const LOCK_WAIT: Duration = Duration::from_millis(500);
 
 // The host and plugin threads
 
+/// Mount steps at once. Each hung mount can keep one thread, so there are many more than cores.
+pub const HOST_STEPS: usize = 64;
+/// Hooks and fence commands at once; a hook may wait as long as its service takes to stop.
+pub const HOOKS: usize = 64;
+/// A relief thread outlasts the gaps within a burst of work, and little more.
+pub const RELIEF_IDLE: Duration = Duration::from_secs(1);
+/// Several times what a gRPC call needs in a debug build.
+pub const WORKER_STACK_BYTES: usize = 256 << 10;
+/// For probes, handshakes and queries, which change nothing and have someone waiting for them.
+pub const QUESTION_TIMEOUT: Duration = Duration::from_secs(30);
+/// Holds a list of as many volumes as there can be, from a plugin that does not page.
+pub const REPLY_BYTES: usize = 16 << 20;
+/// An error's text travels in metadata. gRPC's default of 8 KiB loses a long stack trace, and its code with it.
+pub const REPLY_METADATA_BYTES: usize = 256 << 10;
+/// One context or topology from a plugin: sixteen times CSI's limit, since some put certificates there.
+pub const CONTEXT_BYTES: usize = 64 << 10;
+/// Anything shorter turns up inside ordinary words, so it is only scrubbed where it stands alone.
+pub const SCRUB_ANYWHERE_BYTES: usize = 4;
+/// Mounts piled on one path. We make one; a pile that never ends is somebody mounting against us.
+pub const STACKED_MOUNTS: usize = 64;
+/// The least and the most time between two reads of a changing mount table.
+pub const TABLE_PAUSE: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(5);
+/// Within those bounds, the pause is this many times the processor time of the last read.
+pub const TABLE_PAUSE_RATIO: u32 = 50;
+/// Between two rounds of asking FUSE and network mounts whether they are alive.
+pub const PULSE_ROUND: Duration = Duration::from_secs(3);
+/// Between two mounts of one round, so that the cost each second does not grow with their number.
+pub const PULSE_GAP: Duration = Duration::from_millis(100);
+/// How long a mount has to answer. A dead one answers at once.
+pub const PULSE_PATIENCE: Duration = Duration::from_secs(1);
+/// Processes that a hung mount keeps from dying. With this many, no more mounts are asked.
+pub const HUNG_PULSES: usize = 32;
+/// How long a killed hook has to go. One that is stuck in a hung mount is left behind.
+pub const KILL_PATIENCE: Duration = Duration::from_secs(1);
+
 // The built-in plugin
 
 /// The size of a volume when none is asked for.

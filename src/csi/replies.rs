@@ -1,0 +1,255 @@
+//! Turns CSI replies into our own types, trusting nothing in them.
+
+use std::collections::HashMap;
+
+use protobuf::MessageField;
+
+use super::fault::{Fault, Tried};
+use super::scrub::Scrubber;
+use crate::limits;
+use crate::model::{
+    Condition, ContentSource, Cut, ExternalId, Feature, Features, Finding, Invalid, ListedVolume, Map, NodeService,
+    Provision, Reply, SizeRange, Unknown, Usage,
+};
+use crate::proto::csi as pb;
+use crate::proto::csi::volume_usage::Unit;
+
+fn demand(holds: bool, otherwise: &str) -> Tried<()> {
+    if holds { Ok(()) } else { Err(Fault::bad_reply(otherwise)) }
+}
+
+fn required<T>(field: MessageField<T>, name: &str) -> Tried<T> {
+    field.into_option().ok_or_else(|| Fault::bad_reply(format_args!("it has no {name}")))
+}
+
+fn id<T: std::str::FromStr<Err = Invalid>>(text: &str, name: &str) -> Tried<T> {
+    text.parse().map_err(|invalid| Fault::bad_reply(format_args!("{name}: {invalid}")))
+}
+
+fn amount(number: i64, name: &str) -> Tried<u64> {
+    u64::try_from(number).map_err(|_| Fault::bad_reply(format_args!("{name} is negative")))
+}
+
+fn within(bytes: usize, limit: usize, name: &str) -> Tried<()> {
+    if bytes > limit {
+        return Err(Fault::bad_reply(format_args!("{name} has {bytes} bytes, and the limit is {limit}")));
+    }
+    Ok(())
+}
+
+/// Each entry counts for a byte more, so that their number is bounded too.
+fn weight(map: &HashMap<String, String>) -> usize {
+    map.iter().map(|(key, value)| key.len() + value.len() + 1).sum()
+}
+
+pub fn context(map: HashMap<String, String>, name: &str) -> Tried<Map> {
+    within(weight(&map), limits::CONTEXT_BYTES, name)?;
+    Ok(map.into_iter().collect())
+}
+
+pub fn node(info: pb::NodeGetInfoResponse, features: Features, attaches: bool) -> Tried<NodeService> {
+    Ok(NodeService {
+        features,
+        id: if attaches || !info.node_id.is_empty() { Some(id(&info.node_id, "node_id")?) } else { None },
+        max_volumes: amount(info.max_volumes_per_node, "max_volumes_per_node")?,
+        topology: context(info.accessible_topology.unwrap_or_default().segments, "accessible_topology")?,
+    })
+}
+
+pub fn provision(volume: MessageField<pb::Volume>) -> Tried<Provision> {
+    let volume = required(volume, "volume")?;
+    let places = volume.accessible_topology;
+    within(places.iter().map(|place| weight(&place.segments) + 1).sum(), limits::CONTEXT_BYTES, "accessible_topology")?;
+    Ok(Provision {
+        external_id: id(&volume.volume_id, "volume_id")?,
+        size: amount(volume.capacity_bytes, "capacity_bytes")?,
+        context: context(volume.volume_context, "volume_context")?,
+        topology: places.into_iter().map(|place| place.segments.into_iter().collect()).collect(),
+        unknown: Unknown::new(),
+    })
+}
+
+/// A plugin ignores the fields that it is too old to know, so only an echo is a yes.
+pub fn confirmation(reply: &pb::ValidateVolumeCapabilitiesResponse, asked: &[pb::VolumeCapability]) -> Tried<()> {
+    let is_echo = |asked: &pb::VolumeCapability, echo: &pb::VolumeCapability| {
+        let outline = |of: &pb::VolumeCapability| (of.access_mode.mode, of.has_block(), of.has_mount());
+        let (wanted, got) = (asked.mount(), echo.mount());
+        outline(asked) == outline(echo)
+            && (wanted.fs_type.is_empty() || wanted.fs_type == got.fs_type)
+            && wanted.mount_flags.iter().all(|flag| got.mount_flags.contains(flag))
+    };
+    let echoes = &reply.confirmed.volume_capabilities;
+    let Some(lacking) = asked.iter().find(|asked| !echoes.iter().any(|echo| is_echo(asked, echo))) else {
+        return Ok(());
+    };
+    let access = if lacking.has_block() { "block" } else { "mount" };
+    let reason = if reply.message.is_empty() { "it gave no reason" } else { &reply.message };
+    Err(Fault::declined(format!("the plugin did not confirm {:?}:{access}: {reason}", lacking.access_mode.mode)))
+}
+
+/// A size of zero is one that the plugin does not know; its OK still promises what was asked.
+pub fn grown(capacity_bytes: i64, asked: SizeRange) -> Tried<u64> {
+    match amount(capacity_bytes, "capacity_bytes")? {
+        0 => Ok(asked.min),
+        size if size >= asked.min => Ok(size),
+        size => Err(Fault::bad_reply(format_args!("it gives {size} bytes where {} were asked", asked.min))),
+    }
+}
+
+pub fn cut(snapshot: MessageField<pb::Snapshot>) -> Tried<Cut> {
+    let snapshot = required(snapshot, "snapshot")?;
+    let group = Some(&snapshot.group_snapshot_id).filter(|group| !group.is_empty());
+    Ok(Cut {
+        external_id: id(&snapshot.snapshot_id, "snapshot_id")?,
+        source: id(&snapshot.source_volume_id, "source_volume_id")?,
+        size: amount(snapshot.size_bytes, "size_bytes")?,
+        created: snapshot.creation_time.as_ref().map(|time| time.seconds),
+        ready: snapshot.ready_to_use,
+        group: group.map(|group| id(group, "group_snapshot_id")).transpose()?,
+        unknown: Unknown::new(),
+    })
+}
+
+/// The members of a group, each naming it, and none ready before the group is.
+pub fn members(group: MessageField<pb::VolumeGroupSnapshot>) -> Tried<Vec<Cut>> {
+    let group = required(group, "group_snapshot")?;
+    let group_id: ExternalId = id(&group.group_snapshot_id, "group_snapshot_id")?;
+    demand(!group.snapshots.is_empty(), "the group has no snapshots")?;
+    let mut cuts = Vec::new();
+    for snapshot in group.snapshots {
+        let mut cut = cut(MessageField::some(snapshot))?;
+        demand(*cut.group.get_or_insert(group_id.clone()) == group_id, "a snapshot is of another group")?;
+        cut.created = cut.created.or(group.creation_time.as_ref().map(|time| time.seconds));
+        cut.ready &= group.ready_to_use;
+        cuts.push(cut);
+    }
+    Ok(cuts)
+}
+
+/// One snapshot of each source, in their order.
+pub fn of_sources(cuts: &[Cut], sources: &[ExternalId]) -> Tried<Reply> {
+    demand(cuts.len() == sources.len(), "it does not have one snapshot for each volume")?;
+    let mut ordered: Vec<Cut> = Vec::new();
+    for source in sources {
+        let cut = cuts.iter().find(|cut| cut.source == *source);
+        let cut = cut.ok_or_else(|| Fault::bad_reply("it has a snapshot of another volume than was asked"))?;
+        demand(ordered.iter().all(|other| other.external_id != cut.external_id), "two snapshots have one id")?;
+        ordered.push(cut.clone());
+    }
+    Ok(Reply::Cut(ordered))
+}
+
+pub fn same(asked: &ExternalId, given: Option<&ExternalId>) -> Tried<()> {
+    demand(given == Some(asked), "it is about another id than was asked")
+}
+
+pub fn token(next_token: String) -> Tried<String> {
+    within(next_token.len(), limits::EXTERNAL_ID_BYTES, "next_token").map(|()| next_token)
+}
+
+pub fn condition(condition: Option<&pb::VolumeCondition>, scrubber: &Scrubber) -> Option<Condition> {
+    condition.map(|condition| Condition { abnormal: condition.abnormal, message: scrubber.clean(&condition.message) })
+}
+
+pub fn listed(
+    volume: MessageField<pb::Volume>,
+    nodes: &[String],
+    condition: Option<Condition>,
+    controller: Features,
+) -> Tried<ListedVolume> {
+    let origin = &volume.content_source;
+    let snapshot = origin.snapshot().snapshot_id.parse().map(ContentSource::Snapshot);
+    let source = snapshot.or_else(|_| origin.volume().volume_id.parse().map(ContentSource::Volume)).ok();
+    let nodes = controller.has(Feature::ListPublishedNodes).then(|| nodes.to_vec());
+    Ok(ListedVolume { provision: provision(volume)?, source, nodes, condition })
+}
+
+pub fn usage(reply: &pb::NodeGetVolumeStatsResponse, scrubber: &Scrubber) -> Tried<Finding> {
+    let measure = |unit: Unit| -> Tried<Option<Usage>> {
+        let Some(usage) = reply.usage.iter().find(|usage| usage.unit == unit.into()) else { return Ok(None) };
+        let (total, used) = (amount(usage.total, "total")?, amount(usage.used, "used")?);
+        Ok(Some(Usage { total, used, available: amount(usage.available, "available")? }))
+    };
+    let condition = condition(reply.volume_condition.as_ref(), scrubber);
+    Ok(Finding::Usage { bytes: measure(Unit::BYTES)?, inodes: measure(Unit::INODES)?, condition })
+}
+
+pub fn capacity(reply: &pb::GetCapacityResponse) -> Tried<Finding> {
+    let (largest, smallest) = (reply.maximum_volume_size.as_ref(), reply.minimum_volume_size.as_ref());
+    Ok(Finding::Capacity {
+        available: amount(reply.available_capacity, "available_capacity")?,
+        largest_volume: largest.map(|size| amount(size.value, "maximum_volume_size")).transpose()?,
+        smallest_volume: smallest.map(|size| amount(size.value, "minimum_volume_size")).transpose()?,
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::super::requests;
+    use super::*;
+    use crate::model::{AccessMode, AccessType, Capability, Cause, MountOptions};
+
+    fn volume(change: fn(&mut pb::Volume)) -> Tried<Provision> {
+        let mut volume = pb::Volume { volume_id: "x".repeat(300), ..Default::default() };
+        change(&mut volume);
+        provision(MessageField::some(volume))
+    }
+
+    fn group(members: &[(&str, &str)]) -> Tried<Reply> {
+        let snapshot = |(id, source): &(&str, &str)| pb::Snapshot {
+            snapshot_id: id.to_string(),
+            source_volume_id: source.to_string(),
+            ready_to_use: true,
+            ..Default::default()
+        };
+        let snapshots = members.iter().map(snapshot).collect();
+        let group = pb::VolumeGroupSnapshot { group_snapshot_id: "g".into(), snapshots, ..Default::default() };
+        of_sources(&super::members(MessageField::some(group))?, &["a".parse().unwrap(), "b".parse().unwrap()])
+    }
+
+    #[test]
+    fn a_long_id_passes_but_a_hollow_negative_or_huge_volume_does_not() {
+        assert_eq!(volume(|_| {}).unwrap().external_id.as_str().len(), 300);
+        for (refused, field) in [
+            (provision(MessageField::none()), "no volume"),
+            (volume(|volume| volume.volume_id.clear()), "volume_id"),
+            (volume(|volume| volume.capacity_bytes = -1), "capacity_bytes"),
+            (volume(|volume| volume.volume_context = [("k".into(), "v".repeat(1 << 20))].into()), "volume_context"),
+            (volume(|volume| volume.accessible_topology = vec![Default::default(); 1 << 17]), "accessible_topology"),
+        ] {
+            let fault = refused.unwrap_err();
+            assert!(fault.cause == Cause::BadReply && fault.text.contains(field), "{fault:?}");
+        }
+    }
+
+    #[test]
+    fn members_come_in_the_order_asked_and_wait_for_their_group() {
+        let Ok(Reply::Cut(cuts)) = group(&[("2", "b"), ("1", "a")]) else { panic!("refused") };
+        let seen: Vec<_> = cuts
+            .iter()
+            .map(|cut| (cut.external_id.as_str(), cut.group.as_ref().unwrap().as_str(), cut.ready))
+            .collect();
+        assert_eq!(seen, [("1", "g", false), ("2", "g", false)]);
+        for wrong in [&[][..], &[("1", "a")], &[("1", "a"), ("2", "c")], &[("1", "a"), ("1", "b")]] {
+            assert_eq!(group(wrong).unwrap_err().cause, Cause::BadReply, "{wrong:?}");
+        }
+    }
+
+    #[test]
+    fn an_expansion_never_gives_less_than_was_asked() {
+        let sizes = [0, 12, 9, -1].map(|bytes| grown(bytes, SizeRange { min: 10, max: 0 }).ok());
+        assert_eq!(sizes, [Some(10), Some(12), None, None]);
+    }
+
+    #[test]
+    fn only_an_echo_of_every_capability_confirms() {
+        let all = [AccessType::Mount, AccessType::Block].map(|access| Capability(AccessMode::SingleNodeWriter, access));
+        let asked = requests::capabilities(&all, &MountOptions::default(), Features::default());
+        let mut reply = pb::ValidateVolumeCapabilitiesResponse::new();
+        for echo in asked.iter().rev() {
+            assert_eq!(confirmation(&reply, &asked).unwrap_err().cause, Cause::Declined);
+            reply.confirmed.mut_or_insert_default().volume_capabilities.push(echo.clone());
+        }
+        assert_eq!(confirmation(&reply, &asked), Ok(()));
+    }
+}

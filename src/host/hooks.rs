@@ -1,0 +1,85 @@
+//! The programs that the owner of the machine gives berth to run: consumers' hooks and the fence command.
+
+use std::env;
+use std::ffi::OsString;
+use std::fs;
+use std::io::ErrorKind;
+use std::os::unix::fs::MetadataExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
+
+use rustix::process::geteuid;
+
+use super::fault::{Fault, Tried};
+use super::{HostOptions, child};
+use crate::model::{Hook, Name, Op, Reply};
+
+/// The variables that tell a hook or an `exec` command where its volumes are.
+pub fn path_variables(mounts: &[(Name, PathBuf)]) -> Vec<(String, OsString)> {
+    let mut variables = Vec::from_iter(mounts.first().map(|(_, path)| ("BERTH_PATH".into(), path.into())));
+    for (number, (volume, path)) in (1..).zip(mounts) {
+        variables.push((format!("BERTH_PATH_{number}"), path.into()));
+        variables.push((format!("BERTH_VOLUME_{number}"), volume.as_str().into()));
+    }
+    variables
+}
+
+pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
+    let program = options.hooks_dir.join(hook.consumer.as_str());
+    if fs::symlink_metadata(&program).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
+        return Ok(Reply::NoHook);
+    }
+    let mut command = Command::new(&program);
+    command.arg(if hook.op == Op::StartHook { "start" } else { "stop" });
+    command.envs(path_variables(&hook.mounts)).env("BERTH_CONSUMER", hook.consumer.as_str());
+    run(options, &program, &mut command)
+}
+
+pub fn run_fence(options: &HostOptions, node: &Name) -> Tried<Reply> {
+    let Some((program, arguments)) = options.fence_command.split_first() else {
+        return Err(Fault::Lasting("this node has no fence_command; set one, or use `berth node fence`".into()));
+    };
+    let search = env::var_os("PATH").filter(|_| !program.contains('/'));
+    let found =
+        search.and_then(|dirs| env::split_paths(&dirs).map(|dir| dir.join(program)).find(|path| path.is_file()));
+    let program = Path::new("/").join(found.unwrap_or_else(|| program.into()));
+    run(options, &program, Command::new(&program).args(arguments).arg(node.as_str()))
+}
+
+fn run(options: &HostOptions, program: &Path, command: &mut Command) -> Tried<Reply> {
+    let shown = program.display();
+    check_trust(program)?;
+    let ending = child::run(command.env("BERTH_SOCKET", &options.socket), options.hook_timeout).map_err(|error| {
+        let advice = match error.kind() {
+            ErrorKind::NotFound => "; check its #! line, and that its lines do not end in CRLF",
+            ErrorKind::PermissionDenied => "; make it executable with chmod +x",
+            _ => "",
+        };
+        Fault::Passing(format!("cannot run {shown}: {error}{advice}"))
+    })?;
+    let how = match ending.status {
+        Some(status) if status.success() => return Ok(Reply::Done),
+        Some(status) => format!("ended with {status}"),
+        None => format!("was killed at its time limit of {:?}", options.hook_timeout),
+    };
+    let colon = if ending.last_words.is_empty() { "" } else { ": " };
+    Err(Fault::Passing(format!("{shown} {how}{colon}{}", ending.last_words)))
+}
+
+/// It runs with the agent's rights, so nobody with fewer may be able to change it.
+fn check_trust(program: &Path) -> Tried {
+    let unreadable = |error| Fault::Passing(format!("cannot run {}: {error}", program.display()));
+    let real = program.canonicalize().map_err(unreadable)?;
+    // In a user namespace the system's root has another number.
+    let trusted = [0, geteuid().as_raw(), fs::metadata("/").map_or(0, |root| root.uid())];
+    for path in [Some(&*real), real.parent(), program.parent()].into_iter().flatten() {
+        let found = fs::metadata(path).map_err(unreadable)?;
+        let fault = match (trusted.contains(&found.uid()), found.mode() & 0o022) {
+            (false, _) => "belongs to another user; change that with chown",
+            (true, 0) => continue,
+            (true, _) => "is writable by other users; change that with chmod go-w",
+        };
+        return Err(Fault::Lasting(format!("{} is not run, because {} {fault}", program.display(), path.display())));
+    }
+    Ok(())
+}
