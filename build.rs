@@ -10,7 +10,7 @@ use std::process::Command;
 use std::{env, fs};
 
 use protobuf::Message;
-use protobuf::reflect::{FieldDescriptor, FileDescriptor, MessageDescriptor, RuntimeFieldType, RuntimeType};
+use protobuf::reflect::{FieldDescriptor, MessageDescriptor, RuntimeFieldType, RuntimeType};
 use protobuf_codegen::{Codegen, Customize, CustomizeCallback};
 use protobuf2::Message as _;
 
@@ -60,23 +60,15 @@ where T: serde::Serialize, S: serde::Serializer { serde::Serialize::serialize(&f
 ";
 
 impl ControlApi {
-    fn owns(file: &FileDescriptor) -> bool {
-        file.name() == "berth.proto"
-    }
-
     fn attribute(message: &MessageDescriptor, attribute: &str) -> Customize {
-        if Self::owns(message.file_descriptor()) && !message.name().ends_with("Request") {
-            return Customize::default().before(attribute);
-        }
-        Customize::default()
+        let is_ours = message.file_descriptor().name() == "berth.proto";
+        let customize = Customize::default().btreemaps(is_ours);
+        let is_reply = is_ours && !message.name().ends_with("Request");
+        if is_reply && !attribute.is_empty() { customize.before(attribute) } else { customize }
     }
 }
 
 impl CustomizeCallback for ControlApi {
-    fn file(&self, file: &FileDescriptor) -> Customize {
-        Customize::default().btreemaps(Self::owns(file))
-    }
-
     fn message(&self, message: &MessageDescriptor) -> Customize {
         Self::attribute(message, "#[derive(serde::Serialize)]")
     }
@@ -87,7 +79,7 @@ impl CustomizeCallback for ControlApi {
             (_, RuntimeFieldType::Singular(RuntimeType::Message(_))) => {
                 r#"#[serde(serialize_with = "super::optional")]"#
             }
-            _ => return Customize::default(),
+            _ => "",
         };
         Self::attribute(&field.containing_message(), attribute)
     }

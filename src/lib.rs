@@ -1,4 +1,6 @@
 //! Volume management for storage appliances, on any CSI plugin.
+//!
+//! This crate is the `berth` program. Other programs drive a running agent through [`Client`].
 #![allow(dead_code, unused_imports)]
 
 mod agent;
@@ -18,3 +20,8 @@ mod node;
 mod proto;
 mod store;
 mod timer;
+
+pub use api::{Client, Error, ErrorKind, MountOptions, NewVolume, VolumeInfo};
+#[doc(hidden)]
+pub use cli::command_line;
+pub use cli::main;

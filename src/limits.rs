@@ -190,12 +190,42 @@ pub const PEM_BYTES: usize = 1 << 20;
 pub const EVENTS: usize = 1024;
 /// Streams of events that are open at once.
 pub const EVENT_READERS: usize = 64;
-/// gRPC's usual limit. It holds a manifest of tens of thousands of volumes.
-pub const REQUEST_BYTES: usize = 4 << 20;
+/// Room for the largest manifest file, and others with it.
+pub const REQUEST_BYTES: usize = 2 * FILE_BYTES;
 /// gRPC clients take 8 KiB of metadata by default, and a refusal travels there.
 pub const REFUSAL_BYTES: usize = 7000;
 /// How long an agent that exits waits for answers that are already on their way.
 pub const LAST_ANSWERS: Duration = Duration::from_secs(1);
+/// Calls that gRPC can hand over at once; more wait in its own queue. Each slot costs memory while idle.
+pub const API_SLOTS: usize = 8;
+/// Threads for secrets and manifests: one slow sync does not hold up the rest.
+pub const API_THREADS: usize = 4;
+/// Requests that wait for those threads; above 200 clients at once.
+pub const API_JOBS: usize = 256;
+/// Records on one page of a list, which the engine stops for.
+pub const PAGE_ENTRIES: usize = 200;
+/// Records that one page of a filtered list looks at.
+pub const PAGE_SCAN: usize = 5000;
+/// A page ends early at this size, well below the 4 MiB that gRPC clients take.
+pub const PAGE_BYTES: u64 = 1 << 20;
+/// Entries in a plugin's own list, which the client holds to drop repeats.
+pub const EXTERNAL_ENTRIES: usize = 200_000;
+/// Pages in a row with nothing new, before a plugin's list counts as endless.
+pub const BARREN_PAGES: usize = 100;
+/// Fresh starts of a plugin's list after it has disowned its own token.
+pub const LIST_RESTARTS: usize = 3;
+/// The default for a change: long enough to format a large disk.
+pub const CHANGE_TIMEOUT: Duration = Duration::from_secs(300);
+/// The default for reading records, which only waits while etcd is away.
+pub const READ_TIMEOUT: Duration = Duration::from_secs(10);
+/// A client waits this long in one call, so the agent soon forgets one that was killed.
+pub const WAIT_SLICE: Duration = Duration::from_secs(5);
+/// The same on a terminal, which shows the step after each.
+pub const TERMINAL_SLICE: Duration = Duration::from_millis(250);
+/// How long after its timeout a client still listens for the agent's account of the delay.
+pub const ANSWER_GRACE: Duration = Duration::from_secs(3);
+/// How long `shutdown` waits for an agent that has nothing left to do but exit.
+pub const EXIT_WAIT: Duration = Duration::from_secs(30);
 
 // The engine
 

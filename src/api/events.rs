@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
-use std::task::Waker;
+use std::task::{Poll, Waker};
 use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
@@ -68,28 +68,22 @@ pub struct Reader {
     end: u64,
 }
 
-pub enum Next {
-    /// With the number of entries before it that the ring no longer held.
-    Entry(Entry, u64),
-    /// The waker is woken when there is more.
-    Later,
-    End,
-}
-
 impl Reader {
-    pub fn next(&mut self, waker: &Waker) -> Next {
-        if self.after >= self.end {
-            return Next::End;
-        }
+    pub fn has_ended(&self) -> bool {
+        self.after >= self.end
+    }
+
+    /// The next entry, with the number of entries before it that the ring no longer held.
+    pub fn poll_next(&mut self, waker: &Waker) -> Poll<(Entry, u64)> {
         let mut ring = self.log.0.lock();
         let index = ring.entries.partition_point(|entry| entry.sequence <= self.after);
         let Some(entry) = ring.entries.get(index).cloned() else {
             ring.readers.insert(self.id, Some(waker.clone()));
-            return Next::Later;
+            return Poll::Pending;
         };
         let missed = entry.sequence - self.after - 1;
         self.after = entry.sequence;
-        Next::Entry(entry, missed)
+        Poll::Ready((entry, missed))
     }
 }
 
@@ -112,12 +106,12 @@ mod tests {
     /// The sequence number and gap of each entry, and whether the reader has ended.
     fn drain(reader: &mut Reader) -> (Vec<(u64, u64)>, bool) {
         let mut seen = Vec::new();
-        loop {
-            match reader.next(Waker::noop()) {
-                Next::Entry(entry, missed) => seen.push((entry.sequence, missed)),
-                next => return (seen, matches!(next, Next::End)),
-            }
+        while !reader.has_ended()
+            && let Poll::Ready((entry, missed)) = reader.poll_next(Waker::noop())
+        {
+            seen.push((entry.sequence, missed));
         }
+        (seen, reader.has_ended())
     }
 
     #[test]

@@ -1,12 +1,31 @@
-//! The control API: a gRPC service on a unix socket that checks requests and hands them to the engine.
+//! The control API: a gRPC service on a unix socket that checks requests and hands them to the engine, and
+//! its client.
 
+mod call;
+mod changes;
+mod client;
+mod connection;
+mod error;
 mod events;
+mod metrics;
+mod queries;
+mod reads;
+mod replies;
+pub mod requests;
+pub mod rpc;
+mod secrets;
+mod server;
 mod socket;
+mod waiting;
 
-use std::path::Path;
 use std::sync::Arc;
 
+pub use client::{Client, MountOptions, NewVolume, VolumeInfo};
+pub use connection::Connection;
+pub use error::{Error, ErrorKind};
 pub use events::EventLog;
+pub use server::{Server, serve};
+pub use waiting::{Waiting, Watcher};
 
 use crate::csi::CallMetrics;
 use crate::host::Secrets;
@@ -34,14 +53,5 @@ pub struct Backend {
     pub events: Arc<EventLog>,
 }
 
-/// Serves until it is dropped. Drop it before exiting: that sends the last answers and removes the socket.
-pub struct Server {
-    _socket: socket::SocketFile,
-    _grpc: grpcio::Server,
-}
-
-pub fn serve(env: Arc<grpcio::Environment>, socket: &Path, _backend: Backend) -> Result<Server, String> {
-    let mut grpc = grpcio::ServerBuilder::new(env).build().map_err(|error| error.to_string())?;
-    let socket = socket::listen(&mut grpc, socket)?;
-    Ok(Server { _socket: socket, _grpc: grpc })
-}
+/// The release and the commit that it was built from.
+pub const VERSION: &str = concat!(env!("CARGO_PKG_VERSION"), " (commit ", env!("BERTH_COMMIT"), ")");

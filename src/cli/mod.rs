@@ -1,1 +1,144 @@
-//! The cli layer.
+//! The command line. Each module declares some commands as tables, next to the functions that carry them out.
+
+mod apply;
+mod claims;
+mod exec;
+mod external;
+mod grammar;
+mod invocation;
+mod node;
+mod output;
+mod plugin;
+mod process;
+mod secret;
+mod snapshot;
+mod spec;
+mod status;
+mod table;
+mod volume;
+
+use std::process::ExitCode;
+
+use grammar::{Param, Verb};
+use invocation::Invocation;
+
+use crate::api::{Error, ErrorKind, VERSION};
+use crate::model::STATE_FORMAT;
+
+/// Why a command ends with another status than 0, or early.
+pub enum Stop {
+    Failed(Error),
+    /// With nothing more to say.
+    Status(u8),
+}
+
+impl<E: Into<Error>> From<E> for Stop {
+    fn from(error: E) -> Self {
+        Self::Failed(error.into())
+    }
+}
+
+type Outcome<T = ()> = Result<T, Stop>;
+
+const JSON: Param = Param::switch("json", "Print the result as JSON").global();
+const SOCKET: Param =
+    Param::value("socket", "PATH", "The agent's socket [default: $BERTH_SOCKET, or berth.sock in the default run_dir]")
+        .global();
+const TIMEOUT: Param =
+    Param::value("timeout", "TIME", "How long to wait [default: 5m; 10s for reading records]").global();
+
+static BERTH: Verb = Verb::family(
+    "berth",
+    "Volume management for storage appliances, on any CSI plugin",
+    &[
+        process::RUN,
+        process::CHECK,
+        status::STATUS,
+        process::SHUTDOWN,
+        volume::VOLUME,
+        claims::MOUNT,
+        claims::UNMOUNT,
+        claims::WAIT,
+        exec::EXEC,
+        snapshot::SNAPSHOT,
+        plugin::PLUGIN,
+        secret::SECRET,
+        apply::APPLY,
+        node::NODE,
+        status::EVENTS,
+        status::METRICS,
+        process::COMPLETIONS,
+    ],
+)
+.params(&[&[JSON, SOCKET, TIMEOUT]])
+.help(
+    "\
+Examples:
+  berth run &
+  berth volume create db --size 10GiB
+  berth mount db --for postgres
+
+Exit status:
+  0  done
+  1  refused or failed
+  2  the command line or an input file is wrong; nothing was changed
+  3  no agent answers
+  4  not done within --timeout; the work goes on",
+);
+
+/// The grammar of the command line, for manual pages and completions.
+pub fn command_line() -> clap::Command {
+    let version: &str = format!("{VERSION}, CSI 1.12, state format {STATE_FORMAT}").leak();
+    BERTH.command().version(version)
+}
+
+/// Runs the `berth` program with this process's arguments.
+pub fn main() -> ExitCode {
+    match exec::gate().unwrap_or_else(dispatch) {
+        Ok(()) => ExitCode::SUCCESS,
+        Err(Stop::Status(status)) => status.into(),
+        Err(Stop::Failed(error)) => {
+            output::note(&format!("berth: {error}"));
+            (error.kind() as u8).into()
+        }
+    }
+}
+
+fn dispatch() -> Outcome {
+    let matches = command_line().try_get_matches().or_else(|complaint| {
+        let text = complaint.to_string();
+        if complaint.use_stderr() {
+            output::note(&text);
+            return Err(Stop::Status(ErrorKind::Invalid as u8));
+        }
+        output::print(&text).and(Err(Stop::Status(0)))
+    })?;
+    let (action, matches) = BERTH.find(&matches).ok_or_else(|| Error::invalid("name a command".into()))?;
+    action(&Invocation::new(matches)?)
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn visit(command: &clap::Command, each: &mut dyn FnMut(&clap::Command)) {
+        each(command);
+        command.get_subcommands().for_each(|command| visit(command, each));
+    }
+
+    #[test]
+    fn the_grammar_is_consistent_and_every_example_parses() {
+        command_line().debug_assert();
+        visit(&command_line(), &mut |command| {
+            let help = command.get_after_help().map(ToString::to_string).unwrap_or_default();
+            let examples: Vec<_> = help.lines().filter_map(|line| line.strip_prefix("  berth ")).collect();
+            assert!(command.has_subcommands() || !examples.is_empty(), "{command} has no example");
+            for example in examples {
+                let words = example.split(' ').take_while(|word| !["&", "<", ">"].contains(word));
+                if let Err(complaint) = command_line().try_get_matches_from(["berth"].into_iter().chain(words)) {
+                    panic!("{example}: {complaint}");
+                }
+            }
+        });
+    }
+}

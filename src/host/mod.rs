@@ -21,7 +21,7 @@ pub use hooks::path_variables;
 pub use paths::make_dirs;
 pub use pool::Pool;
 pub use process::{boot_id, process};
-pub use secrets::{Resolved, Seal, Secrets};
+pub use secrets::{Resolved, Seal, Secrets, text as check_secret};
 pub use steps::{Host, HostOptions};
 
 use crate::model::WorkNews;

@@ -227,7 +227,7 @@ fn read(path: &Path) -> io::Result<Option<Bytes>> {
 }
 
 /// The value without what editors and `echo` add.
-fn text<'a>(name: &Name, bytes: &'a [u8]) -> Result<&'a str, String> {
+pub fn text<'a>(name: &Name, bytes: &'a [u8]) -> Result<&'a str, String> {
     let bytes = bytes.strip_prefix(BOM.as_bytes()).unwrap_or(bytes);
     let bytes = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(bytes);
     if bytes.len() > limits::CSI_MAP_BYTES {

@@ -1,0 +1,246 @@
+//! One unary call, from its handler to its answer, on whichever threads it passes through.
+
+use std::marker::PhantomData;
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::task::{Context, Poll};
+use std::time::Duration;
+
+use futures_util::task::AtomicWaker;
+use grpcio::{RpcContext, RpcStatus, RpcStatusCode, UnarySink};
+use parking_lot::{Condvar, Mutex};
+use protobuf::Message;
+
+use super::rpc::{self, Bytes};
+use super::{Backend, Overloaded, replies};
+use crate::host::Pool;
+use crate::limits;
+use crate::model::{Answer, Ask, Finding, Invalid, Patience, Query, View, clip};
+use crate::proto::berth as pb;
+
+/// Why a call ends without a reply.
+#[derive(Debug)]
+pub struct Fault(pub RpcStatusCode, pub String);
+
+pub type Outcome<T = ()> = Result<T, Fault>;
+
+impl Fault {
+    pub fn refused(reason: String) -> Self {
+        Self(RpcStatusCode::FAILED_PRECONDITION, reason)
+    }
+
+    pub fn not_found(kind: &str, name: &str) -> Self {
+        Self(RpcStatusCode::NOT_FOUND, format!("there is no {kind} {name}; `berth {kind} ls` lists them"))
+    }
+
+    /// The engine answered one question with the answer to another.
+    pub fn mismatch() -> Self {
+        Self(RpcStatusCode::INTERNAL, "the answer does not fit the question; this is a bug in berth".into())
+    }
+}
+
+impl From<Invalid> for Fault {
+    fn from(invalid: Invalid) -> Self {
+        Self(RpcStatusCode::INVALID_ARGUMENT, invalid.0)
+    }
+}
+
+impl From<Overloaded> for Fault {
+    fn from(_: Overloaded) -> Self {
+        let reason = "the agent is overloaded: it has too many requests in hand and did not take this one; try again";
+        Self(RpcStatusCode::RESOURCE_EXHAUSTED, reason.into())
+    }
+}
+
+impl From<Fault> for RpcStatus {
+    fn from(Fault(code, reason): Fault) -> Self {
+        // A byte that is not plain ASCII travels as three.
+        let is_plain = reason.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n') && byte != b'%');
+        Self::with_message(code, clip(&reason, limits::REFUSAL_BYTES / if is_plain { 1 } else { 3 }))
+    }
+}
+
+/// What all calls share.
+pub struct Service {
+    pub backend: Backend,
+    pool: Pool,
+    pooled: AtomicUsize,
+    /// Answers that were given and have not left yet.
+    unsent: Mutex<usize>,
+    all_sent: Condvar,
+}
+
+impl Service {
+    pub fn new(backend: Backend) -> Self {
+        let pool = Pool::new("api", limits::API_THREADS);
+        Self { backend, pool, pooled: AtomicUsize::new(0), unsent: Mutex::new(0), all_sent: Condvar::new() }
+    }
+
+    pub fn await_last_answers(&self) {
+        self.all_sent.wait_while_for(&mut self.unsent.lock(), |unsent| *unsent > 0, limits::LAST_ANSWERS);
+    }
+}
+
+/// Carries the answer back to gRPC's thread.
+#[derive(Default)]
+struct Slot {
+    answer: Mutex<Option<Outcome<Bytes>>>,
+    waker: AtomicWaker,
+}
+
+impl Slot {
+    fn poll(&self, context: &Context) -> Poll<Outcome<Bytes>> {
+        self.waker.register(context.waker());
+        self.answer.lock().take().map_or(Poll::Pending, Poll::Ready)
+    }
+}
+
+/// The right to answer a call. The first answer counts, and dropping it unused tells the client that the agent stops.
+pub struct Exchange {
+    service: Arc<Service>,
+    slot: Mutex<Option<Arc<Slot>>>,
+}
+
+type Then = Box<dyn FnOnce(Answer, &dyn View) -> Outcome + Send>;
+
+impl Exchange {
+    pub fn open(service: Arc<Service>, context: &RpcContext, sink: UnarySink<Bytes>) -> Arc<Self> {
+        let slot = Arc::new(Slot::default());
+        let exchange = Arc::new(Self { service: service.clone(), slot: Mutex::new(Some(slot.clone())) });
+        context.spawn(async move {
+            // A client that has left is not an error.
+            let _ = match std::future::poll_fn(|context| slot.poll(context)).await {
+                Ok(reply) => sink.success(reply).await,
+                Err(fault) => sink.fail(fault.into()).await,
+            };
+            *service.unsent.lock() -= 1;
+            service.all_sent.notify_all();
+        });
+        exchange
+    }
+
+    fn answer(&self, answer: Outcome<Bytes>) {
+        let Some(slot) = self.slot.lock().take() else { return };
+        *self.service.unsent.lock() += 1;
+        *slot.answer.lock() = Some(answer);
+        slot.waker.wake();
+    }
+
+    /// Ends the call if one of its steps has failed.
+    pub fn settle(&self, step: Outcome) {
+        if let Err(fault) = step {
+            self.answer(Err(fault));
+        }
+    }
+
+    fn submit(self: Arc<Self>, ask: Ask, patience: Patience, then: Then) -> Outcome {
+        let gateway = self.service.backend.gateway.clone();
+        let respond = move |answer, view: &dyn View| self.settle(then(answer, view));
+        Ok(gateway.submit(ask, patience, Box::new(respond))?)
+    }
+
+    fn offload(self: Arc<Self>, work: Box<dyn FnOnce() -> Outcome + Send>) -> Outcome {
+        let service = self.service.clone();
+        if service.pooled.fetch_add(1, Ordering::Relaxed) >= limits::API_JOBS {
+            service.pooled.fetch_sub(1, Ordering::Relaxed);
+            return Err(Overloaded.into());
+        }
+        service.pool.run(Box::new(move || {
+            self.settle(work());
+            self.service.pooled.fetch_sub(1, Ordering::Relaxed);
+        }));
+        Ok(())
+    }
+}
+
+impl Drop for Exchange {
+    fn drop(&mut self) {
+        self.answer(Err(Fault(RpcStatusCode::UNAVAILABLE, "the agent is stopping".into())));
+    }
+}
+
+/// A call whose reply is an `R`.
+pub struct Call<R>(Arc<Exchange>, PhantomData<fn(R)>);
+
+impl<R: Message> Call<R> {
+    pub fn new(exchange: Arc<Exchange>) -> Self {
+        Self(exchange, PhantomData)
+    }
+
+    pub fn backend(&self) -> &Backend {
+        &self.0.service.backend
+    }
+
+    pub fn reply(self, reply: &R) -> Outcome {
+        self.0.answer(Ok(rpc::encode(reply)));
+        Ok(())
+    }
+
+    /// Goes on in a thread that may block. gRPC's own thread also carries every plugin's calls.
+    pub fn aside(self, work: impl FnOnce(Self) -> Outcome + Send + 'static) -> Outcome {
+        self.0.clone().offload(Box::new(|| work(self)))
+    }
+
+    /// Goes on in the engine thread, with its answer.
+    pub fn ask(
+        self,
+        ask: Ask,
+        wait: &pb::Wait,
+        then: impl FnOnce(Self, Answer, &dyn View) -> Outcome + Send + 'static,
+    ) -> Outcome {
+        let patience = patience(&ask, wait);
+        self.0.clone().submit(ask, patience, Box::new(|answer, view| then(self, answer, view)))
+    }
+
+    /// Replies with what `look` finds in the records. `how` is [`Ask::Read`] or [`Ask::Glance`].
+    pub fn read(
+        self,
+        how: Ask,
+        wait: &pb::Wait,
+        look: impl FnOnce(&dyn View) -> Outcome<R> + Send + 'static,
+    ) -> Outcome {
+        self.ask(how, wait, |call, answer, view| {
+            unless_refused(answer)?;
+            call.reply(&look(view)?)
+        })
+    }
+
+    /// Replies with what a plugin says.
+    pub fn query(self, query: Query, wait: &pb::Wait, show: fn(Finding) -> Option<R>) -> Outcome {
+        self.ask(Ask::Query(query), wait, move |call, answer, _| {
+            call.reply(&show(finding(answer)?).ok_or_else(Fault::mismatch)?)
+        })
+    }
+}
+
+impl Call<pb::Operation> {
+    pub fn operate(self, ask: Ask, wait: &pb::Wait) -> Outcome {
+        self.ask(ask, wait, |call, answer, view| {
+            call.reply(&replies::operation(unless_refused(answer)?, view).ok_or_else(Fault::mismatch)?)
+        })
+    }
+}
+
+pub fn unless_refused(answer: Answer) -> Outcome<Answer> {
+    match answer {
+        Answer::Refused(reason) => Err(Fault::refused(reason)),
+        Answer::Unanswered(reason) => Err(Fault(RpcStatusCode::DEADLINE_EXCEEDED, reason)),
+        answer => Ok(answer),
+    }
+}
+
+pub fn finding(answer: Answer) -> Outcome<Finding> {
+    match unless_refused(answer)? {
+        Answer::Found(finding) => Ok(finding),
+        _ => Err(Fault::mismatch()),
+    }
+}
+
+fn patience(ask: &Ask, wait: &pb::Wait) -> Patience {
+    let timeout = match (wait.timeout_ms, ask) {
+        (0, Ask::Read | Ask::Glance) => limits::READ_TIMEOUT,
+        (0, _) => limits::CHANGE_TIMEOUT,
+        (milliseconds, _) => Duration::from_millis(milliseconds).min(limits::DURATION),
+    };
+    Patience { timeout, until_done: !wait.no_wait }
+}

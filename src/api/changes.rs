@@ -1,0 +1,82 @@
+//! Handlers of the calls that change volumes, claims, snapshots and nodes.
+
+use std::collections::BTreeSet;
+
+use super::call::{Call, Fault, Outcome};
+use super::{requests, secrets};
+use crate::config::{self, ManifestFile, Parsed};
+use crate::host;
+use crate::model::{Ask, Goal, Invalid, Name, NodeVerb, Request, Tenure};
+use crate::proto::berth as pb;
+
+pub type Change = Call<pb::Operation>;
+
+/// Submits a request once every secret that it refers to is known to exist.
+pub fn change(call: Change, request: Request, wait: &pb::Wait) -> Outcome {
+    let needed = match &request {
+        Request::CreateVolume { spec, .. } => spec.secrets.values().cloned().collect(),
+        Request::CreateSnapshot { secrets, .. } => secrets.values().cloned().collect(),
+        Request::Update { update, .. } => update.secrets.iter().filter_map(|(_, name)| name.clone()).collect(),
+        _ => Vec::new(),
+    };
+    secrets::once_present(call, needed, wait, |call, wait| call.operate(Ask::Change(request), wait))
+}
+
+pub fn by_name(call: Change, request: &pb::NameRequest, verb: &dyn Fn(Name) -> Request) -> Outcome {
+    change(call, verb(request.name.parse()?), &request.wait)
+}
+
+pub fn to_node(call: Change, request: &pb::NameRequest, verb: NodeVerb) -> Outcome {
+    by_name(call, request, &|name| Request::Node { name, verb })
+}
+
+pub fn mount(call: Change, request: pb::MountRequest) -> Outcome {
+    let here = &call.backend().node;
+    let mut demand = requests::demand(&request, here)?;
+    if let Some(claimed) = request.process.as_ref() {
+        if demand.node.as_ref() != Some(here) {
+            return Err(Invalid("a process can hold claims only on the node that it runs on".into()).into());
+        }
+        let process = host::process(claimed.pid).ok().filter(|found| found.started == claimed.start_ticks);
+        demand.tenure = Tenure::Process(process.ok_or_else(|| {
+            Fault::refused(format!(
+                "the agent cannot see process {}: it has ended, or is in another PID namespace; from a container, \
+                 use `berth mount` and `berth unmount`",
+                claimed.pid
+            ))
+        })?);
+    }
+    change(call, Request::Mount { demand, queue: request.queue }, &request.wait)
+}
+
+pub fn unmount(call: Change, request: pb::UnmountRequest) -> Outcome {
+    let unmount = requests::unmount(&request, &call.backend().node)?;
+    change(call, unmount, &request.wait)
+}
+
+pub fn await_consumer(call: Change, request: pb::MountRequest) -> Outcome {
+    let consumer = requests::name("consumer", &request.consumer)?;
+    let node = requests::optional_name("node", &request.node)?.unwrap_or_else(|| call.backend().node.clone());
+    call.operate(Ask::Await(vec![Goal::ConsumerUp { consumer, node }]), &request.wait)
+}
+
+pub fn apply(call: Change, request: pb::ApplyRequest) -> Outcome {
+    if request.files.is_empty() {
+        return Err(Invalid("give at least one file to apply".into()).into());
+    }
+    call.aside(move |call| {
+        let file = |file: pb::File| ManifestFile { name: file.name, bytes: file.content };
+        let Parsed { manifest, mut inline_secrets } =
+            config::parse_manifests(&request.files.into_iter().map(file).collect::<Vec<_>>())?;
+        let inline: BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
+        let named: BTreeSet<_> = manifest.volumes.values().flat_map(|spec| spec.secrets.values()).collect();
+        let needed = named.difference(&inline).map(|name| (*name).clone()).collect();
+        if request.dry_run {
+            inline_secrets.clear();
+        }
+        let ask = Ask::Apply { manifest, dry_run: request.dry_run };
+        secrets::once_present(call, needed, &request.wait, |call, wait| {
+            secrets::store_then(call, inline_secrets, ask, wait.clone())
+        })
+    })
+}

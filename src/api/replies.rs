@@ -1,0 +1,286 @@
+//! Shows records and answers as reply messages.
+
+use std::path::Path;
+
+use super::events::Entry;
+use super::requests;
+use crate::model::{
+    AccessType, Answer, Capability, ClaimStatus, ContentSource, Cut, Features, Finding, ListedVolume, Map, Member,
+    NodeStatus, Origin, Phase, PluginConfig, PluginStatus, SecretRefs, Snapshot, Trouble, View, Volume, VolumeSpec,
+    format_timestamp,
+};
+use crate::proto::berth as pb;
+
+fn text(value: Option<&impl ToString>) -> Option<String> {
+    value.map(ToString::to_string)
+}
+
+fn unless_empty(text: &str) -> Option<String> {
+    (!text.is_empty()).then(|| text.to_owned())
+}
+
+fn path(path: Option<&Path>) -> Option<String> {
+    path.map(|path| path.to_string_lossy().into_owned())
+}
+
+fn count(number: usize) -> u32 {
+    number.try_into().unwrap_or(u32::MAX)
+}
+
+fn secret_names(secrets: &SecretRefs) -> Map {
+    secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect()
+}
+
+fn topologies(list: &[Map]) -> Vec<pb::Topology> {
+    list.iter().map(|segments| pb::Topology { segments: segments.clone(), ..Default::default() }).collect()
+}
+
+fn error(trouble: Option<Trouble>) -> protobuf::MessageField<pb::Error> {
+    let show = |Trouble { failure, attempts, given_up, .. }| pb::Error {
+        call: failure.op.to_string(),
+        code: failure.code.to_string(),
+        message: failure.message,
+        attempts,
+        given_up,
+        ..Default::default()
+    };
+    trouble.map(show).into()
+}
+
+fn claims(claims: Vec<ClaimStatus>) -> Vec<pb::Claim> {
+    let show = |claim: ClaimStatus| pb::Claim {
+        volume: claim.volume.to_string(),
+        consumer: claim.consumer.to_string(),
+        node: claim.node.to_string(),
+        read_only: claim.read_only,
+        state: claim.state.to_string(),
+        path: path(claim.path.as_deref()),
+        ..Default::default()
+    };
+    claims.into_iter().map(show).collect()
+}
+
+/// `None` unless the answer says that a change was accepted.
+pub fn operation(answer: Answer, view: &dyn View) -> Option<pb::Operation> {
+    let (accepted, progress) = match answer {
+        Answer::Done(accepted) => (accepted, pb::Operation { done: true, ..Default::default() }),
+        Answer::Pending { accepted, step, trouble } => {
+            let (token, step) = (requests::token(&accepted.goals), unless_empty(&step));
+            (accepted, pb::Operation { token, step, error: error(trouble), ..Default::default() })
+        }
+        _ => return None,
+    };
+    Some(pb::Operation { claims: claims(view.claims_of_goals(&accepted.goals)), notes: accepted.notes, ..progress })
+}
+
+pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
+    let (activity, provision) = (view.volume_activity(volume), volume.provision.as_ref());
+    let attachments = volume.attachments.iter().map(|attachment| pb::Attachment {
+        node: attachment.node.to_string(),
+        state: attachment.state.to_string(),
+        ..Default::default()
+    });
+    pb::Volume {
+        name: volume.name.to_string(),
+        id: volume.id.to_string(),
+        plugin: volume.spec.plugin.to_string(),
+        external_id: text(volume.external_id()),
+        state: volume.life.phase.to_string(),
+        size_bytes: volume.size(),
+        availability: volume.availability.to_string(),
+        group: text(volume.spec.group.as_ref()),
+        labels: volume.spec.labels.clone(),
+        claims: claims(view.claims(volume)),
+        attachments: attachments.collect(),
+        step: activity.step,
+        error: error(activity.trouble),
+        access_mode: volume.capability().0.to_string(),
+        node: text(volume.life.home.as_ref()),
+        context: provision.map(|provision| provision.context.clone()).unwrap_or_default(),
+        topology: provision.map(|provision| topologies(&provision.topology)).unwrap_or_default(),
+        mount_flag_count: count(volume.spec.mount.flags.0.len()),
+        spec: Some(spec(&volume.spec)).into(),
+        ..Default::default()
+    }
+}
+
+/// All but the mount flags.
+fn spec(spec: &VolumeSpec) -> pb::VolumeSpec {
+    let mut shown = pb::VolumeSpec {
+        plugin: Some(spec.plugin.to_string()),
+        size_bytes: Some(spec.size.min).filter(|bytes| *bytes > 0),
+        max_size_bytes: Some(spec.size.max).filter(|bytes| *bytes > 0),
+        scope: Some(spec.scope.to_string()),
+        sharing: Some(spec.sharing.to_string()),
+        block: spec.access == AccessType::Block,
+        fs_type: unless_empty(&spec.mount.fs_type),
+        mount_group: unless_empty(&spec.mount.group),
+        capabilities: spec.capabilities.iter().map(|Capability(mode, access)| format!("{mode}:{access}")).collect(),
+        params: spec.params.clone(),
+        mutable_params: spec.mutable_params.clone(),
+        secrets: secret_names(&spec.secrets),
+        group: text(spec.group.as_ref()),
+        labels: spec.labels.clone(),
+        topology_required: topologies(&spec.topology_required),
+        topology_preferred: topologies(&spec.topology_preferred),
+        ..Default::default()
+    };
+    match &spec.origin {
+        Origin::Empty => {}
+        Origin::Snapshot(name) => shown.from_snapshot = Some(name.clone()),
+        Origin::Volume(name) => shown.from_volume = Some(name.to_string()),
+        Origin::External(ContentSource::Snapshot(id)) => shown.from_snapshot = Some(id.to_string()),
+        Origin::External(ContentSource::Volume(id)) => shown.from_volume = Some(id.to_string()),
+        Origin::Registered { external_id, context, topology } => {
+            shown.external_id = Some(external_id.to_string());
+            (shown.context, shown.topology) = (context.clone(), topologies(topology));
+        }
+    }
+    shown
+}
+
+/// One entry, or a group and then each of its members.
+pub fn snapshots(snapshot: &Snapshot, view: &dyn View) -> Vec<pb::Snapshot> {
+    let activity = view.snapshot_activity(snapshot);
+    let cuts = || snapshot.members.iter().filter_map(|member| member.cut.as_ref());
+    let whole = pb::Snapshot {
+        name: snapshot.name.to_string(),
+        id: snapshot.id.to_string(),
+        plugin: snapshot.plugin.to_string(),
+        external_id: text(snapshot.external_id()),
+        state: snapshot.life.phase.to_string(),
+        ready: snapshot.life.phase == Phase::Ready,
+        size_bytes: cuts().fold(0, |sum, cut| cut.size.saturating_add(sum)),
+        created: cuts().find_map(|cut| cut.created).map(format_timestamp),
+        params: snapshot.params.clone(),
+        secrets: secret_names(&snapshot.secrets),
+        step: activity.step,
+        error: error(activity.trouble),
+        ..Default::default()
+    };
+    let member = |member: &Member| pb::Snapshot {
+        name: snapshot.member_name(member),
+        volume: Some(member.volume_name.to_string()),
+        external_id: text(member.cut.as_ref().map(|cut| &cut.external_id)),
+        size_bytes: member.cut.as_ref().map_or(0, |cut| cut.size),
+        created: member.cut.as_ref().and_then(|cut| cut.created).map(format_timestamp),
+        group: snapshot.is_group.then(|| whole.name.clone()),
+        ..whole.clone()
+    };
+    let mut shown: Vec<_> = snapshot.members.iter().map(member).collect();
+    if snapshot.is_group {
+        let members = shown.iter().map(|member| member.name.clone()).collect();
+        shown.insert(0, pb::Snapshot { members, ..whole });
+    }
+    shown
+}
+
+pub fn plugins(view: &dyn View) -> Vec<pb::Plugin> {
+    view.plugins().into_iter().map(|(config, status)| plugin(config, status)).collect()
+}
+
+fn plugin(config: &PluginConfig, status: &PluginStatus) -> pb::Plugin {
+    let words = |features: Option<Features>| features.unwrap_or_default().iter().map(|one| one.to_string()).collect();
+    let facts = status.facts.as_deref();
+    let node = facts.and_then(|facts| facts.node.as_ref());
+    pb::Plugin {
+        name: config.name.to_string(),
+        state: status.state.to_string(),
+        reason: unless_empty(&status.reason),
+        controller_socket: path(config.controller_socket.as_deref()),
+        node_socket: path(config.node_socket.as_deref()),
+        node_local: config.node_local,
+        timeout_ms: config.timeout.as_millis().try_into().unwrap_or(u64::MAX),
+        max_calls: count(config.max_calls),
+        driver: facts.map(|facts| facts.name.clone()),
+        version: facts.map(|facts| facts.version.clone()),
+        plugin_capabilities: words(facts.map(|facts| facts.plugin)),
+        controller_capabilities: words(facts.and_then(|facts| facts.controller)),
+        node_capabilities: words(node.map(|node| node.features)),
+        node_id: text(node.and_then(|node| node.id.as_ref())),
+        max_volumes: node.map(|node| node.max_volumes).filter(|limit| *limit > 0),
+        topology: node.map(|node| node.topology.clone()).unwrap_or_default(),
+        ..Default::default()
+    }
+}
+
+pub fn nodes(view: &dyn View) -> Vec<pb::Node> {
+    let show = |node: NodeStatus| pb::Node {
+        name: node.name.to_string(),
+        state: node.state.to_string(),
+        leader: node.leader,
+        standing: node.standing.to_string(),
+        volumes: count(node.volumes),
+        ..Default::default()
+    };
+    view.nodes().into_iter().map(show).collect()
+}
+
+pub fn stats(found: Finding) -> Option<pb::VolumeStats> {
+    let Finding::Usage { bytes, inodes, condition } = found else { return None };
+    Some(pb::VolumeStats {
+        total_bytes: bytes.map(|usage| usage.total),
+        used_bytes: bytes.map(|usage| usage.used),
+        available_bytes: bytes.map(|usage| usage.available),
+        total_inodes: inodes.map(|usage| usage.total),
+        used_inodes: inodes.map(|usage| usage.used),
+        available_inodes: inodes.map(|usage| usage.available),
+        abnormal: condition.as_ref().is_some_and(|condition| condition.abnormal),
+        condition: condition.and_then(|condition| unless_empty(&condition.message)),
+        ..Default::default()
+    })
+}
+
+pub fn external_page(found: Finding) -> Option<pb::ExternalPage> {
+    let (entries, next_page_token) = match found {
+        Finding::Volumes { entries, next_token } => (entries.into_iter().map(external_volume).collect(), next_token),
+        Finding::Snapshots { entries, next_token } => (entries.iter().map(external_snapshot).collect(), next_token),
+        _ => return None,
+    };
+    Some(pb::ExternalPage { entries, next_page_token, ..Default::default() })
+}
+
+fn external_volume(ListedVolume { provision, source, nodes, condition }: ListedVolume) -> pb::External {
+    let (source_volume, source_snapshot) = match source {
+        Some(ContentSource::Volume(id)) => (Some(id.to_string()), None),
+        Some(ContentSource::Snapshot(id)) => (None, Some(id.to_string())),
+        None => (None, None),
+    };
+    pb::External {
+        external_id: provision.external_id.to_string(),
+        size_bytes: provision.size,
+        source_volume,
+        source_snapshot,
+        context: provision.context,
+        topology: topologies(&provision.topology),
+        nodes: nodes.unwrap_or_default(),
+        abnormal: condition.as_ref().map(|condition| condition.abnormal),
+        condition: condition.map(|condition| condition.message),
+        ..Default::default()
+    }
+}
+
+fn external_snapshot(cut: &Cut) -> pb::External {
+    pb::External {
+        external_id: cut.external_id.to_string(),
+        size_bytes: cut.size,
+        source_volume: Some(cut.source.to_string()),
+        ready: Some(cut.ready),
+        created: cut.created.map(format_timestamp),
+        group_id: text(cut.group.as_ref()),
+        ..Default::default()
+    }
+}
+
+pub fn event(Entry { sequence, time, happening }: Entry, missed: u64) -> pb::Event {
+    pb::Event {
+        sequence,
+        time: format_timestamp(time),
+        level: happening.level.as_str().to_ascii_lowercase(),
+        kind: happening.kind.into(),
+        name: happening.name,
+        message: happening.message,
+        missed,
+        ..Default::default()
+    }
+}

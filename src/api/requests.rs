@@ -1,0 +1,206 @@
+//! Checks request messages and turns them into the engine's terms. The command line checks with these too.
+
+use std::collections::BTreeSet;
+
+use crate::limits;
+use crate::model::{
+    Availability, Demand, Goal, Invalid, Map, Name, Request, SizeRange, Tenure, Unknown, Update, VolumeOptions, Want,
+    check_at, check_map, check_secret_refs, check_size_range, check_snapshot_name, check_wants, quoted,
+};
+use crate::proto::berth as pb;
+
+type Checked<T> = Result<T, Invalid>;
+
+fn invalid<T>(complaint: &str) -> Checked<T> {
+    Err(Invalid(complaint.into()))
+}
+
+pub fn name(what: &str, text: &str) -> Checked<Name> {
+    text.parse().map_err(|invalid: Invalid| invalid.within(what))
+}
+
+pub fn optional_name(what: &str, text: &Option<String>) -> Checked<Option<Name>> {
+    text.as_deref().map(|text| name(what, text)).transpose()
+}
+
+fn volume_names(texts: &[String], limit: usize) -> Checked<Vec<Name>> {
+    if texts.len() > limit {
+        return Err(Invalid(format!("name at most {limit} volumes, not {}", texts.len())));
+    }
+    texts.iter().map(|text| name("volume", text)).collect()
+}
+
+/// A bound of zero is open.
+fn bound(bytes: u64) -> Option<String> {
+    (bytes > 0).then(|| bytes.to_string())
+}
+
+pub fn create_volume(request: &pb::CreateVolumeRequest) -> Checked<Request> {
+    let segments = |list: Vec<pb::Topology>| list.into_iter().map(|topology| topology.segments).collect::<Vec<Map>>();
+    let spec = request.spec.get_or_default().clone();
+    let options = VolumeOptions {
+        plugin: spec.plugin,
+        size: spec.size_bytes.and_then(bound),
+        max_size: spec.max_size_bytes.and_then(bound),
+        scope: spec.scope,
+        sharing: spec.sharing,
+        block: spec.block,
+        fs_type: spec.fs_type,
+        mount_flags: spec.mount_flags,
+        mount_group: spec.mount_group,
+        capabilities: spec.capabilities,
+        params: spec.params,
+        mutable_params: spec.mutable_params,
+        secrets: spec.secrets,
+        group: spec.group,
+        labels: spec.labels,
+        topology_required: segments(spec.topology_required),
+        topology_preferred: segments(spec.topology_preferred),
+        from_snapshot: spec.from_snapshot,
+        from_volume: spec.from_volume,
+        external_id: spec.external_id,
+        context: spec.context,
+        topology: segments(spec.topology),
+    };
+    Ok(Request::CreateVolume { name: name("volume", &request.name)?, spec: Box::new(options.check()?) })
+}
+
+pub fn expand(request: &pb::ExpandVolumeRequest) -> Checked<Request> {
+    match check_size_range(bound(request.size_bytes).as_deref(), bound(request.max_size_bytes).as_deref())? {
+        SizeRange { min: 0, .. } => invalid("give the size to expand to"),
+        size => Ok(Request::Expand { name: name("volume", &request.name)?, size }),
+    }
+}
+
+pub fn modify(request: &pb::ModifyVolumeRequest) -> Checked<Request> {
+    if request.mutable_params.is_empty() {
+        return invalid("give at least one mutable param");
+    }
+    check_map("mutable params", &request.mutable_params)?;
+    Ok(Request::Modify { name: name("volume", &request.name)?, params: request.mutable_params.clone() })
+}
+
+pub fn update(request: &pb::UpdateVolumeRequest) -> Checked<Request> {
+    let availability = request.availability.as_deref().map(str::parse).transpose();
+    let availability = availability.map_err(|invalid: Invalid| invalid.within("availability"))?;
+    if request.force && availability != Some(Availability::Drain) {
+        return invalid("force goes only with the availability drain");
+    }
+    check_map("labels", &request.labels)?;
+    let mut update = Update {
+        availability,
+        force: request.force,
+        labels: request.labels.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect(),
+        secrets: check_secret_refs(&request.secrets)?.into_iter().map(|(key, name)| (key, Some(name))).collect(),
+        group: match request.group.as_deref() {
+            Some("") => Some(None),
+            _ => optional_name("group", &request.group)?.map(Some),
+        },
+    };
+    update.labels.extend(removals("labels", &request.remove_labels, &request.labels)?.map(|key| (key, None)));
+    update.secrets.extend(removals("secrets", &request.remove_secrets, &request.secrets)?.map(|key| (key, None)));
+    if update == Update::default() {
+        return invalid("nothing to update: give an availability, a label, a secret or a group");
+    }
+    Ok(Request::Update { name: name("volume", &request.name)?, update })
+}
+
+fn removals(what: &str, keys: &[String], set: &Map) -> Checked<impl Iterator<Item = String>> {
+    if let Some(key) = keys.iter().find(|key| set.contains_key(*key)) {
+        return Err(Invalid(format!("{what}: the key {} is both set and removed", quoted(key))));
+    }
+    let removed: Map = keys.iter().map(|key| (key.clone(), String::new())).collect();
+    check_map(what, &removed).map(|()| removed.into_keys())
+}
+
+/// Held until `unmount`, and for the node that the request names or else `here`.
+pub fn demand(request: &pb::MountRequest, here: &Name) -> Checked<Demand> {
+    let want = |source: &pb::Source| {
+        let at = source.at.as_deref().map(check_at).transpose()?;
+        Ok(Want::new(source.name.parse().map_err(|invalid: Invalid| invalid.within("source"))?, source.read_only, at))
+    };
+    let wants = request.sources.iter().map(want).collect::<Checked<Vec<_>>>()?;
+    check_wants(&wants)?;
+    let node = match (optional_name("node", &request.node)?, request.any_node) {
+        (Some(_), true) => return invalid("ask for one node or for any node, not both"),
+        (None, true) => None,
+        (named, false) => Some(named.unwrap_or_else(|| here.clone())),
+    };
+    let consumer = name("consumer", &request.consumer)?;
+    Ok(Demand { consumer, node, wants, tenure: Tenure::Command, unknown: Unknown::new() })
+}
+
+pub fn unmount(request: &pb::UnmountRequest, here: &Name) -> Checked<Request> {
+    Ok(Request::Unmount {
+        consumer: name("consumer", &request.consumer)?,
+        node: optional_name("node", &request.node)?.unwrap_or_else(|| here.clone()),
+        volumes: volume_names(&request.volumes, limits::CLAIMS_PER_CONSUMER)?,
+        assume_gone: request.assume_gone,
+    })
+}
+
+pub fn create_snapshot(request: &pb::CreateSnapshotRequest) -> Checked<Request> {
+    let volumes = volume_names(&request.volumes, limits::SNAPSHOT_MEMBERS)?;
+    if volumes.is_empty() || (volumes.len() > 1 && !request.group) {
+        return invalid("a snapshot is of one volume, and a group snapshot of one or more");
+    }
+    let mut seen = BTreeSet::new();
+    if let Some(twice) = volumes.iter().find(|volume| !seen.insert(*volume)) {
+        return Err(Invalid(format!("volume {twice} is named twice")));
+    }
+    check_map("params", &request.params)?;
+    Ok(Request::CreateSnapshot {
+        name: name("snapshot", &request.name)?,
+        volumes,
+        is_group: request.group,
+        params: request.params.clone(),
+        secrets: check_secret_refs(&request.secrets)?,
+    })
+}
+
+pub fn delete_snapshot(request: &pb::NameRequest, forget: bool) -> Checked<Request> {
+    check_snapshot_name(&request.name)?;
+    Ok(Request::DeleteSnapshot { name: request.name.clone(), forget })
+}
+
+/// An operation's token holds its goals, so the agent keeps nothing for a client between calls.
+pub fn token(goals: &[Goal]) -> Vec<u8> {
+    serde_json::to_vec(goals).unwrap_or_default()
+}
+
+pub fn goals(token: &[u8]) -> Checked<Vec<Goal>> {
+    serde_json::from_slice(token).or_else(|_| invalid("the token is not one that an Operation gave"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn an_update_sets_removes_and_leaves_alone() {
+        let mut request = pb::UpdateVolumeRequest { name: "db".into(), ..Default::default() };
+        assert!(update(&request).unwrap_err().0.starts_with("nothing to update"));
+        request.labels.insert("tier".into(), "gold".into());
+        request.remove_labels.push("owner".into());
+        request.group = Some(String::new());
+        let labels = vec![("tier".into(), Some("gold".into())), ("owner".into(), None)];
+        let expected = Update { labels, group: Some(None), ..Update::default() };
+        assert_eq!(update(&request), Ok(Request::Update { name: "db".parse().unwrap(), update: expected }));
+        request.remove_labels.push("tier".into());
+        assert!(update(&request).unwrap_err().0.contains("both set and removed"));
+    }
+
+    #[test]
+    fn a_demand_is_for_the_asked_node_unless_it_says_otherwise() {
+        let node_of = |node: Option<&str>, any_node| {
+            let sources = vec![pb::Source { name: "db".into(), ..Default::default() }];
+            let (consumer, node) = ("app".into(), node.map(Into::into));
+            let request = pb::MountRequest { consumer, sources, node, any_node, ..Default::default() };
+            demand(&request, &"here".parse().unwrap()).map(|demand| demand.node.map(|node| node.to_string())).ok()
+        };
+        assert_eq!(node_of(None, false), Some(Some("here".into())));
+        assert_eq!(node_of(Some("n2"), false), Some(Some("n2".into())));
+        assert_eq!(node_of(None, true), Some(None));
+        assert_eq!(node_of(Some("n2"), true), None);
+    }
+}

@@ -1,0 +1,106 @@
+//! `berth mount`, `unmount` and `wait`.
+
+use std::path::Path;
+
+use super::grammar::{Param, Verb};
+use super::invocation::NO_WAIT;
+use super::{Invocation, Outcome, output};
+use crate::api::{requests, rpc};
+use crate::model::{ClaimState, Invalid, Name};
+use crate::proto::berth as pb;
+
+const SOURCES: Param = Param::operand("SOURCE", "A volume, or group:GROUP for any free member of a group").many();
+const READ_ONLY: Param = Param::switch("read-only", "The consumer cannot write");
+const AT: Param = Param::value("at", "DIR", "Mount the one source here; it must be empty or absent");
+const QUEUE: Param = Param::switch("queue", "Wait in line instead of failing while others have it");
+/// What `exec` shares with `mount`.
+pub const WANTS: &[Param] = &[SOURCES, READ_ONLY, AT, QUEUE];
+
+const FOR: Param = Param::value("for", "CONSUMER", "Whose claims these are").required(true);
+const NODE: Param = Param::value("node", "NODE", "The consumer's node [default: this one]");
+const ANY_NODE: Param =
+    Param::switch("any-node", "Let berth choose the node, and move the consumer after a drain or fence").excludes(NODE);
+const VOLUMES: Param =
+    Param::operand("VOLUME", "[default: all that the consumer has or waits for]").many().required(false);
+const ASSUME_GONE: Param = Param::switch("assume-gone", "Accept the plugin's NOT_FOUND, once nothing is left mounted");
+
+pub const MOUNT: Verb = Verb::new("mount", "Claim volumes for a consumer, and print their paths", mount)
+    .params(&[&[FOR], WANTS, &[NODE, ANY_NODE, NO_WAIT]])
+    .help(
+        "\
+All of the sources are claimed, or none. Claims outlast restarts and reboots, with the same paths.
+
+Examples:
+  berth mount db --for postgres
+  berth mount media --for samba --at /srv/media
+  berth mount db group:scratch --for backup --read-only --queue",
+    );
+
+pub const UNMOUNT: Verb = Verb::new("unmount", "Release a consumer's claims", unmount)
+    .params(&[&[VOLUMES, FOR, NODE, ASSUME_GONE, NO_WAIT]])
+    .help(
+        "\
+A claim is held until its stop hook has succeeded and no file in it is open.
+
+Examples:
+  berth unmount db --for postgres
+  berth unmount --for backup",
+    );
+
+pub const WAIT: Verb = Verb::new("wait", "Wait until all of a consumer's claims are mounted", wait)
+    .params(&[&[FOR, NODE]])
+    .help("It also waits for the consumer to have a claim.\n\nExamples:\n  berth wait --for samba --timeout 2m");
+
+/// Checked as the agent will check it.
+pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRequest, Invalid> {
+    let (names, at) = (given.texts(&SOURCES)?, given.parsed(&AT, absolute)?.pop());
+    if at.is_some() && names.len() > 1 {
+        return Err(Invalid("--at takes one source; mount each with a command of its own".into()));
+    }
+    let source = |name| pb::Source { name, read_only: given.has(&READ_ONLY), at: at.clone(), ..Default::default() };
+    let request = pb::MountRequest {
+        consumer,
+        sources: names.into_iter().map(source).collect(),
+        queue: given.has(&QUEUE),
+        node: given.text(&NODE)?,
+        any_node: given.has(&ANY_NODE),
+        ..Default::default()
+    };
+    requests::demand(&request, &Name::local()).map(|_| request)
+}
+
+fn absolute(at: &str) -> Result<String, Invalid> {
+    let path = std::path::absolute(Path::new(at)).map_err(|error| Invalid(error.to_string()))?;
+    path.into_os_string().into_string().map_err(|_| Invalid("the working directory's name is not UTF-8 text".into()))
+}
+
+fn print_claims(given: &Invocation, operation: pb::Operation) -> Outcome {
+    // A script would write to any path that it is given, so one that is not mounted yet is left out.
+    let is_usable = |claim: &&pb::Claim| operation.done || claim.state == ClaimState::Mounted.as_str();
+    if given.json {
+        return output::print(&(output::json(&operation.claims) + "\n"));
+    }
+    let paths = operation.claims.iter().filter(is_usable).filter_map(|claim| claim.path.as_deref());
+    output::print(&paths.map(output::lines).collect::<String>())
+}
+
+fn mount(given: &Invocation) -> Outcome {
+    print_claims(given, given.change(rpc::MOUNT, mount_request(given, given.name(&FOR)?)?)?)
+}
+
+fn unmount(given: &Invocation) -> Outcome {
+    let request = pb::UnmountRequest {
+        consumer: given.name(&FOR)?,
+        volumes: given.texts(&VOLUMES)?,
+        node: given.text(&NODE)?,
+        assume_gone: given.has(&ASSUME_GONE),
+        ..Default::default()
+    };
+    requests::unmount(&request, &Name::local())?;
+    given.act(rpc::UNMOUNT, request)
+}
+
+fn wait(given: &Invocation) -> Outcome {
+    let (consumer, node) = (given.name(&FOR)?, given.optional_name(&NODE)?);
+    print_claims(given, given.change(rpc::AWAIT_CONSUMER, pb::MountRequest { consumer, node, ..Default::default() })?)
+}

@@ -1,0 +1,162 @@
+//! `berth volume`.
+
+mod show;
+
+use super::external::{self, EXTERNAL};
+use super::grammar::{Param, Verb};
+use super::invocation::NO_WAIT;
+use super::spec::{self, GROUP, LABEL, MAX_SIZE, MUTABLE_PARAM, SECRET, SIZE};
+use super::table::Listing;
+use super::{Invocation, Outcome, output};
+use crate::api::requests;
+use crate::api::rpc::{self, Rpc, Timed};
+use crate::model::check_map;
+use crate::proto::berth as pb;
+
+const NAME: Param = Param::operand("NAME", "The volume");
+const OF_PLUGIN: Param = external::PLUGIN;
+const IN_GROUP: Param = Param::value("group", "GROUP", "Only those in this group").excludes(EXTERNAL);
+const LABELLED: Param = Param::value("label", "KEY=VALUE", "Only those with this label").many().excludes(EXTERNAL);
+const AVAILABILITY: Param = Param::value("availability", "STATE", "active, pause (no new claims) or drain (evict all)");
+const FORCE_DRAIN: Param = Param::switch("force", "Drain without waiting for consumers to let go");
+const REMOVE_LABEL: Param = Param::value("remove-label", "KEY", "A label to remove").many();
+const REMOVE_SECRET: Param = Param::value("remove-secret", "KEY", "A secret to stop sending").many();
+const ABANDON: Param = Param::switch("force", "Also abandon a teardown that is stuck");
+
+pub const VOLUME: Verb = Verb::family(
+    "volume",
+    "Create, change, list and remove volumes",
+    &[
+        Verb::new("create", "Create a volume", create)
+            .params(&[&[NAME, spec::PLUGIN], spec::COMMON, spec::OF_NEW, &[NO_WAIT]])
+            .help(
+                "\
+The same request again succeeds; a different one is refused, unless the first has failed.
+
+Examples:
+  berth volume create db --size 10GiB
+  berth volume create media --plugin san --size 2TiB --sharing all --param pool=tank --secret password=san-login
+  berth volume create db-copy --from-snapshot nightly",
+            ),
+        Verb::new("register", "Take on a volume that a plugin already has", create)
+            .params(&[&[NAME], spec::OF_EXISTING, spec::COMMON, &[NO_WAIT]])
+            .help("Examples:\n  berth volume register archive --plugin nfs --external-id nas:/archive --context share=/archive"),
+        Verb::new("ls", "List volumes", list).params(&[&[OF_PLUGIN, IN_GROUP, LABELLED], external::PARAMS]).help(
+            "Examples:\n  berth volume ls --group scratch\n  berth volume ls --external --plugin san",
+        ),
+        Verb::new("inspect", "Show a volume, its claims, and what it is stuck on", inspect)
+            .params(&[&[NAME]])
+            .help("Examples:\n  berth volume inspect db --json"),
+        Verb::new("stats", "Show a mounted volume's usage and condition", stats)
+            .params(&[&[NAME]])
+            .help("Examples:\n  berth volume stats db"),
+        Verb::new("expand", "Grow a volume and its filesystem", expand)
+            .params(&[&[NAME, SIZE.required(true), MAX_SIZE, NO_WAIT]])
+            .help("Examples:\n  berth volume expand db --size 20GiB"),
+        Verb::new("modify", "Have the plugin change a volume's mutable parameters", modify)
+            .params(&[&[NAME, MUTABLE_PARAM.required(true), NO_WAIT]])
+            .help("Examples:\n  berth volume modify db --mutable-param iops=3000"),
+        Verb::new("update", "Change a volume's availability, labels, secrets or group", update)
+            .params(&[&[NAME, AVAILABILITY, FORCE_DRAIN, LABEL, REMOVE_LABEL, SECRET, REMOVE_SECRET, GROUP, NO_WAIT]])
+            .help(
+                "\
+A drain is done when the volume is down. An empty --group takes the volume out of its group.
+
+Examples:
+  berth volume update db --availability drain
+  berth volume update db --label tier=gold --secret password=new-login",
+            ),
+        Verb::new("retry", "Try a volume's failed step again now", |given| by_name(given, rpc::RETRY_VOLUME))
+            .params(&[&[NAME, NO_WAIT]])
+            .help("Examples:\n  berth volume retry db"),
+        Verb::new("remount", "Take a volume down and up again", |given| by_name(given, rpc::REMOUNT_VOLUME))
+            .params(&[&[NAME, NO_WAIT]])
+            .help("Hooks are stopped and started, and claims keep their paths.\n\nExamples:\n  berth volume remount db"),
+        Verb::new("rm", "Delete a volume and its data", |given| given.act(rpc::DELETE_VOLUME, given.name_request(&NAME)?))
+            .params(&[&[NAME, NO_WAIT]])
+            .help("Refused while the volume is claimed.\n\nExamples:\n  berth volume rm db"),
+        Verb::new("deregister", "Forget a volume and keep its data", deregister)
+            .params(&[&[NAME, ABANDON, NO_WAIT]])
+            .help("Refused while the volume is claimed.\n\nExamples:\n  berth volume deregister archive"),
+    ],
+);
+
+/// Makes the change, and with `--json` prints the volume as it then is.
+fn change<Q: Timed>(given: &Invocation, rpc: Rpc<Q, pb::Operation>, request: Q) -> Outcome {
+    given.change(rpc, request)?;
+    if given.json { inspect(given) } else { Ok(()) }
+}
+
+fn by_name(given: &Invocation, rpc: Rpc<pb::NameRequest, pb::Operation>) -> Outcome {
+    // A retry can end with the volume gone, so there may be nothing to inspect.
+    given.act(rpc, given.name_request(&NAME)?)
+}
+
+fn create(given: &Invocation) -> Outcome {
+    let name = given.name(&NAME)?;
+    let request =
+        pb::CreateVolumeRequest { name: name.clone(), spec: Some(spec::read(given)?).into(), ..Default::default() };
+    requests::create_volume(&request)?;
+    change(given, rpc::CREATE_VOLUME, request)?;
+    if given.json { Ok(()) } else { output::print(&(name + "\n")) }
+}
+
+fn list(given: &Invocation) -> Outcome {
+    let request = pb::ListRequest {
+        plugin: given.optional_name(&OF_PLUGIN)?,
+        group: given.optional_name(&IN_GROUP)?,
+        labels: given.pairs(&LABELLED)?,
+        ..Default::default()
+    };
+    if given.has(&EXTERNAL) {
+        return external::list(given, &external::VOLUMES, request);
+    }
+    check_map("labels", &request.labels)?;
+    let mut listing = Listing::new(given, show::HEADER);
+    for page in given.connection()?.pages(rpc::LIST_VOLUMES, request, given.read_timeout()) {
+        listing.page(&page?.volumes, show::row)?;
+    }
+    listing.finish()
+}
+
+fn inspect(given: &Invocation) -> Outcome {
+    given.show(&given.get(rpc::GET_VOLUME, given.name_request(&NAME)?)?, show::describe)
+}
+
+fn stats(given: &Invocation) -> Outcome {
+    given.show(&given.query(rpc::GET_VOLUME_STATS, given.name_request(&NAME)?)?, show::stats)
+}
+
+fn expand(given: &Invocation) -> Outcome {
+    let (name, size) = (given.name(&NAME)?, spec::size_range(given)?);
+    let request =
+        pb::ExpandVolumeRequest { name, size_bytes: size.min, max_size_bytes: size.max, ..Default::default() };
+    change(given, rpc::EXPAND_VOLUME, request)
+}
+
+fn modify(given: &Invocation) -> Outcome {
+    let (name, mutable_params) = (given.name(&NAME)?, given.pairs(&MUTABLE_PARAM)?);
+    let request = pb::ModifyVolumeRequest { name, mutable_params, ..Default::default() };
+    requests::modify(&request)?;
+    change(given, rpc::MODIFY_VOLUME, request)
+}
+
+fn update(given: &Invocation) -> Outcome {
+    let request = pb::UpdateVolumeRequest {
+        name: given.name(&NAME)?,
+        availability: given.text(&AVAILABILITY)?,
+        force: given.has(&FORCE_DRAIN),
+        labels: given.pairs(&LABEL)?,
+        remove_labels: given.texts(&REMOVE_LABEL)?,
+        secrets: given.pairs(&SECRET)?,
+        remove_secrets: given.texts(&REMOVE_SECRET)?,
+        group: given.text(&GROUP)?,
+        ..Default::default()
+    };
+    requests::update(&request)?;
+    change(given, rpc::UPDATE_VOLUME, request)
+}
+
+fn deregister(given: &Invocation) -> Outcome {
+    given.act(rpc::DEREGISTER_VOLUME, pb::NameRequest { force: given.has(&ABANDON), ..given.name_request(&NAME)? })
+}

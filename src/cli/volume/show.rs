@@ -1,0 +1,91 @@
+//! Volumes, as people read them.
+
+use crate::cli::table::{self, Table, pairs, size, text, topologies};
+use crate::model::{Availability, ClaimState, format_size};
+use crate::proto::berth as pb;
+
+pub const HEADER: &[&str] = &["NAME", "PLUGIN", "STATE", "SIZE", "GROUP", "CONSUMERS", "NOTE"];
+
+/// How many of a volume's consumers its row names.
+const CONSUMERS_SHOWN: usize = 3;
+
+pub fn row(table: &mut Table, volume: &pb::Volume) {
+    let consumer = |claim: &pb::Claim| match claim.state.as_str() {
+        state if state == ClaimState::Mounted.as_str() => claim.consumer.clone(),
+        state => format!("{}({state})", claim.consumer),
+    };
+    let mut consumers: Vec<_> = volume.claims.iter().take(CONSUMERS_SHOWN).map(consumer).collect();
+    if volume.claims.len() > CONSUMERS_SHOWN {
+        consumers.push(format!("+{}", volume.claims.len() - CONSUMERS_SHOWN));
+    }
+    let availability = Some(volume.availability.clone()).filter(|word| word != Availability::Active.as_str());
+    let activity = volume.error.as_ref().map(|error| format!("{}: {}", error.call, error.code)).or(volume.step.clone());
+    let note = availability.into_iter().chain(activity).collect::<Vec<_>>().join("; ");
+    let (size, consumers) = (size(volume.size_bytes), consumers.join(","));
+    table.row(&[&volume.name, &volume.plugin, &volume.state, &size, text(&volume.group), &consumers, &note]);
+}
+
+pub fn describe(volume: &pb::Volume) -> String {
+    let spec = volume.spec.get_or_default();
+    let asked = match (size(spec.size_bytes.unwrap_or(0)), spec.max_size_bytes) {
+        (least, Some(most)) => format!("{least} up to {}", format_size(most)),
+        (least, None) => least,
+    };
+    let flags =
+        if volume.mount_flag_count == 0 { String::new() } else { format!("{} (not shown)", volume.mount_flag_count) };
+    let mut fields = Table::default();
+    fields
+        .field("Name", &volume.name)
+        .field("ID", &volume.id)
+        .field("Plugin", &volume.plugin)
+        .field("External ID", text(&volume.external_id))
+        .field("State", &volume.state)
+        .field("Step", text(&volume.step))
+        .field("Error", &table::error(volume.error.as_ref()))
+        .field("Size", &size(volume.size_bytes))
+        .field("Size asked", asked.trim())
+        .field("Availability", &volume.availability)
+        .field("Scope", text(&spec.scope))
+        .field("Sharing", text(&spec.sharing))
+        .field("Access", &format!("{}:{}", volume.access_mode, if spec.block { "block" } else { "mount" }))
+        .field("Also capable of", &spec.capabilities.join(", "))
+        .field("Filesystem", text(&spec.fs_type))
+        .field("Mount flags", &flags)
+        .field("Mount group", text(&spec.mount_group))
+        .field("From snapshot", text(&spec.from_snapshot))
+        .field("From volume", text(&spec.from_volume))
+        .field("Group", text(&volume.group))
+        .field("Labels", &pairs(&volume.labels))
+        .field("Params", &pairs(&spec.params))
+        .field("Mutable params", &pairs(&spec.mutable_params))
+        .field("Secrets", &pairs(&spec.secrets))
+        .field("Context", &pairs(&volume.context))
+        .field("Stored on", text(&volume.node))
+        .field("Topology", &topologies(&volume.topology))
+        .field("Required in", &topologies(&spec.topology_required))
+        .field("Preferred in", &topologies(&spec.topology_preferred));
+    let mut claims = Table::with_header(&["CONSUMER", "NODE", "MODE", "STATE", "PATH"]);
+    for claim in &volume.claims {
+        let mode = if claim.read_only { "ro" } else { "rw" };
+        claims.row(&[&claim.consumer, &claim.node, mode, &claim.state, text(&claim.path)]);
+    }
+    let mut attachments = Table::with_header(&["NODE", "ATTACHMENT"]);
+    for attachment in &volume.attachments {
+        attachments.row(&[&attachment.node, &attachment.state]);
+    }
+    fields.render() + &claims.section() + &attachments.section()
+}
+
+pub fn stats(stats: &pb::VolumeStats) -> String {
+    let bytes = |figure: Option<u64>| figure.map(format_size).unwrap_or_default();
+    let count = |figure: Option<u64>| figure.map(|count| count.to_string()).unwrap_or_default();
+    let health = if stats.abnormal { "abnormal" } else { "normal" };
+    Table::default()
+        .field("Total", &bytes(stats.total_bytes))
+        .field("Used", &bytes(stats.used_bytes))
+        .field("Available", &bytes(stats.available_bytes))
+        .field("Inodes", &count(stats.total_inodes))
+        .field("Inodes used", &count(stats.used_inodes))
+        .field("Condition", &stats.condition.as_ref().map_or(health.into(), |why| format!("{health}: {why}")))
+        .render()
+}
