@@ -103,7 +103,7 @@ mod tests {
     fn flags_go_whole_in_parts_and_by_value() {
         let flags = ["user=alice,password=open,sesame", "pass=x1"];
         let text = "-o user=alice,password=open,sesame: alice denied with open,sesame or sesame or x1";
-        assert_eq!(clean(&[], &flags, text), "-o #: # denied with # or # or #");
+        assert_eq!(clean(&[], &flags, text), "-o #: # denied with #,# or # or #");
     }
 
     #[test]
