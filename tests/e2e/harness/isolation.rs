@@ -1,0 +1,78 @@
+//! Runs a test again as a process of its own, in mount, network and process namespaces that end with it.
+
+use std::io::Write;
+use std::os::fd::AsRawFd;
+use std::path::Path;
+use std::process::Command;
+use std::{env, fs, io, mem};
+
+use rustix::mount::{MountPropagationFlags, mount_change};
+use rustix::process::geteuid;
+
+use super::Rig;
+
+/// Holds the test's directory, and tells the inner process that it is the inner one.
+const ROOT: &str = "BERTH_E2E_ROOT";
+
+/// Pass it a closure that is written in the test function itself, whose name it gives.
+pub fn isolated<F: FnOnce(&Rig)>(test: F) {
+    let Some(root) = env::var_os(ROOT) else {
+        let path = std::any::type_name::<F>().trim_end_matches("::{{closure}}");
+        return run_inner(path.split_once("::").unwrap().1);
+    };
+    // As on a systemd host. `unshare` has already cut these mounts off from the machine's.
+    mount_change("/", MountPropagationFlags::SHARED | MountPropagationFlags::REC).unwrap();
+    raise_loopback();
+    test(&Rig::new(root.into()));
+}
+
+/// Says that a test cannot run here, which under `CI=true` is a failure. The test then returns.
+pub fn cannot_run(why: &str) {
+    assert!(env::var("CI").as_deref() != Ok("true"), "this test cannot run: {why}");
+    // Straight to the descriptor, past the capture of test output.
+    let _ = writeln!(io::stderr(), "NOT RUN: {}: {why}", std::thread::current().name().unwrap_or_default());
+}
+
+fn unshare() -> Command {
+    let mut command = Command::new("unshare");
+    command.args(["--mount", "--net", "--pid", "--fork", "--kill-child", "--mount-proc"]);
+    command.args((!geteuid().is_root()).then_some("--map-root-user"));
+    command
+}
+
+fn run_inner(name: &str) {
+    if !unshare().arg("true").output().is_ok_and(|tried| tried.status.success()) {
+        return cannot_run("it needs `unshare`, and root or user namespaces");
+    }
+    // Short, since a socket's path ends at 107 bytes.
+    let dir = tempfile::Builder::new().prefix("e").tempdir().unwrap();
+    let root = dir.path().canonicalize().unwrap();
+    let mut inner = unshare();
+    // As process 1, the shell collects orphans.
+    inner.args(["sh", "-c", "\"$@\"; exit $?", "sh"]).arg(env::current_exe().unwrap());
+    let ended = inner.args(["--exact", name, "--nocapture"]).env(ROOT, &root).output().unwrap();
+    detach_loop_devices(&root);
+    let said = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
+    assert!(ended.status.success() && said.contains(" 1 passed"), "{said}");
+    said.lines().filter(|line| line.contains("NOT RUN")).for_each(|line| _ = writeln!(io::stderr(), "{line}"));
+}
+
+/// No namespace confines them.
+fn detach_loop_devices(root: &Path) {
+    let ours = format!("/{}/", root.file_name().unwrap().display());
+    for device in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
+        if fs::read_to_string(device.path().join("loop/backing_file")).is_ok_and(|file| file.contains(&ours)) {
+            let _ = Command::new("losetup").arg("-d").arg(Path::new("/dev").join(device.file_name())).output();
+        }
+    }
+}
+
+fn raise_loopback() {
+    let socket = std::os::unix::net::UnixDatagram::unbound().unwrap();
+    // SAFETY: all zeros is a valid `ifreq`.
+    let mut request: libc::ifreq = unsafe { mem::zeroed() };
+    request.ifr_name[..2].copy_from_slice(&[b'l' as _, b'o' as _]);
+    request.ifr_ifru.ifru_flags = libc::IFF_UP as _;
+    // SAFETY: this request reads one `ifreq`.
+    assert_eq!(unsafe { libc::ioctl(socket.as_raw_fd(), libc::SIOCSIFFLAGS as _, &request) }, 0);
+}
