@@ -224,6 +224,8 @@ pub const WAIT_SLICE: Duration = Duration::from_secs(5);
 pub const TERMINAL_SLICE: Duration = Duration::from_millis(250);
 /// How long after its timeout a client still listens for the agent's account of the delay.
 pub const ANSWER_GRACE: Duration = Duration::from_secs(3);
+/// A client whose wait an overloaded agent has turned away asks again after this.
+pub const OVERLOAD_PAUSE: Duration = Duration::from_secs(1);
 /// How long `shutdown` waits for an agent that has nothing left to do but exit.
 pub const EXIT_WAIT: Duration = Duration::from_secs(30);
 

@@ -28,6 +28,7 @@ pub enum Miss {
     Unanswered(String),
     /// The agent said nothing at all.
     Silence,
+    Overloaded(String),
     Failed(Error),
 }
 
@@ -110,6 +111,7 @@ impl Connection {
         Miss::Failed(match code {
             RpcStatusCode::DEADLINE_EXCEEDED if Instant::now() >= silent_after => return Miss::Silence,
             RpcStatusCode::DEADLINE_EXCEEDED => return Miss::Unanswered(message),
+            RpcStatusCode::RESOURCE_EXHAUSTED => return Miss::Overloaded(message),
             RpcStatusCode::INVALID_ARGUMENT => Error::invalid(message),
             RpcStatusCode::UNIMPLEMENTED => {
                 no_agent(&self.socket, "what listens there is not berth, or is older than this command")
@@ -126,6 +128,7 @@ impl Connection {
         match miss {
             Miss::Unanswered(why) => ErrorKind::TimedOut.because(format!("no answer within {timeout}: {why}")),
             Miss::Silence => no_agent(&self.socket, &format!("it has said nothing for {timeout}; is it stopped?")),
+            Miss::Overloaded(why) => Error::refused(why),
             Miss::Failed(error) => error,
         }
     }

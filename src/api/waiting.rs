@@ -6,6 +6,7 @@ use std::time::{Duration, Instant};
 use super::connection::{Miss, decode};
 use super::rpc::{self, Bytes, Rpc, Timed};
 use super::{Connection, Error, ErrorKind};
+use crate::limits;
 use crate::model::format_duration;
 use crate::proto::berth as pb;
 
@@ -69,6 +70,8 @@ impl Waiting<'_> {
                 Ok(reply) => operation = pb::Operation { notes: operation.notes, ..decode(&reply)? },
                 Err(Miss::Unanswered(why)) => operation.step = Some(why),
                 Err(Miss::Silence) => {}
+                // The work is accepted, so only our wait for it was turned away.
+                Err(Miss::Overloaded(_)) => std::thread::sleep(limits::OVERLOAD_PAUSE.min(left())),
                 Err(Miss::Failed(error)) => return Err(error),
             }
         }
@@ -79,6 +82,7 @@ impl Waiting<'_> {
         let why = match miss {
             Miss::Unanswered(why) => why,
             Miss::Silence => "the agent has said nothing".into(),
+            Miss::Overloaded(why) => return Error::refused(why),
             Miss::Failed(error) => return error,
         };
         ErrorKind::TimedOut.because(format!(
