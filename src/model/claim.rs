@@ -58,6 +58,11 @@ impl Want {
     pub fn new(source: Source, read_only: bool, at: Option<PathBuf>) -> Self {
         Self { source, read_only, at, member: None, unknown: Unknown::new() }
     }
+
+    /// Whether a user would write the two the same way.
+    pub fn is_like(&self, other: &Self) -> bool {
+        (&self.source, self.read_only, &self.at) == (&other.source, other.read_only, &other.at)
+    }
 }
 
 /// One process, told apart from any later one with its id.

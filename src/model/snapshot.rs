@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ExternalId, Id, Life, Map, Name, SecretRefs, Unknown, is_default};
+use super::{ExternalId, Feature, Id, Life, Map, Name, SecretRefs, Unknown, is_default};
 
 /// What the plugin said of one snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -59,6 +59,20 @@ impl Snapshot {
     pub fn external_id(&self) -> Option<&ExternalId> {
         let cut = self.members.first()?.cut.as_ref()?;
         if self.is_group { cut.group.as_ref() } else { Some(&cut.external_id) }
+    }
+
+    /// The capability that all calls about it need.
+    pub fn feature(&self) -> Feature {
+        if self.is_group { Feature::GroupSnapshot } else { Feature::CreateSnapshot }
+    }
+
+    /// The plugin's ids for the members that have been cut.
+    pub fn member_ids(&self) -> Vec<ExternalId> {
+        self.members.iter().filter_map(|member| Some(member.cut.as_ref()?.external_id.clone())).collect()
+    }
+
+    pub fn member(&self, name: &str) -> Option<&Member> {
+        self.members.iter().find(|member| self.member_name(member) == name)
     }
 
     /// The name that restores from a member.

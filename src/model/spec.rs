@@ -222,7 +222,49 @@ impl VolumeSpec {
         }
     }
 
-    pub fn is_registered(&self) -> bool {
-        matches!(self.origin, Origin::Registered { .. })
+    pub fn registered_id(&self) -> Option<&ExternalId> {
+        match &self.origin {
+            Origin::Registered { external_id, .. } => Some(external_id),
+            _ => None,
+        }
     }
+
+    pub fn is_registered(&self) -> bool {
+        self.registered_id().is_some()
+    }
+
+    /// The first thing that two specs disagree on, among those that no command can change.
+    pub fn lasting_difference(&self, other: &Self) -> Option<&'static str> {
+        let (ours, theirs) = (&self.mount, &other.mount);
+        first_unequal(&[
+            ("plugin", self.plugin == other.plugin),
+            ("name on its plugin", self.csi_name == other.csi_name),
+            ("source", self.origin == other.origin),
+            ("scope", self.scope == other.scope),
+            ("sharing", self.sharing == other.sharing),
+            ("access type", self.access == other.access),
+            ("set of capabilities", (self.mode, &self.capabilities) == (other.mode, &other.capabilities)),
+            ("filesystem type", ours.fs_type == theirs.fs_type),
+            ("set of mount flags", ours.flags == theirs.flags),
+            ("mount group", ours.group == theirs.group),
+            ("set of parameters", self.params == other.params),
+            ("required topology", self.topology_required == other.topology_required),
+            ("preferred topology", self.topology_preferred == other.topology_preferred),
+        ])
+    }
+
+    /// The first thing that two specs disagree on.
+    pub fn difference(&self, other: &Self) -> Option<&'static str> {
+        self.lasting_difference(other).or(first_unequal(&[
+            ("size", self.size == other.size),
+            ("set of mutable parameters", self.mutable_params == other.mutable_params),
+            ("set of secrets", self.secrets == other.secrets),
+            ("group", self.group == other.group),
+            ("set of labels", self.labels == other.labels),
+        ]))
+    }
+}
+
+fn first_unequal(fields: &[(&'static str, bool)]) -> Option<&'static str> {
+    fields.iter().find(|(_, equal)| !equal).map(|(field, _)| *field)
 }

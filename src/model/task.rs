@@ -28,6 +28,23 @@ pub enum Work {
     Fence(Name),
 }
 
+impl Work {
+    pub fn op(&self) -> Op {
+        match self {
+            Self::Handshake(_) | Self::Probe(_) => Op::Probe,
+            Self::Call(call) => call.call.op(),
+            Self::Host(HostWork::Cover { .. }) => Op::Cover,
+            Self::Host(HostWork::Uncover { .. }) => Op::Uncover,
+            Self::Host(HostWork::Bind { .. }) => Op::Bind,
+            Self::Host(HostWork::Unbind { .. }) => Op::Unbind,
+            Self::Host(HostWork::Sweep { .. } | HostWork::Verify { .. }) => Op::CheckMount,
+            Self::Host(HostWork::CheckProcess { .. }) => Op::CheckProcess,
+            Self::Hook(hook) => hook.op,
+            Self::Fence(_) => Op::Fence,
+        }
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PluginCall {
     pub plugin: Name,
@@ -248,6 +265,13 @@ pub enum Reply {
     Ended,
     #[serde(skip)]
     NoHook,
+}
+
+impl Reply {
+    /// Whether it ends its order. A snapshot that is cut but not ready is asked for again.
+    pub fn is_final(&self) -> bool {
+        !matches!(self, Self::Cut(cuts) if cuts.iter().any(|cut| !cut.ready))
+    }
 }
 
 pub type Outcome = Result<Reply, Failure>;

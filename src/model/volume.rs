@@ -163,6 +163,18 @@ impl Life {
             unknown: Unknown::new(),
         }
     }
+
+    pub fn is_idle(&self) -> bool {
+        matches!(self.phase, Phase::Ready | Phase::Failed) && self.orders.is_empty()
+    }
+
+    /// Ends every pause and refusal, and gives a failed create another go.
+    pub fn try_again(&mut self) {
+        self.retries = self.retries.wrapping_add(1);
+        if self.phase == Phase::Failed {
+            (self.phase, self.failure) = (Phase::Creating, None);
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -257,6 +269,15 @@ impl Volume {
 
     pub fn claims_on<'a>(&'a self, node: &'a Name) -> impl Iterator<Item = &'a Claim> + Clone {
         self.claims.iter().filter(move |claim| claim.node == *node)
+    }
+
+    /// Whether nobody uses it and nothing is left to do for it.
+    pub fn is_idle(&self) -> bool {
+        self.life.is_idle()
+            && self.claims.is_empty()
+            && self.attachments.is_empty()
+            && self.expansion.is_none()
+            && self.modification.is_none()
     }
 
     /// Whether `node` has anything to do for this volume.

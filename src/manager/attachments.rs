@@ -1,0 +1,141 @@
+//! The four states of a volume on a node, moved by its claims and by what the node and the plugin report.
+
+use super::Manager;
+use super::orders::{Tidings, Wanted};
+use super::profile::Profile;
+use crate::model::AttachmentState::{PendingNodeUnpublish, PendingPublish, PendingUnpublish, Published};
+use crate::model::{
+    Attachment, AttachmentState, Effect, Errand, Feature, Intent, Leniency, Map, Name, Phase, Reply, Unknown, Volume,
+};
+
+impl Manager {
+    pub(super) fn hear_of_attachment(&mut self, volume: &mut Volume, tidings: Tidings) {
+        let (Errand::Attach(node) | Errand::Detach(node)) = &tidings.errand else { return };
+        let Some(attachment) = volume.attachments.iter_mut().find(|attachment| attachment.node == *node) else {
+            return;
+        };
+        match (&tidings.errand, tidings.reply) {
+            (Errand::Attach(_), Some(Reply::Attached(context))) => {
+                (attachment.attach, attachment.context) = (Effect::Done, context);
+            }
+            (Errand::Attach(_), _) => attachment.attach = attachment.attach.max(tidings.effect.min(Effect::Unknown)),
+            (_, Some(_)) => (attachment.attach, attachment.context) = (Effect::None, Map::new()),
+            (_, None) => {}
+        }
+    }
+
+    pub(super) fn follow_attachments(
+        &mut self,
+        volume: &mut Volume,
+        profile: Option<Profile>,
+        wanted: &mut Vec<Wanted>,
+    ) {
+        let mut attachments = std::mem::take(&mut volume.attachments);
+        attachments.retain_mut(|attachment| {
+            let state = self.next_state(volume, attachment, profile);
+            if let Some(state) = state.filter(|state| *state != attachment.state) {
+                self.enter(attachment, state);
+            }
+            state.is_some()
+        });
+        volume.attachments = attachments;
+        self.add_attachments(volume, profile);
+        let attaches = profile.map(|profile| profile.controls(Feature::Attach));
+        for attachment in &mut volume.attachments {
+            let node = attachment.node.clone();
+            if attaches == Some(true) && attachment.csi_node.is_none() {
+                let service = self.catalog.node_service(&node, &volume.spec.plugin);
+                attachment.csi_node = service.and_then(|service| service.id.clone());
+            }
+            let errand = match attachment.state {
+                // `published` too, in case the plugin has learned to attach since.
+                PendingPublish | Published if attachment.attach != Effect::Done => Errand::Attach(node),
+                PendingUnpublish if attachment.attach != Effect::None => Errand::Detach(node),
+                _ => continue,
+            };
+            if attaches != Some(false) && attachment.csi_node.is_some() {
+                wanted.push((errand, Some(Feature::Attach)));
+            }
+        }
+    }
+
+    /// `None` once it is gone.
+    fn next_state(
+        &self,
+        volume: &Volume,
+        attachment: &Attachment,
+        profile: Option<Profile>,
+    ) -> Option<AttachmentState> {
+        let node = &attachment.node;
+        let fenced = self.catalog.is_fenced(node);
+        let claimed = volume.claims_on(node).any(|claim| claim.intent != Intent::Release);
+        let needed = claimed && !attachment.remount && !fenced && !self.is_halting(node);
+        let torn_down =
+            || self.catalog.report(volume.id, node).is_some_and(|it| it.torn_down == Some(attachment.serial));
+        let ordered = |errand: Errand| volume.life.orders.iter().any(|order| order.errand == errand);
+        let never_attaches = profile.is_some_and(|profile| !profile.controls(Feature::Attach));
+        Some(match attachment.state {
+            PendingPublish if !needed => PendingUnpublish,
+            PendingPublish if ordered(Errand::Detach(node.clone())) => PendingPublish,
+            PendingPublish if attachment.attach == Effect::Done || never_attaches => Published,
+            Published if !needed => PendingNodeUnpublish,
+            PendingNodeUnpublish if needed => Published,
+            PendingNodeUnpublish if fenced || torn_down() => PendingUnpublish,
+            PendingUnpublish if needed => PendingPublish,
+            PendingUnpublish if attachment.leniency == Leniency::Abandon => return None,
+            PendingUnpublish if ordered(Errand::Attach(node.clone())) => PendingUnpublish,
+            PendingUnpublish if attachment.attach == Effect::None => return None,
+            // A controller that no longer attaches has nothing to detach. One that is merely out of reach has.
+            PendingUnpublish if never_attaches && profile.is_some_and(|profile| profile.controller.is_some()) => {
+                return None;
+            }
+            unchanged => unchanged,
+        })
+    }
+
+    fn enter(&mut self, attachment: &mut Attachment, state: AttachmentState) {
+        if state == PendingPublish {
+            // The detach may have landed.
+            attachment.attach = attachment.attach.min(Effect::Unknown);
+        }
+        if matches!(state, PendingPublish | Published) {
+            attachment.leniency = Leniency::Strict;
+        }
+        attachment.state = state;
+        attachment.serial = self.random.id();
+    }
+
+    fn add_attachments(&mut self, volume: &mut Volume, profile: Option<Profile>) {
+        let Some(profile) = profile.filter(|_| volume.life.phase == Phase::Ready) else { return };
+        let expanding = volume.expansion.is_some()
+            || volume.life.orders.iter().any(|order| matches!(order.errand, Errand::Expand(_)));
+        if expanding && profile.expands_offline_only() {
+            return;
+        }
+        for claim in volume.claims.iter().filter(|claim| claim.intent == Intent::Hold) {
+            let node = &claim.node;
+            // A single-node volume goes to a node only when no other has any of it left.
+            let has_room =
+                volume.attachment(node).is_none() && (volume.spec.spans_nodes() || volume.attachments.is_empty());
+            let is_served = || self.catalog.node_service(node, &volume.spec.plugin).is_some();
+            if has_room && !self.is_halting(node) && is_served() && self.catalog.check_topology(volume, node).is_ok() {
+                volume.attachments.push(Attachment {
+                    id: self.random.id(),
+                    node: node.clone(),
+                    state: PendingPublish,
+                    serial: self.random.id(),
+                    csi_node: None,
+                    attach: Effect::None,
+                    context: Map::new(),
+                    leniency: Leniency::Strict,
+                    remount: false,
+                    unknown: Unknown::new(),
+                });
+            }
+        }
+    }
+
+    fn is_halting(&self, node: &Name) -> bool {
+        self.catalog.presence(node).is_some_and(|presence| presence.halting)
+    }
+}

@@ -1,0 +1,254 @@
+//! The manager's records and what the nodes have said, in memory. Every node of a cluster has a copy.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::sync::Arc;
+
+use super::index::Index;
+use crate::limits;
+use crate::model::{
+    Change, Claim, Id, Key, Name, NodeRecord, Notice, Presence, Queued, Record, Report, SealedSecret, Snapshot,
+    Standing, Volume,
+};
+
+#[derive(Clone, Default)]
+pub struct Catalog {
+    /// Other nodes may exist, so a plugin may have a controller that cannot be seen just now.
+    pub(super) clustered: bool,
+    pub(super) index: Index,
+    volumes: BTreeMap<Id, Arc<Volume>>,
+    snapshots: BTreeMap<Id, Arc<Snapshot>>,
+    line: BTreeMap<Id, Arc<Queued>>,
+    nodes: BTreeMap<Name, Arc<NodeRecord>>,
+    secrets: BTreeMap<Name, Arc<SealedSecret>>,
+    presences: BTreeMap<Name, Arc<Presence>>,
+    reports: BTreeMap<Id, Vec<Arc<Report>>>,
+    notices: VecDeque<Notice>,
+}
+
+impl Catalog {
+    pub fn new(clustered: bool) -> Self {
+        Self { clustered, ..Self::default() }
+    }
+
+    /// Gives what the key held before. Kinds of record that do not belong here are ignored.
+    pub fn apply(&mut self, change: Change) -> Option<Record> {
+        let old = self.remove(&change.key());
+        if let Change::Put(record) = change {
+            self.mark(&record, true);
+            match record {
+                Record::Volume(volume) => drop(self.volumes.insert(volume.id, volume)),
+                Record::Snapshot(snapshot) => drop(self.snapshots.insert(snapshot.id, snapshot)),
+                Record::Queued(queued) => drop(self.line.insert(queued.id, queued)),
+                Record::Node(node) => drop(self.nodes.insert(node.name.clone(), node)),
+                Record::Secret(secret) => drop(self.secrets.insert(secret.name.clone(), secret)),
+                Record::Presence(presence) => drop(self.presences.insert(presence.name.clone(), presence)),
+                Record::Report(report) => self.reports.entry(report.subject).or_default().push(report),
+                _ => {}
+            }
+        }
+        old
+    }
+
+    pub fn get(&self, key: &Key) -> Option<Record> {
+        match key {
+            Key::Volume(id) => self.volumes.get(id).cloned().map(Record::Volume),
+            Key::Snapshot(id) => self.snapshots.get(id).cloned().map(Record::Snapshot),
+            Key::Queued(id) => self.line.get(id).cloned().map(Record::Queued),
+            Key::Node(name) => self.nodes.get(name).cloned().map(Record::Node),
+            Key::Secret(name) => self.secrets.get(name).cloned().map(Record::Secret),
+            Key::Presence(name) => self.presences.get(name).cloned().map(Record::Presence),
+            Key::Report(id, node) => self.report(*id, node).cloned().map(Record::Report),
+            _ => None,
+        }
+    }
+
+    fn remove(&mut self, key: &Key) -> Option<Record> {
+        let old = self.get(key)?;
+        self.mark(&old, false);
+        match key {
+            Key::Volume(id) => drop(self.volumes.remove(id)),
+            Key::Snapshot(id) => drop(self.snapshots.remove(id)),
+            Key::Queued(id) => drop(self.line.remove(id)),
+            Key::Node(name) => drop(self.nodes.remove(name)),
+            Key::Secret(name) => drop(self.secrets.remove(name)),
+            Key::Presence(name) => drop(self.presences.remove(name)),
+            Key::Report(id, node) => {
+                let reports = self.reports.get_mut(id)?;
+                reports.retain(|report| report.node != *node);
+                if reports.is_empty() {
+                    self.reports.remove(id);
+                }
+            }
+            _ => {}
+        }
+        Some(old)
+    }
+
+    fn mark(&mut self, record: &Record, present: bool) {
+        match record {
+            Record::Volume(volume) => self.index.mark_volume(volume, present),
+            Record::Snapshot(snapshot) => self.index.mark_snapshot(snapshot, present),
+            Record::Queued(queued) => self.index.mark_queued(queued, present),
+            _ => {}
+        }
+    }
+
+    pub fn post(&mut self, notices: &[Notice]) {
+        self.notices.extend(notices.iter().cloned());
+        self.notices.drain(..self.notices.len().saturating_sub(limits::NOTICES));
+    }
+
+    pub fn notice(&self, subject: Id) -> Option<&str> {
+        self.notices.iter().rev().find(|notice| notice.subject == subject).map(|notice| notice.reason.as_str())
+    }
+
+    pub fn volume(&self, id: Id) -> Option<&Arc<Volume>> {
+        self.volumes.get(&id)
+    }
+
+    pub fn volume_named(&self, name: &Name) -> Option<&Arc<Volume>> {
+        self.volume_like(name).filter(|volume| volume.name == *name)
+    }
+
+    /// The volume whose name differs from this one in case at most.
+    pub fn volume_like(&self, name: &Name) -> Option<&Arc<Volume>> {
+        self.volume(self.index.volume_names.get(&name.as_str().to_ascii_lowercase()).next()?)
+    }
+
+    pub fn volumes_after(&self, name: &str) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
+        self.index.volume_names.after(name.to_ascii_lowercase()).filter_map(|(_, id)| self.volume(*id))
+    }
+
+    pub fn volume_count(&self) -> usize {
+        self.volumes.len()
+    }
+
+    /// Volumes that are claimed on a node or attached to it.
+    pub fn volumes_on(&self, node: &Name) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
+        self.index.placed.get(node).filter_map(|id| self.volume(id))
+    }
+
+    /// How many those are, of one plugin or of all.
+    pub fn count_on(&self, node: &Name, plugin: Option<&Name>) -> usize {
+        let counts = self.index.placed_counts.get(node).into_iter().flatten();
+        counts.filter(|(name, _)| plugin.is_none_or(|plugin| plugin == *name)).map(|(_, count)| count).sum()
+    }
+
+    /// A consumer's claims on every node, in the order it asked for them.
+    pub fn claims_of(&self, consumer: &Name) -> Vec<(&Arc<Volume>, &Claim)> {
+        let volumes = self.index.consumers.get(consumer).filter_map(|id| self.volume(id));
+        let claims = volumes.flat_map(|volume| volume.claims.iter().map(move |claim| (volume, claim)));
+        let mut claims: Vec<_> = claims.filter(|(_, claim)| claim.consumer == *consumer).collect();
+        claims.sort_unstable_by_key(|(volume, claim)| (claim.rank, volume.id, claim.serial));
+        claims
+    }
+
+    pub fn snapshot(&self, id: Id) -> Option<&Arc<Snapshot>> {
+        self.snapshots.get(&id)
+    }
+
+    /// The snapshot with this name, or the group that has a member of this name.
+    pub fn snapshot_named(&self, name: &str) -> Option<&Arc<Snapshot>> {
+        self.snapshot(self.index.snapshot_names.get(&name.to_owned()).next()?)
+    }
+
+    pub fn snapshots_after(&self, name: &str) -> impl Iterator<Item = &Arc<Snapshot>> + use<'_> {
+        let named = self.index.snapshot_names.after(name.to_owned());
+        named.filter_map(|(name, id)| self.snapshot(*id).filter(|snapshot| snapshot.name.as_str() == name))
+    }
+
+    pub fn snapshot_count(&self) -> usize {
+        self.snapshots.len()
+    }
+
+    /// Records that are still to be copied or cut from this one.
+    pub fn dependents(&self, id: Id) -> impl Iterator<Item = Id> + use<'_> {
+        self.index.dependents.get(&id)
+    }
+
+    /// Volumes and snapshots that are in use, or have work left.
+    pub fn unfinished(&self) -> impl Iterator<Item = Id> + use<'_> {
+        self.index.unfinished.iter().copied()
+    }
+
+    /// Such as `volume db`.
+    pub fn title(&self, id: Id) -> String {
+        match (self.volume(id), self.snapshot(id)) {
+            (Some(volume), _) => format!("volume {}", volume.name),
+            (_, Some(snapshot)) => format!("snapshot {}", snapshot.name),
+            _ => format!("record {id}"),
+        }
+    }
+
+    pub fn queued(&self, id: Id) -> Option<&Arc<Queued>> {
+        self.line.get(&id)
+    }
+
+    /// The demands that wait, from this position to the last.
+    pub fn line(&self, from: u64) -> impl Iterator<Item = &Arc<Queued>> {
+        self.index.line.from(from).filter_map(|(_, id)| self.queued(*id))
+    }
+
+    pub fn line_length(&self) -> usize {
+        self.line.len()
+    }
+
+    pub fn queued_for(&self, consumer: &Name) -> impl Iterator<Item = &Arc<Queued>> + use<'_> {
+        self.index.waiting_consumers.get(consumer).filter_map(|id| self.queued(id))
+    }
+
+    pub fn node(&self, name: &Name) -> Option<&Arc<NodeRecord>> {
+        self.nodes.get(name)
+    }
+
+    pub fn nodes(&self) -> impl Iterator<Item = &Arc<NodeRecord>> {
+        self.nodes.values()
+    }
+
+    pub fn standing(&self, name: &Name) -> Standing {
+        self.node(name).map_or(Standing::Active, |node| node.standing)
+    }
+
+    pub fn is_fenced(&self, name: &Name) -> bool {
+        self.node(name).is_some_and(|node| node.is_fenced())
+    }
+
+    /// `None` while the node is down.
+    pub fn presence(&self, name: &Name) -> Option<&Arc<Presence>> {
+        self.presences.get(name)
+    }
+
+    pub fn presences(&self) -> impl Iterator<Item = &Arc<Presence>> {
+        self.presences.values()
+    }
+
+    pub fn reports(&self, subject: Id) -> &[Arc<Report>] {
+        self.reports.get(&subject).map_or(&[], Vec::as_slice)
+    }
+
+    pub fn report(&self, subject: Id, node: &Name) -> Option<&Arc<Report>> {
+        self.reports(subject).iter().find(|report| report.node == *node)
+    }
+
+    pub fn all_reports(&self) -> impl Iterator<Item = &Arc<Report>> {
+        self.reports.values().flatten()
+    }
+
+    /// Whether a report is from an agent that still runs.
+    pub fn is_current(&self, report: &Report) -> bool {
+        self.presence(&report.node).is_some_and(|presence| presence.session == report.session)
+    }
+
+    pub fn sealed_secrets(&self) -> Vec<SealedSecret> {
+        self.secrets.values().map(|secret| (**secret).clone()).collect()
+    }
+
+    /// Every secret that a record refers to.
+    pub fn secret_names(&self) -> Vec<Name> {
+        self.index.secret_names()
+    }
+
+    pub fn secret_users(&self, secret: &Name) -> Vec<String> {
+        self.index.secrets.get(secret).map(|id| self.title(id)).collect()
+    }
+}

@@ -1,0 +1,125 @@
+//! Keeps claims in step with availability, their nodes and their consumers. This is the enforcer of a drain.
+
+use std::sync::Arc;
+
+use super::Manager;
+use crate::model::{
+    Availability, Change, Claim, ClaimProgress, Demand, Id, Intent, Phase, Queued, Record, Standing, Unknown, Volume,
+    Want,
+};
+
+impl Manager {
+    pub(super) fn follow_claims(&mut self, volume: &mut Volume) {
+        for index in 0..volume.claims.len() {
+            let mut claim = volume.claims[index].clone();
+            self.follow_claim(volume, &mut claim);
+            volume.claims[index] = claim;
+        }
+        let over: Vec<Id> = volume.claims.iter().filter(|it| self.is_over(volume, it)).map(|it| it.serial).collect();
+        volume.claims.retain(|claim| !over.contains(&claim.serial));
+    }
+
+    fn follow_claim(&mut self, volume: &Volume, claim: &mut Claim) {
+        let node = self.catalog.node(&claim.node).map(Arc::clone);
+        let node_is_closed = node.as_ref().is_some_and(|node| node.standing != Standing::Active);
+        let must_leave = node_is_closed || volume.availability == Availability::Drain;
+        claim.forced |= node.as_ref().is_some_and(|node| node.is_fenced() || (node_is_closed && node.forced));
+        if claim.intent == Intent::Release {
+            return;
+        }
+        if must_leave && (claim.tenure.is_from_manifest() || (claim.movable && node_is_closed)) {
+            self.displace(volume, claim);
+        }
+        if volume.life.phase == Phase::Deleting {
+            let mut earlier = self.notices.iter().rev().filter(|notice| notice.subject == volume.id);
+            let reason = earlier.next().map(|notice| notice.reason.as_str()).or(self.catalog.notice(volume.id));
+            let reason = reason.map_or_else(|| format!("volume {} is gone", volume.name), str::to_owned);
+            return self.undo_batch(volume.id, claim, reason);
+        }
+        let progress = self.catalog.claim_progress(volume, claim).cloned();
+        match (claim.intent, progress) {
+            (_, Some(ClaimProgress::LetGo)) => self.release(claim),
+            _ if must_leave && claim.forced => self.release(claim),
+            (Intent::Hold, _) if must_leave => self.intend(claim, Intent::Evict),
+            (Intent::Evict, _) if !must_leave => self.intend(claim, Intent::Hold),
+            (Intent::Hold, Some(ClaimProgress::Mounted)) => claim.proven = true,
+            (Intent::Hold, _) if !claim.proven && !claim.tenure.is_from_manifest() => {
+                if let Some(trouble) = self.catalog.claim_failure(volume, claim) {
+                    let reason = format!("volume {} was not mounted: {}", volume.name, trouble.failure);
+                    self.undo_batch(volume.id, claim, reason);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// The last claim on a node stays until the volume is down there, so that a stuck teardown has an owner.
+    fn is_over(&self, volume: &Volume, claim: &Claim) -> bool {
+        let is_released = |claim: &Claim| {
+            claim.intent == Intent::Release
+                && self.catalog.claim_progress(volume, claim) == Some(&ClaimProgress::Released)
+        };
+        self.catalog.is_fenced(&claim.node)
+            || (is_released(claim)
+                && (volume.attachment(&claim.node).is_none() || !volume.claims_on(&claim.node).all(is_released)))
+    }
+
+    pub(super) fn release(&mut self, claim: &mut Claim) {
+        self.intend(claim, Intent::Release);
+    }
+
+    fn intend(&mut self, claim: &mut Claim, intent: Intent) {
+        if claim.intent != intent {
+            claim.intent = intent;
+            claim.serial = self.random.id();
+        }
+    }
+
+    /// Releases a claim that could not be had, and with it the others of its request.
+    fn undo_batch(&mut self, volume: Id, claim: &mut Claim, reason: String) {
+        self.notify(claim.batch, reason);
+        self.release(claim);
+        if claim.tenure.is_from_manifest() {
+            return;
+        }
+        let claims = self.catalog.claims_of(&claim.consumer);
+        let others = claims.into_iter().filter(|(other, it)| other.id != volume && it.batch == claim.batch);
+        for mut other in others.map(|(other, _)| (**other).clone()).collect::<Vec<_>>() {
+            other.claims.iter_mut().filter(|it| it.batch == claim.batch).for_each(|it| self.release(it));
+            self.put_volume(other);
+        }
+    }
+
+    /// Puts a consumer that loses a claim through no wish of its own in line to get it back, here or elsewhere.
+    pub(super) fn displace(&mut self, volume: &Volume, claim: &Claim) {
+        let node = (!claim.movable).then(|| claim.node.clone());
+        let covers = |queued: &Arc<Queued>| {
+            queued.demand.node == node && queued.demand.wants.iter().any(|want| want.source == claim.want.source)
+        };
+        if self.catalog.queued_for(&claim.consumer).any(covers) {
+            return;
+        }
+        // A group may give another member in place of a drained one. A consumer that only moves keeps its data.
+        let keeps = |of: &Volume| of.life.phase == Phase::Ready && of.availability != Availability::Drain;
+        let fellows = self.catalog.claims_of(&claim.consumer).into_iter().filter(|(of, other)| {
+            (&other.node, other.movable, &other.tenure) == (&claim.node, claim.movable, &claim.tenure)
+                && (other.intent != Intent::Release || of.id == volume.id)
+        });
+        let wants =
+            fellows.map(|(of, other)| Want { member: keeps(of).then_some(of.id), ..other.want.clone() }).collect();
+        let (consumer, tenure) = (claim.consumer.clone(), claim.tenure.clone());
+        self.enqueue(Demand { consumer, node, wants, tenure, unknown: Unknown::new() }, claim.proven);
+    }
+
+    pub(super) fn enqueue(&mut self, demand: Demand, proven: bool) -> Id {
+        let (id, position) = (self.random.id(), self.catalog.index.last_in_line().saturating_add(1));
+        self.write(Change::Put(Record::Queued(Arc::new(Queued {
+            id,
+            position,
+            demand,
+            proven,
+            unknown: Unknown::new(),
+        }))));
+        id
+    }
+}

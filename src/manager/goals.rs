@@ -1,0 +1,215 @@
+//! Tells whether accepted work is done.
+
+use super::Catalog;
+use super::mounts::explain;
+use super::scheduler::{Held, match_wants};
+use crate::model::{
+    Activity, Availability, Claim, ClaimState, Demand, Goal, Id, Intent, Life, Name, Phase, Refusal, Standing, Volume,
+};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Progress {
+    Done,
+    Failed(Refusal),
+    /// Waits for this volume, snapshot or queued demand.
+    Pending(Id),
+    /// Waits for something that has no record.
+    Waiting(&'static str),
+}
+
+use Progress::{Done, Failed, Pending, Waiting};
+
+impl Catalog {
+    pub fn progress(&self, goal: &Goal) -> Progress {
+        match goal {
+            Goal::Ready(id) => match self.life(*id) {
+                Some(life) if life.phase == Phase::Ready => Done,
+                Some(life) if life.phase == Phase::Failed => self.failed(*id, life),
+                Some(life) if life.phase == Phase::Creating || life.forget => Pending(*id),
+                _ => self.dropped(&[*id], "it was removed meanwhile"),
+            },
+            Goal::Gone(id) => match self.life(*id) {
+                Some(life) if life.phase == Phase::Deleting => Pending(*id),
+                Some(_) => self.dropped(&[*id], "it could not be deleted"),
+                None => Done,
+            },
+            Goal::Granted { volume, wish } => match (self.volume(*volume), self.notice(*wish)) {
+                (Some(volume), None) => self.wish_progress(volume, *wish),
+                _ => self.dropped(&[*wish], "the volume was removed meanwhile"),
+            },
+            Goal::Settled(id) => self.volume(*id).map_or(Done, |volume| self.settling(volume)),
+            Goal::Drained(id) => match self.volume(*id) {
+                Some(volume) if volume.claims.is_empty() && volume.attachments.is_empty() => Done,
+                Some(volume) if volume.availability == Availability::Drain => Pending(*id),
+                Some(volume) => Failed(format!("volume {} was set to {} meanwhile", volume.name, volume.availability)),
+                None => Done,
+            },
+            Goal::Mounted { demand, batches } => self.mounting(demand, batches),
+            Goal::ConsumerUp { consumer, node } => self.consumer_progress(consumer, node),
+            Goal::Released(claims) => {
+                let holds = |(id, serial): &&(Id, Id)| {
+                    self.volume(*id).is_some_and(|volume| volume.claims.iter().any(|claim| claim.serial == *serial))
+                };
+                claims.iter().find(holds).map_or(Done, |(id, _)| Pending(*id))
+            }
+            Goal::NodeEmpty(node) => match self.volumes_on(node).next() {
+                Some(_) if self.standing(node) == Standing::Active => {
+                    Failed(format!("node {node} was activated meanwhile"))
+                }
+                Some(volume) => Pending(volume.id),
+                None => Done,
+            },
+            Goal::NodeActive(node) => match (self.standing(node), self.volumes_on(node).next()) {
+                (Standing::Active, _) => Done,
+                (Standing::Returning, Some(volume)) => Pending(volume.id),
+                (Standing::Returning, None) => Waiting("waiting for the node to run, and to tear down what it left"),
+                (standing, _) => Failed(format!("node {node} was {standing} meanwhile")),
+            },
+            Goal::NodeHalted(node) => {
+                let attached = self.volumes_on(node).find(|volume| volume.attachment(node).is_some());
+                attached.map_or(Done, |volume| Pending(volume.id))
+            }
+        }
+    }
+
+    /// What a goal that is still open waits for, in words.
+    pub fn describe(&self, progress: &Progress) -> Activity {
+        let (id, mut activity) = match progress {
+            Pending(id) => match (self.volume(*id), self.snapshot(*id), self.queued(*id)) {
+                (Some(volume), ..) => (*id, self.volume_activity(volume)),
+                (_, Some(snapshot), _) => (*id, self.snapshot_activity(snapshot)),
+                (.., Some(queued)) => {
+                    return Activity {
+                        step: Some(format!("in line: {}", self.why_queued(&queued.demand))),
+                        trouble: None,
+                    };
+                }
+                _ => return Activity::default(),
+            },
+            Waiting(what) => return Activity { step: Some((*what).to_owned()), trouble: None },
+            Done | Failed(_) => return Activity::default(),
+        };
+        activity.step = Some(format!("{}: {}", self.title(id), activity.step.as_deref().unwrap_or("waiting")));
+        activity
+    }
+
+    pub fn why_queued(&self, demand: &Demand) -> String {
+        self.place(demand).map_or_else(|obstacles| explain(&obstacles), |_| "its turn has come".to_owned())
+    }
+
+    /// The claims that answer a demand, one for each want.
+    pub fn claims_for(&self, demand: &Demand) -> Vec<Option<Held<'_>>> {
+        let mut held = self.claims_of(&demand.consumer);
+        held.retain(|(_, claim)| demand.node.as_ref().map_or(claim.movable, |node| claim.node == *node));
+        match_wants(&demand.wants, &held)
+    }
+
+    /// The claims that `node` means when it names a consumer.
+    pub fn claims_seen_from(&self, node: &Name, consumer: &Name) -> Vec<Held<'_>> {
+        let mut held = self.claims_of(consumer);
+        held.retain(|(_, claim)| claim.intent != Intent::Release && (claim.movable || claim.node == *node));
+        held
+    }
+
+    fn life(&self, id: Id) -> Option<&Life> {
+        self.volume(id).map(|volume| &volume.life).or_else(|| self.snapshot(id).map(|snapshot| &snapshot.life))
+    }
+
+    fn failed(&self, id: Id, life: &Life) -> Progress {
+        let why = life.failure.as_ref().map(|trouble| trouble.failure.to_string()).unwrap_or_default();
+        Failed(format!("{} was not created: {why}; mend the cause and ask again, or remove it", self.title(id)))
+    }
+
+    fn dropped(&self, subjects: &[Id], otherwise: &str) -> Progress {
+        Failed(subjects.iter().find_map(|id| self.notice(*id)).unwrap_or(otherwise).to_owned())
+    }
+
+    fn wish_progress(&self, volume: &Volume, wish: Id) -> Progress {
+        let wishes = [volume.expansion.as_ref().map(|it| it.id), volume.modification.as_ref().map(|it| it.id)];
+        let owed = volume.node_expansion.as_ref().is_some_and(|owed| owed.serial == wish);
+        match self.node_expansion_refusal(volume) {
+            _ if wishes.contains(&Some(wish)) => Pending(volume.id),
+            _ if !owed || !self.is_expanding_on_node(volume) => Done,
+            Some(trouble) => Failed(format!(
+                "volume {name} cannot finish growing while it is mounted: {}; that is done when it is next brought \
+                 up, or now by `berth volume remount {name}`",
+                trouble.failure,
+                name = volume.name
+            )),
+            None => Pending(volume.id),
+        }
+    }
+
+    fn settling(&self, volume: &Volume) -> Progress {
+        let failed =
+            volume.claims.iter().map(|claim| self.claim_outcome(volume, claim)).find(|it| matches!(it, Failed(_)));
+        match (failed, self.node_expansion_refusal(volume)) {
+            _ if volume.life.phase == Phase::Failed => self.failed(volume.id, &volume.life),
+            (Some(failed), _) => failed,
+            _ if self.is_busy(volume) => Pending(volume.id),
+            (_, Some(trouble)) => {
+                Failed(format!("volume {} is up, but has not grown: {}", volume.name, trouble.failure))
+            }
+            _ => Done,
+        }
+    }
+
+    fn claim_outcome(&self, volume: &Volume, claim: &Claim) -> Progress {
+        match self.claim_state(volume, claim) {
+            ClaimState::Mounted => Done,
+            // The manager is about to undo it, and will say why.
+            ClaimState::Failed if !claim.proven && !claim.tenure.is_from_manifest() => Pending(volume.id),
+            ClaimState::Failed => {
+                let why = self.claim_failure(volume, claim).map(|it| it.failure.to_string()).unwrap_or_default();
+                Failed(format!(
+                    "volume {name} is not mounted for {}: {why}; mend the cause, then `berth volume retry {name}` or \
+                     `berth volume remount {name}`",
+                    claim.consumer,
+                    name = volume.name
+                ))
+            }
+            _ => Pending(volume.id),
+        }
+    }
+
+    fn mounting(&self, demand: &Demand, batches: &[Id]) -> Progress {
+        let is_ours = |id: &Id| batches.contains(id);
+        let waiting = self
+            .queued_for(&demand.consumer)
+            .find(|it| is_ours(&it.id) || (it.proven && it.demand.node == demand.node));
+        let claims = self.claims_for(demand);
+        let held: Option<Vec<Held>> =
+            claims.iter().map(|it| it.filter(|(_, claim)| claim.intent == Intent::Hold)).collect();
+        match (held, waiting) {
+            (_, Some(queued)) if is_ours(&queued.id) => Pending(queued.id),
+            (Some(held), _) => self.all_mounted(&held),
+            (None, Some(queued)) => Pending(queued.id),
+            (None, None) => {
+                // The answer waits for the undoing, so that the volume is free again, unless that is stuck too.
+                let is_leaving = |(volume, claim): &&Held| {
+                    claim.intent == Intent::Release
+                        && self.notice(claim.batch).is_some()
+                        && self.trouble(volume.id).is_none_or(|trouble| trouble.given_up)
+                };
+                match claims.iter().flatten().find(is_leaving) {
+                    Some((volume, _)) => Pending(volume.id),
+                    None => self.dropped(batches, "the claim was released or evicted before it was mounted"),
+                }
+            }
+        }
+    }
+
+    fn consumer_progress(&self, consumer: &Name, node: &Name) -> Progress {
+        let waiting = self.queued_for(consumer).find(|it| it.demand.node.as_ref().is_none_or(|wanted| wanted == node));
+        match (waiting, self.claims_seen_from(node, consumer)) {
+            (Some(queued), _) => Pending(queued.id),
+            (None, held) if held.is_empty() => Waiting("waiting for the consumer to have a claim"),
+            (None, held) => self.all_mounted(&held),
+        }
+    }
+
+    fn all_mounted(&self, held: &[Held]) -> Progress {
+        let outcomes = || held.iter().map(|(volume, claim)| self.claim_outcome(volume, claim));
+        outcomes().find(|it| matches!(it, Failed(_))).or_else(|| outcomes().find(|it| *it != Done)).unwrap_or(Done)
+    }
+}

@@ -1,0 +1,202 @@
+//! Requests to mount and unmount, and the line of demands that wait.
+
+use std::sync::Arc;
+
+use super::obstacle::Obstacle;
+use super::scheduler::Placement;
+use super::wording::listing;
+use super::{Manager, awaiting};
+use crate::limits;
+use crate::model::{
+    Accepted, Change, Claim, Demand, Goal, Id, Intent, Key, Leniency, Name, Queued, Record, Refusal, Source, Tenure,
+    Unknown, Volume, Want,
+};
+
+impl Manager {
+    pub(super) fn mount(&mut self, demand: Demand, queue: bool) -> Result<Accepted, Refusal> {
+        let is_same = |queued: &&Arc<Queued>| {
+            let (theirs, ours) = (&queued.demand.wants, &demand.wants);
+            queued.demand.node == demand.node
+                && theirs.len() == ours.len()
+                && theirs.iter().zip(ours).all(|(theirs, ours)| theirs.is_like(ours))
+        };
+        let waiting = self.catalog.queued_for(&demand.consumer).find(is_same).map(Arc::clone);
+        let obstacles = match self.catalog.place(waiting.as_ref().map_or(&demand, |queued| &queued.demand)) {
+            Ok(placement) if waiting.is_none() => {
+                let batch = self.random.id();
+                let batches = self.grant(&demand, placement, batch, false);
+                return awaiting(Goal::Mounted { demand, batches });
+            }
+            Ok(_) => Vec::new(),
+            Err(obstacles) => obstacles,
+        };
+        let reasons = || obstacles.iter().map(|(_, obstacle)| obstacle);
+        // The line is served in this same turn, so an empty list means that the demand is about to be granted.
+        let can_wait = (obstacles.is_empty() && waiting.is_some()) || !reasons().all(Obstacle::is_permanent);
+        if !can_wait || !(queue || obstacles.is_empty() || reasons().any(Obstacle::is_passing)) {
+            let advice =
+                if can_wait && !matches!(demand.tenure, Tenure::Process(_)) { "; --queue waits in line" } else { "" };
+            return Err(format!("{}{advice}", explain(&obstacles)));
+        }
+        if waiting.is_none() && self.catalog.line_length() >= limits::QUEUED_MOUNTS {
+            let most = limits::QUEUED_MOUNTS;
+            return Err(format!("{}; {most} mounts wait in line already, which is the limit", explain(&obstacles)));
+        }
+        let id = waiting.map_or_else(|| self.enqueue(demand.clone(), false), |queued| queued.id);
+        awaiting(Goal::Mounted { demand, batches: vec![id] })
+    }
+
+    /// Grants the earliest demand that fits. False if none does.
+    pub(super) fn serve_line(&mut self) -> bool {
+        let Some(from) = self.line_from.take() else { return false };
+        let fits = |queued: &Arc<Queued>| Some((Arc::clone(queued), self.catalog.place(&queued.demand).ok()?));
+        let Some((queued, placement)) = self.catalog.line(from).find_map(fits) else { return false };
+        self.write(Change::Delete(Key::Queued(queued.id)));
+        self.grant(&queued.demand, placement, queued.id, queued.proven);
+        self.line_from = self.line_from.or(Some(queued.position));
+        true
+    }
+
+    /// Adds, revives or keeps each claim. Gives the batches that they belong to.
+    fn grant(&mut self, demand: &Demand, placement: Placement, batch: Id, proven: bool) -> Vec<Id> {
+        let Placement { node, volumes } = placement;
+        let ranks = self.catalog.claims_of(&demand.consumer).into_iter().map(|(_, claim)| claim.rank.saturating_add(1));
+        let first_rank = ranks.max().unwrap_or(0);
+        let mut batches = Vec::new();
+        for ((want, volume), offset) in demand.wants.iter().zip(volumes).zip(0..) {
+            let mut volume = (*volume).clone();
+            let fresh = Claim {
+                consumer: demand.consumer.clone(),
+                node: node.clone(),
+                want: Want { member: None, ..want.clone() },
+                serial: self.random.id(),
+                batch,
+                rank: first_rank.saturating_add(offset),
+                intent: Intent::Hold,
+                forced: false,
+                tenure: demand.tenure.clone(),
+                movable: demand.node.is_none(),
+                proven,
+                unknown: Unknown::new(),
+            };
+            batches.push(self.hold(&mut volume, fresh));
+            self.put_volume(volume);
+        }
+        batches.dedup();
+        batches
+    }
+
+    fn hold(&self, volume: &mut Volume, fresh: Claim) -> Id {
+        let position = volume.claims.iter().position(|it| it.consumer == fresh.consumer && it.node == fresh.node);
+        let Some(index) = position else {
+            // A new consumer should not be failed by a refusal that an earlier one met.
+            if self.catalog.trouble(volume.id).is_some() {
+                volume.life.try_again();
+            }
+            volume.claims.push(fresh);
+            return volume.claims[volume.claims.len() - 1].batch;
+        };
+        let is_held = volume.claims[index].intent == Intent::Hold;
+        if !is_held || self.catalog.trouble(volume.id).is_some() {
+            volume.life.try_again();
+        }
+        let claim = &mut volume.claims[index];
+        if is_held {
+            claim.movable |= fresh.movable;
+            if fresh.tenure.is_from_manifest() && !matches!(claim.tenure, Tenure::Declared(_)) {
+                claim.tenure = fresh.tenure;
+            }
+            return claim.batch;
+        }
+        volume.attachments.iter_mut().filter(|it| it.node == fresh.node).for_each(|it| it.remount = false);
+        let (rank, proven, unknown) = (claim.rank, claim.proven || fresh.proven, std::mem::take(&mut claim.unknown));
+        *claim = Claim { rank, proven, unknown, ..fresh };
+        claim.batch
+    }
+
+    pub(super) fn unmount(
+        &mut self,
+        consumer: &Name,
+        node: &Name,
+        names: &[Name],
+        assume_gone: bool,
+    ) -> Result<Accepted, Refusal> {
+        let is_named = |volume: &Volume| names.is_empty() || names.contains(&volume.name);
+        let is_meant = |claim: &Claim| claim.consumer == *consumer && (claim.movable || claim.node == *node);
+        let (here, elsewhere): (Vec<_>, Vec<_>) = self
+            .catalog
+            .claims_of(consumer)
+            .into_iter()
+            .filter(|(it, _)| is_named(it))
+            .partition(|(_, it)| is_meant(it));
+        let elsewhere = listing(elsewhere.iter().map(|(_, claim)| &claim.node));
+        let sources: Vec<Source> = here.iter().map(|(_, claim)| claim.want.source.clone()).collect();
+        let mut volumes: Vec<Volume> = here.into_iter().map(|(volume, _)| (**volume).clone()).collect();
+        volumes.dedup_by_key(|volume| volume.id);
+        let left_line = self.leave_line(consumer, node, names, &sources);
+        let mut released = Vec::new();
+        for mut volume in volumes {
+            for claim in volume.claims.iter_mut().filter(|claim| is_meant(claim)) {
+                self.release(claim);
+                released.push((volume.id, claim.serial));
+                let attachment = volume.attachments.iter_mut().find(|it| it.node == claim.node);
+                if let Some(attachment) = attachment.filter(|_| assume_gone) {
+                    attachment.leniency = attachment.leniency.max(Leniency::AssumeGone);
+                }
+            }
+            if self.catalog.trouble(volume.id).is_some_and(|trouble| !trouble.given_up) {
+                volume.life.try_again();
+            }
+            self.put_volume(volume);
+        }
+        let what = if names.is_empty() { "no claim".to_owned() } else { format!("no claim on {}", listing(names)) };
+        let note = match (released.is_empty(), left_line) {
+            (false, _) => None,
+            (true, true) => Some(format!("{consumer} no longer waits in line")),
+            (true, false) if elsewhere.is_empty() => Some(format!("{consumer} has {what}")),
+            (true, false) => Some(format!("{consumer} has {what} on node {node}; for {elsewhere}, add --node")),
+        };
+        Ok(Accepted { goals: vec![Goal::Released(released)], notes: note.into_iter().collect() })
+    }
+
+    /// Takes the named volumes, or with no names everything, out of what a consumer waits for.
+    fn leave_line(&mut self, consumer: &Name, node: &Name, names: &[Name], released: &[Source]) -> bool {
+        let is_meant = |queued: &&Arc<Queued>| queued.demand.node.as_ref().is_none_or(|wanted| wanted == node);
+        let mut left = false;
+        for mut queued in
+            self.catalog.queued_for(consumer).filter(is_meant).map(|it| (**it).clone()).collect::<Vec<_>>()
+        {
+            let before = queued.demand.wants.len();
+            queued.demand.wants.retain(|want| match self.catalog.volume(want.member.unwrap_or_default()) {
+                _ if names.is_empty() => false,
+                Some(member) => !names.contains(&member.name),
+                None => {
+                    !released.contains(&want.source)
+                        && !names.iter().any(|it| want.source == Source::Volume(it.clone()))
+                }
+            });
+            if queued.demand.wants.len() == before {
+                continue;
+            }
+            left = true;
+            // A request is all or nothing, but a displaced consumer still wants the rest of what it had.
+            let keeps_rest =
+                (queued.proven || queued.demand.tenure.is_from_manifest()) && !queued.demand.wants.is_empty();
+            self.write(if keeps_rest {
+                Change::Put(Record::Queued(Arc::new(queued)))
+            } else {
+                Change::Delete(Key::Queued(queued.id))
+            });
+        }
+        left
+    }
+}
+
+/// One reason, or one for each node.
+pub fn explain(obstacles: &[(Name, Obstacle)]) -> String {
+    match obstacles {
+        [] => "no node has joined yet".to_owned(),
+        [(_, first), rest @ ..] if rest.iter().all(|(_, other)| other == first) => first.to_string(),
+        _ => format!("no node fits: {}", listing(obstacles.iter().map(|(node, why)| format!("on {node}, {why}")))),
+    }
+}

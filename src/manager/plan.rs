@@ -1,0 +1,169 @@
+//! Turns what manifests declare into the requests that bring it about. No plan deletes a volume.
+
+use std::collections::BTreeSet;
+
+use super::Catalog;
+use super::scheduler::match_wants;
+use super::wording::listing;
+use crate::model::{
+    DeclaredConsumer, Demand, Goal, Intent, Manifest, Map, Name, Origin, Phase, Request, Tenure, Unknown, Update,
+    Volume, VolumeSpec, format_size,
+};
+
+#[derive(Default)]
+pub struct Plan {
+    pub requests: Vec<Request>,
+    /// One line for each change.
+    pub changes: Vec<String>,
+    /// Work that is under way already.
+    pub goals: Vec<Goal>,
+    /// What the manifest asks and no request can do.
+    pub conflicts: Vec<String>,
+}
+
+impl Plan {
+    fn add(&mut self, change: String, request: Request) {
+        self.changes.push(change);
+        self.requests.push(request);
+    }
+}
+
+impl Catalog {
+    /// With [`Tenure::Declared`], claims that `node` declared before and no longer does are released.
+    pub fn plan(&self, manifest: &Manifest, node: &Name, tenure: &Tenure) -> Plan {
+        let mut plan = Plan::default();
+        for (name, spec) in sources_first(manifest) {
+            match self.volume_like(name) {
+                Some(volume) if volume.name == *name && matches!(volume.life.phase, Phase::Creating | Phase::Ready) => {
+                    amend(volume, spec, &mut plan);
+                }
+                _ => match self.home_for(&spec.plugin, node) {
+                    Ok(_) => {
+                        let verb = if spec.is_registered() { "register" } else { "create" };
+                        let request = Request::CreateVolume { name: name.clone(), spec: Box::new(spec.clone()) };
+                        plan.add(format!("{verb} volume {name} on plugin {}", spec.plugin), request);
+                    }
+                    Err(refusal) => plan.conflicts.push(format!("volume {name}: {refusal}")),
+                },
+            }
+        }
+        let mut consumers: BTreeSet<&Name> = manifest.consumers.keys().collect();
+        if matches!(tenure, Tenure::Declared(_)) {
+            let claims = self.unfinished().filter_map(|id| self.volume(id)).flat_map(|volume| &volume.claims);
+            consumers.extend(claims.filter(|claim| claim.tenure == *tenure).map(|claim| &claim.consumer));
+            let waiting = self.line(0).map(|queued| &queued.demand);
+            consumers.extend(waiting.filter(|demand| demand.tenure == *tenure).map(|demand| &demand.consumer));
+        }
+        // Releases go first, since they may free what another consumer now declares.
+        let mut mounts = Plan::default();
+        for consumer in consumers {
+            let nothing = DeclaredConsumer { wants: Vec::new(), any_node: false };
+            let declared = manifest.consumers.get(consumer).unwrap_or(&nothing);
+            let demand = Demand {
+                consumer: consumer.clone(),
+                node: (!declared.any_node).then(|| node.clone()),
+                wants: declared.wants.clone(),
+                tenure: tenure.clone(),
+                unknown: Unknown::new(),
+            };
+            self.plan_consumer(demand, node, &mut plan, &mut mounts);
+        }
+        plan.requests.append(&mut mounts.requests);
+        plan.changes.append(&mut mounts.changes);
+        plan
+    }
+
+    fn plan_consumer(&self, demand: Demand, node: &Name, releases: &mut Plan, mounts: &mut Plan) {
+        let (consumer, prunes) = (&demand.consumer, matches!(demand.tenure, Tenure::Declared(_)));
+        for queued in self.queued_for(consumer).filter(|queued| prunes && queued.demand.tenure == demand.tenure) {
+            let is_declared = |want| demand.wants.iter().any(|declared| declared.is_like(want));
+            if queued.demand.node != demand.node || !queued.demand.wants.iter().all(is_declared) {
+                releases.add(format!("take {consumer} out of the line"), Request::Dequeue(queued.id));
+            }
+        }
+        let held = self.claims_seen_from(node, consumer);
+        let matched = match_wants(&demand.wants, &held);
+        let mut missing = Vec::new();
+        let mut obsolete: Vec<_> = held.iter().filter(|(_, claim)| prunes && claim.tenure == demand.tenure).collect();
+        obsolete.retain(|held| !matched.contains(&Some(**held)));
+        for (want, held) in demand.wants.iter().zip(&matched) {
+            match held {
+                Some(held) if (held.1.want.read_only, &held.1.want.at) != (want.read_only, &want.at) => {
+                    obsolete.push(held)
+                }
+                Some((_, claim)) if claim.intent == Intent::Hold => continue,
+                _ => {}
+            }
+            missing.push(&want.source);
+        }
+        if !obsolete.is_empty() {
+            let volumes: Vec<Name> = obsolete.iter().map(|(volume, _)| volume.name.clone()).collect();
+            let change = format!("unmount {} for {consumer}", listing(&volumes));
+            let (consumer, node) = (consumer.clone(), node.clone());
+            releases.add(change, Request::Unmount { consumer, node, volumes, assume_gone: false });
+        }
+        if !missing.is_empty() {
+            mounts.changes.push(format!("mount {} for {consumer}", listing(missing)));
+        }
+        if !demand.wants.is_empty() {
+            // At boot nobody is there to ask again, and a changed claim must wait for its own release.
+            let queue = prunes || !obsolete.is_empty();
+            mounts.requests.push(Request::Mount { demand, queue });
+        }
+    }
+}
+
+/// A volume comes after the one that it is cloned from.
+fn sources_first(manifest: &Manifest) -> Vec<(&Name, &VolumeSpec)> {
+    let (mut ordered, mut seen) = (Vec::new(), BTreeSet::new());
+    for volume in &manifest.volumes {
+        let lineage = std::iter::successors(Some(volume), |(_, spec)| match &spec.origin {
+            Origin::Volume(parent) => manifest.volumes.get_key_value(parent),
+            _ => None,
+        });
+        let unseen: Vec<_> = lineage.take_while(|(name, _)| seen.insert(*name)).collect();
+        ordered.extend(unseen.into_iter().rev());
+    }
+    ordered
+}
+
+fn amend(volume: &Volume, spec: &VolumeSpec, plan: &mut Plan) {
+    let (name, present) = (&volume.name, &volume.spec);
+    if let Some(field) = present.lasting_difference(spec) {
+        return plan.conflicts.push(format!("volume {name} exists with another {field}, which cannot be changed"));
+    }
+    plan.goals.push(Goal::Ready(volume.id));
+    if spec.size.min > volume.size().max(present.size.min) {
+        let request = Request::Expand { name: name.clone(), size: spec.size };
+        plan.add(format!("expand volume {name} to {}", format_size(spec.size.min)), request);
+    }
+    let changed = |ours: &Map, theirs: &Map| -> Map {
+        theirs
+            .iter()
+            .filter(|(key, value)| ours.get(*key) != Some(value))
+            .map(|(k, v)| (k.clone(), v.clone()))
+            .collect()
+    };
+    let params = changed(&present.mutable_params, &spec.mutable_params);
+    if !params.is_empty() {
+        plan.add(
+            format!("modify {} of volume {name}", listing(params.keys())),
+            Request::Modify { name: name.clone(), params },
+        );
+    }
+    // Labels that a command added stay. Secrets are replaced whole, since a stray key can fail every call.
+    let dropped = present.secrets.keys().filter(|key| !spec.secrets.contains_key(*key)).map(|key| (key.clone(), None));
+    let secrets = spec.secrets.iter().filter(|(key, secret)| present.secrets.get(*key) != Some(secret));
+    let update = Update {
+        labels: changed(&present.labels, &spec.labels).into_iter().map(|(key, value)| (key, Some(value))).collect(),
+        secrets: secrets.map(|(key, secret)| (key.clone(), Some(secret.clone()))).chain(dropped).collect(),
+        group: (present.group != spec.group).then(|| spec.group.clone()),
+        ..Update::default()
+    };
+    if update != Update::default() {
+        plan.add(
+            format!("update the labels, secrets or group of volume {name}"),
+            Request::Update { name: name.clone(), update },
+        );
+    }
+}

@@ -1,0 +1,167 @@
+//! A consumer's hook: `start` once all its volumes are up, `stop` before any goes down.
+
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::pauses::Pause;
+use crate::model::{Hook, Id, Name, Op, Outcome, Random, Reply, Started, Trouble, Unknown};
+
+/// Where one of a consumer's volumes stands.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Stance {
+    Coming,
+    Up,
+    /// Mounted, and the consumer is asked to let go.
+    Evicted,
+    /// Mounted, and about to be taken down.
+    Leaving,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Use {
+    pub rank: u32,
+    pub volume: Id,
+    pub name: Name,
+    pub path: PathBuf,
+    pub stance: Stance,
+}
+
+#[derive(Default)]
+enum State {
+    /// `start` has not been run.
+    #[default]
+    Idle,
+    /// `start` has been run, with whatever outcome.
+    Running,
+    /// `start` has succeeded for these volumes. Nothing is stored for a consumer that has no hook.
+    Started {
+        record: Arc<Started>,
+        has_hook: bool,
+    },
+    Stopped {
+        has_hook: bool,
+    },
+}
+
+#[derive(Default)]
+pub struct Consumer {
+    /// In the order that it asked for them.
+    uses: Vec<Use>,
+    state: State,
+    pause: Option<Box<Pause>>,
+    pub busy: bool,
+    pub queued: bool,
+}
+
+impl Consumer {
+    /// It has a mount from before this agent started.
+    pub fn may_be_running(&mut self) {
+        self.state = State::Running;
+    }
+
+    pub fn restore(&mut self, started: &Arc<Started>) {
+        self.state = State::Started { record: Arc::clone(started), has_hook: true };
+    }
+
+    pub fn stored(&self) -> Option<Arc<Started>> {
+        match &self.state {
+            State::Started { record, has_hook: true } => Some(Arc::clone(record)),
+            _ => None,
+        }
+    }
+
+    /// True if that changed anything.
+    pub fn set_use(&mut self, volume: Id, new: Option<Use>) -> bool {
+        let position = self.uses.iter().position(|it| it.volume == volume);
+        if position.and_then(|index| self.uses.get(index)) == new.as_ref() {
+            return false;
+        }
+        self.uses.retain(|it| it.volume != volume);
+        if let Some(new) = new {
+            let index = self.uses.partition_point(|it| (it.rank, it.volume) < (new.rank, new.volume));
+            self.uses.reserve_exact(1);
+            self.uses.insert(index, new);
+        }
+        true
+    }
+
+    pub fn volumes(&self) -> impl Iterator<Item = Id> {
+        self.uses.iter().map(|it| it.volume)
+    }
+
+    pub fn is_spent(&self) -> bool {
+        self.uses.is_empty() && !self.busy
+    }
+
+    /// Whether a mount may be taken from it. With `forced`, one failed `stop` is enough.
+    pub fn has_let_go(&self, forced: bool) -> bool {
+        let stop_failed = self.trouble().is_some_and(|trouble| trouble.failure.op == Op::StopHook);
+        (!self.busy && matches!(self.state, State::Idle | State::Stopped { .. })) || (forced && stop_failed)
+    }
+
+    pub fn was_stopped_by_hook(&self) -> bool {
+        matches!(self.state, State::Stopped { has_hook: true })
+    }
+
+    pub fn trouble(&self) -> Option<&Trouble> {
+        self.pause.as_ref()?.trouble.as_ref()
+    }
+
+    /// True if it was pausing.
+    pub fn wake(&mut self) -> bool {
+        self.pause.as_mut().map(|pause| pause.cut_short()).is_some()
+    }
+
+    /// The hook to run, and from when. `in_line` is whether it waits for further volumes.
+    pub fn next(&mut self, in_line: bool) -> Option<(Op, Duration)> {
+        let any = |stance| self.uses.iter().any(|it| it.stance == stance);
+        let is_complete = !in_line && !self.uses.is_empty() && self.uses.iter().all(|it| it.stance == Stance::Up);
+        let op = match &self.state {
+            _ if self.busy => return None,
+            State::Running | State::Started { .. } if any(Stance::Leaving) => Some(Op::StopHook),
+            State::Idle | State::Running | State::Started { .. } if any(Stance::Evicted) => Some(Op::StopHook),
+            State::Started { record, .. } if record.volumes.iter().copied().eq(self.volumes()) => None,
+            _ => is_complete.then_some(Op::StartHook),
+        };
+        if self.trouble().is_some_and(|trouble| Some(trouble.failure.op) != op) {
+            self.pause = None;
+        }
+        Some((op?, self.pause.as_ref().and_then(|pause| pause.end()).unwrap_or_default()))
+    }
+
+    pub fn begin(&mut self, consumer: &Name, op: Op) -> Hook {
+        (self.busy, self.state) = (true, State::Running);
+        Hook {
+            consumer: consumer.clone(),
+            op,
+            mounts: self.uses.iter().map(|it| (it.name.clone(), it.path.clone())).collect(),
+        }
+    }
+
+    /// `volumes` are those that the hook was told of.
+    pub fn finish(
+        &mut self,
+        hook: (&Name, Op),
+        volumes: Vec<Id>,
+        outcome: Outcome,
+        now: Duration,
+        random: &mut Random,
+    ) {
+        let (consumer, op) = hook;
+        self.busy = false;
+        match outcome {
+            Ok(reply) => {
+                let has_hook = reply != Reply::NoHook;
+                let record = || Arc::new(Started { consumer: consumer.clone(), volumes, unknown: Unknown::new() });
+                self.state = if op == Op::StopHook {
+                    State::Stopped { has_hook }
+                } else {
+                    State::Started { record: record(), has_hook }
+                };
+                self.pause = None;
+            }
+            Err(failure) => drop(self.pause.get_or_insert_default().fail(failure, false, now, random)),
+        }
+    }
+}
