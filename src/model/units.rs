@@ -39,6 +39,8 @@ fn bytes_per(unit: &str) -> Option<u128> {
 /// `1048576`, `64MiB`, `64Mi` and `1.5GiB` are binary; `10GB` and `10G` are decimal. Part of a byte is dropped.
 pub fn parse_size(text: &str) -> Result<u64, Invalid> {
     let (number, unit) = split_number(text.trim());
+    // Some programs write every JSON number with a point.
+    let number = number.strip_suffix(".0").unwrap_or(number);
     // A fraction of single bytes is a forgotten unit, or a thousands separator.
     let unit = bytes_per(unit.trim_start()).filter(|unit| *unit > 1 || !number.contains('.'));
     let bytes = unit.and_then(|unit| scale(number, unit)).ok_or_else(|| {
@@ -151,6 +153,7 @@ mod tests {
     fn sizes_are_exact_in_any_case_and_spacing() {
         for (text, bytes) in [
             ("1048576", 1 << 20),
+            ("1048576.0", 1 << 20),
             ("64Mi", 64 << 20),
             (" 64 mib\r", 64 << 20),
             ("1.5GiB", 3 << 29),
@@ -168,7 +171,7 @@ mod tests {
     #[test]
     fn doubtful_sizes_are_refused() {
         for text in
-            ["", ".", "G", "-1", "1.5", "1,5G", "1.2.3G", "1e3", "1iB", "1 0G", "1GiBs", "8EiB", &"9".repeat(99)]
+            ["", ".", "G", "-1", "1.000", "1,5G", "1.2.3G", "1e3", "1iB", "1 0G", "1GiBs", "8EiB", &"9".repeat(99)]
         {
             assert!(parse_size(text).is_err(), "{text}");
         }

@@ -11,6 +11,9 @@ pub fn decode(bytes: &[u8]) -> Result<String, Fault> {
     };
     let text = text.trim_start_matches('\u{feff}').trim_end_matches('\u{1a}');
     let text = text.replace("\r\r\n", "\n").replace("\r\n", "\n").replace('\r', "\n");
+    if text.starts_with("```") {
+        return Err(Fault::new(1, "this is a Markdown code fence; remove the lines with ```"));
+    }
     match text.split('\n').position(|line| line.contains('\0')) {
         Some(index) => Err(Fault::new(index + 1, "a NUL byte: the file is damaged or not text; save it as UTF-8")),
         None => Ok(text),

@@ -121,6 +121,7 @@ fn mistakes_are_named_with_their_line() {
         assert_refused(read(format!("# first\r\n{text}\n")), "berth.toml:2: ", cause);
     }
     assert_refused(read(b"\n# caf\xe9"), "berth.toml:2: ", "UTF-8");
+    assert_refused(read("```toml\n```"), "berth.toml:1: ", "Markdown");
     assert_refused(read([0; 64]), "berth.toml:1: ", "damaged");
 }
 
