@@ -1,0 +1,11 @@
+//! The built-in plugin over CSI itself, on real loop devices: the calls, orders and crashes that the agent's own tests
+//! cannot bring about.
+
+mod copies;
+mod directories;
+mod images;
+mod rig;
+
+mod proto {
+    include!(concat!(env!("OUT_DIR"), "/proto.rs"));
+}
