@@ -8,4 +8,6 @@ mod proto {
     include!(concat!(env!("OUT_DIR"), "/proto.rs"));
 }
 
+mod api;
+mod cli;
 mod lifecycle;
