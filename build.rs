@@ -21,6 +21,8 @@ const PROTO_DIR: &str = "proto";
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed={PROTO_DIR}");
     println!("cargo::rustc-env=BERTH_COMMIT={}", commit().as_deref().unwrap_or("unknown"));
+    // See `__wrap_gpr_cpu_num_cores` in src/agent/process.rs.
+    println!("cargo::rustc-link-arg-bins=-Wl,--wrap=gpr_cpu_num_cores");
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let generated = out.join("generated");

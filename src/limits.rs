@@ -229,6 +229,43 @@ pub const OVERLOAD_PAUSE: Duration = Duration::from_secs(1);
 /// How long `shutdown` waits for an agent that has nothing left to do but exit.
 pub const EXIT_WAIT: Duration = Duration::from_secs(30);
 
+// The agent's process
+
+/// Requests in hand at once. Each holds a connection and a gRPC call, some tens of KiB together.
+pub const WAITING_CLIENTS: usize = 1024;
+/// Further places, for reads and `shutdown` only.
+pub const OPERATOR_CLIENTS: usize = 64;
+/// Messages that share one commit. More would delay the answer to the first of them.
+pub const TURN_MESSAGES: usize = 256;
+/// A socket for each client, and a few descriptors for each call in flight.
+pub const OPEN_FILES: u64 = 8192;
+/// glibc would make eight for each core, and each keeps what is freed in it.
+pub const MALLOC_ARENAS: i32 = 1;
+/// The cores that gRPC sizes itself for. It has one completion queue to serve.
+pub const GRPC_CORES: u32 = 2;
+/// Freed memory goes back to the kernel after this many messages, which probes alone take many minutes to send...
+pub const TRIM_AFTER_MESSAGES: usize = 256;
+/// ...and then this much quiet.
+pub const TRIM_AFTER_QUIET: Duration = Duration::from_millis(500);
+/// How long the API is held back for `volumes_dir` to be read.
+pub const FIRST_READ_WAIT: Duration = Duration::from_secs(2);
+/// From a signal to the exit, at most: time to thaw a volume, and less than any init allows.
+pub const STOP_WAIT: Duration = Duration::from_secs(3);
+/// How long systemd may leave a notification untaken.
+pub const NOTIFY_WAIT: Duration = Duration::from_secs(1);
+/// Lines that wait for a slow console: those of a thousand volumes that come up at once.
+pub const LOG_QUEUE: usize = 4096;
+/// Several times the longest message from a plugin.
+pub const LOG_LINE_BYTES: usize = 4096;
+/// Equal lines are written this often in one [`LOG_WINDOW`], and then only counted.
+pub const LOG_REPEATS: u64 = 3;
+/// Long enough to span the first, quick retries of a call.
+pub const LOG_WINDOW: Duration = Duration::from_secs(60);
+/// Different lines that are remembered for counting.
+pub const LOG_DISTINCT_LINES: usize = 512;
+/// How long an exit waits for stderr.
+pub const LOG_FLUSH_WAIT: Duration = Duration::from_millis(500);
+
 // The engine
 
 /// Reasons for dropped work that are kept for clients who wait in slices.

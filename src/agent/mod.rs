@@ -1,19 +1,20 @@
-//! The agent layer.
+//! The running agent: the thin shell that gives the pure engine its clock, disk, threads and signals.
 
-use std::path::PathBuf;
+mod built_in;
+mod engine_loop;
+mod etcd;
+mod inbox;
+mod inputs;
+mod logging;
+mod notify;
+mod process;
+mod start;
 
-use crate::config::Config;
+pub use built_in::serve_local;
+pub use start::{check_state, run};
 
-const ABSENT: &str = "this build has no engine";
-
-pub fn run(_: Config) -> Result<(), String> {
-    Err(ABSENT.into())
-}
-
-pub fn check_state(_: &Config) -> Result<String, String> {
-    Err(ABSENT.into())
-}
-
-pub fn serve_local(_: PathBuf, _: PathBuf) -> Result<(), String> {
-    Err(ABSENT.into())
+/// Starts a thread that nobody joins.
+fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> Result<(), String> {
+    let thread = std::thread::Builder::new().name(name.into()).spawn(Box::new(job) as Box<dyn FnOnce() + Send>);
+    thread.map(drop).map_err(|error| format!("cannot start the {name} thread: {error}"))
 }

@@ -70,6 +70,12 @@ impl Server {
     pub fn marker(&self) -> Option<String> {
         self.plugin.marker()
     }
+
+    /// For a process that is about to exit: thaws as dropping does, but does not wait for calls that may hang.
+    pub fn stop(self) {
+        self.plugin.freezer.stop();
+        std::mem::forget(self);
+    }
 }
 
 impl Drop for Server {

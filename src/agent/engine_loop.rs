@@ -1,0 +1,167 @@
+//! The engine thread: wait for a message or a deadline, take a turn, and carry out what it decided.
+
+use std::collections::BTreeMap;
+use std::mem::ManuallyDrop;
+use std::sync::Arc;
+use std::time::{Duration, Instant};
+
+use crossbeam_channel::Receiver;
+
+use super::built_in::BuiltIn;
+use super::etcd::Etcd;
+use super::inbox::{Client, Inbox, Message};
+use super::inputs::Inputs;
+use super::notify::Notifier;
+use super::process;
+use crate::api::{self, EventLog};
+use crate::csi::Plugins;
+use crate::engine::{Action, Engine, Event, Now};
+use crate::host::{Host, Secrets};
+use crate::limits::{TRIM_AFTER_MESSAGES, TRIM_AFTER_QUIET, TURN_MESSAGES};
+use crate::model::{Task, View, Work};
+use crate::store::Database;
+
+pub struct Agent {
+    pub started: Instant,
+    pub engine: Engine,
+    pub database: Database,
+    pub plugins: Plugins,
+    pub host: Host,
+    pub built_in: BuiltIn,
+    pub etcd: Etcd,
+    pub inputs: Inputs,
+    pub secrets: Arc<Secrets>,
+    pub events: Arc<EventLog>,
+    pub notifier: Arc<Notifier>,
+    pub clients: Clients,
+}
+
+/// Those who wait for an answer, by the number that the engine knows them by.
+#[derive(Default)]
+pub struct Clients {
+    waiting: BTreeMap<u64, Client>,
+    last: u64,
+}
+
+impl Agent {
+    /// Returns after a signal to stop or a finished shutdown.
+    pub fn run(mut self, messages: &Receiver<Message>, server: api::Server) {
+        self.notifier.ready();
+        let mut feeding = self.notifier.feeding_interval.map(|_| Now::ZERO);
+        // Loading the state was a burst too.
+        let mut since_trim = TRIM_AFTER_MESSAGES;
+        let mut first = None;
+        loop {
+            let mut stopping = false;
+            for message in first.into_iter().chain(messages.try_iter()).take(TURN_MESSAGES) {
+                stopping |= matches!(message, Message::Stop);
+                since_trim += 1;
+                self.receive(message);
+            }
+            if stopping || self.turn() {
+                return self.stop(server);
+            }
+
+            let now = self.started.elapsed();
+            if feeding.is_some_and(|due| due <= now) {
+                self.notifier.feed_watchdog();
+                feeding = self.notifier.feeding_interval.map(|interval| now.saturating_add(interval));
+            }
+            let trimming = (since_trim >= TRIM_AFTER_MESSAGES).then(|| now + TRIM_AFTER_QUIET);
+            let deadline = [self.engine.next_deadline(), feeding, trimming].into_iter().flatten().min();
+            first = messages.recv_timeout(deadline.map_or(Duration::MAX, |at| at.saturating_sub(now))).ok();
+            if first.is_none() && trimming.is_some() && deadline == trimming {
+                process::trim_memory();
+                since_trim = 0;
+            }
+        }
+    }
+
+    fn receive(&mut self, message: Message) {
+        match message {
+            Message::Event(event) => {
+                if matches!(event, Event::SecretsChanged) {
+                    self.inputs.secrets_changed();
+                }
+                self.handle(event);
+            }
+            Message::Ask(ask, patience, client) => {
+                self.clients.last += 1;
+                self.clients.waiting.insert(self.clients.last, client);
+                self.handle(Event::Ask { client: self.clients.last, ask, patience });
+            }
+            Message::Configured(plugins, local) => {
+                self.handle(Event::Configured(Ok(plugins)));
+                self.built_in.config = local;
+                // The engine has the last word on which plugins there are.
+                let accepted: Vec<_> =
+                    self.engine.view().plugins().into_iter().map(|(config, _)| config.clone()).collect();
+                self.plugins.configure(&accepted);
+            }
+            Message::LocalStarted(server, handshake) => {
+                self.built_in.server = Some(server);
+                self.dispatch(handshake);
+            }
+            Message::Stop => {}
+        }
+    }
+
+    fn handle(&mut self, event: Event) {
+        self.engine.handle(self.started.elapsed(), event);
+    }
+
+    /// Tells whether a shutdown is complete.
+    fn turn(&mut self) -> bool {
+        // The plugin is ready only once it has a marker, so this commit comes before any volume is made there.
+        if self.engine.identity().data_marker.is_none()
+            && let Some(marker) = self.built_in.marker()
+        {
+            self.handle(Event::DataMarker(marker));
+        }
+        let mut finished = false;
+        for action in self.engine.turn(self.started.elapsed(), &mut self.database) {
+            match action {
+                Action::Run(task) => self.dispatch(task),
+                Action::Answer { client, answer } => {
+                    if let Some(client) = self.clients.waiting.remove(&client) {
+                        (client.respond)(answer, &self.engine.view());
+                    }
+                }
+                Action::Etcd(message) => self.etcd.send(message),
+                Action::Tell(happening) => {
+                    log::log!(happening.level, "{} {}: {}", happening.kind, happening.name, happening.message);
+                    self.events.push(happening);
+                }
+                Action::SealedSecrets(sealed) => {
+                    self.secrets.set_sealed(sealed);
+                    self.inputs.secrets_changed();
+                }
+                Action::CheckSecrets(names) => self.inputs.check_secrets(names),
+                Action::Exit => finished = true,
+            }
+        }
+        finished
+    }
+
+    fn dispatch(&mut self, task: Task) {
+        match &task.work {
+            Work::Handshake(plugin) if self.built_in.must_start_for(plugin) => {
+                self.built_in.start(self.engine.identity(), task);
+            }
+            Work::Handshake(_) | Work::Probe(_) | Work::Call(_) => self.plugins.submit(task),
+            Work::Host(_) | Work::Hook(_) | Work::Fence(_) => self.host.submit(task),
+        }
+    }
+
+    /// Touches no mount and waits for no call. Whatever was cut short is in the records, as after a crash.
+    fn stop(self, server: api::Server) {
+        process::exit_soon();
+        self.notifier.stopping();
+        log::info!("stopping");
+        let _still_at_work = ManuallyDrop::new((self.plugins, self.host, self.engine));
+        self.built_in.stop();
+        self.database.close();
+        drop((self.clients, server));
+        self.etcd.close();
+    }
+}

@@ -1,0 +1,94 @@
+//! How other threads reach the engine thread.
+
+use std::sync::Arc;
+use std::sync::atomic::{AtomicUsize, Ordering};
+
+use crossbeam_channel::{Receiver, Sender, unbounded};
+
+use crate::api::{Gateway, Overloaded, Responder};
+use crate::config::LocalConfig;
+use crate::engine::Event;
+use crate::limits::{OPERATOR_CLIENTS, WAITING_CLIENTS};
+use crate::local;
+use crate::model::{Ask, Patience, PluginConfig, Task};
+
+pub enum Message {
+    Event(Event),
+    Ask(Ask, Patience, Client),
+    /// The config was read again.
+    Configured(Vec<PluginConfig>, Option<LocalConfig>),
+    /// With the handshake that waited for it.
+    LocalStarted(local::Server, Task),
+    Stop,
+}
+
+/// Someone who waits for an answer, and holds one of a limited number of places.
+pub struct Client {
+    pub respond: Responder,
+    _place: Place,
+}
+
+struct Place(Arc<AtomicUsize>);
+
+impl Drop for Place {
+    fn drop(&mut self) {
+        self.0.fetch_sub(1, Ordering::Relaxed);
+    }
+}
+
+/// Sending never blocks. The queue is bounded by its senders: clients by their places, and news by the tasks out.
+#[derive(Clone)]
+pub struct Inbox {
+    sender: Sender<Message>,
+    clients: Arc<AtomicUsize>,
+}
+
+impl Inbox {
+    pub fn new() -> (Self, Receiver<Message>) {
+        let (sender, receiver) = unbounded();
+        (Self { sender, clients: Arc::default() }, receiver)
+    }
+
+    pub fn send(&self, message: Message) {
+        let _unless_the_agent_has_stopped = self.sender.send(message);
+    }
+
+    pub fn tell(&self, event: Event) {
+        self.send(Message::Event(event));
+    }
+}
+
+impl Gateway for Inbox {
+    fn submit(&self, ask: Ask, patience: Patience, respond: Responder) -> Result<(), Overloaded> {
+        // A crowd that waits for a stuck plugin must not keep out whoever comes to look, or to power off.
+        let extra = if matches!(ask, Ask::Glance | Ask::Read | Ask::Shutdown) { OPERATOR_CLIENTS } else { 0 };
+        let (ahead, place) = (self.clients.fetch_add(1, Ordering::Relaxed), Place(self.clients.clone()));
+        if ahead >= WAITING_CLIENTS + extra {
+            return Err(Overloaded);
+        }
+        self.send(Message::Ask(ask, patience, Client { respond, _place: place }));
+        Ok(())
+    }
+
+    fn secrets_changed(&self) {
+        self.tell(Event::SecretsChanged);
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use std::time::Duration;
+
+    use super::*;
+
+    #[test]
+    fn a_full_house_refuses_work_but_still_shows_its_status() {
+        let (inbox, messages) = Inbox::new();
+        let submit =
+            |ask| inbox.submit(ask, Patience { timeout: Duration::ZERO, until_done: true }, Box::new(|_, _| ()));
+        let admitted = (0..WAITING_CLIENTS + 500).filter(|_| submit(Ask::Await(Vec::new())).is_ok()).count();
+        assert_eq!((admitted, submit(Ask::Glance)), (WAITING_CLIENTS, Ok(())));
+        messages.try_iter().take(2).for_each(drop);
+        assert_eq!([(); 2].map(|()| submit(Ask::Await(Vec::new()))), [Ok(()), Err(Overloaded)]);
+    }
+}

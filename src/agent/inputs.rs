@@ -1,0 +1,163 @@
+//! Reads the config, the manifests and the names of secrets, on a thread that may wait for a disk.
+
+use std::sync::Arc;
+
+use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
+
+use super::inbox::{Inbox, Message};
+use super::notify::Notifier;
+use crate::config::{self, Config, Parsed};
+use crate::engine::Event;
+use crate::host::Secrets;
+use crate::limits::FIRST_READ_WAIT;
+use crate::model::{Manifest, Name};
+
+#[derive(PartialEq)]
+enum Job {
+    Reload,
+    SecretsChanged,
+    CheckSecrets(Vec<Name>),
+}
+
+#[derive(Clone)]
+pub struct Inputs(Sender<Job>);
+
+/// Keeps the jobs that come before the thread may start, such as an early SIGHUP.
+pub struct Unstarted(Receiver<Job>);
+
+impl Inputs {
+    pub fn new() -> (Self, Unstarted) {
+        let (sender, receiver) = unbounded();
+        (Self(sender), Unstarted(receiver))
+    }
+
+    pub fn reload(&self) {
+        let _ = self.0.send(Job::Reload);
+    }
+
+    pub fn secrets_changed(&self) {
+        let _ = self.0.send(Job::SecretsChanged);
+    }
+
+    /// Answered by [`Event::SecretsMissing`].
+    pub fn check_secrets(&self, names: Vec<Name>) {
+        let _ = self.0.send(Job::CheckSecrets(names));
+    }
+}
+
+impl Unstarted {
+    /// Returns once the manifests are on their way to the engine, unless reading them hangs.
+    pub fn start(
+        self,
+        config: Config,
+        inbox: Inbox,
+        secrets: Arc<Secrets>,
+        notifier: Arc<Notifier>,
+    ) -> Result<(), String> {
+        let (first_read, done) = bounded::<()>(0);
+        let mut reader = Reader { config, inbox, secrets, notifier, awaits_secrets: false };
+        super::spawn("inputs", move || {
+            reader.read_manifests();
+            drop(first_read);
+            reader.run(&self.0);
+        })?;
+        let _ = done.recv_timeout(FIRST_READ_WAIT);
+        Ok(())
+    }
+}
+
+struct Reader {
+    /// What the agent runs on, whatever the file has come to say.
+    config: Config,
+    inbox: Inbox,
+    secrets: Arc<Secrets>,
+    notifier: Arc<Notifier>,
+    /// The manifests were refused only for want of a secret, so setting one is worth another reading.
+    awaits_secrets: bool,
+}
+
+impl Reader {
+    fn run(&mut self, jobs: &Receiver<Job>) {
+        for first in jobs {
+            let mut batch: Vec<_> = [first].into_iter().chain(jobs.try_iter()).collect();
+            batch.dedup_by(|one, other| one == other && !matches!(one, Job::CheckSecrets(_)));
+            batch.into_iter().for_each(|job| self.perform(job));
+        }
+    }
+
+    fn perform(&mut self, job: Job) {
+        match job {
+            Job::Reload => {
+                log::info!("reading the config and the manifests again");
+                self.notifier.reloading();
+                self.read_config();
+                self.read_manifests();
+                self.notifier.ready();
+            }
+            Job::SecretsChanged if self.awaits_secrets => self.read_manifests(),
+            Job::SecretsChanged => {}
+            Job::CheckSecrets(names) => self.inbox.tell(Event::SecretsMissing(self.secrets.missing(&mut names.iter()))),
+        }
+    }
+
+    fn read_config(&mut self) {
+        let new = match config::load(self.config.file.as_deref()) {
+            Ok(new) => new,
+            Err(invalid) => return self.inbox.tell(Event::Configured(Err(invalid.0))),
+        };
+        let fixed = needing_restart(&self.config, &new);
+        // The paths of plugins follow from these two.
+        if !fixed.contains(&"run_dir") && !fixed.contains(&"[local] dir") {
+            self.config.local = new.local.clone().or(self.config.local.take());
+            self.inbox.send(Message::Configured(new.plugins, new.local));
+        }
+        self.config.volumes_dir = new.volumes_dir;
+        if !fixed.is_empty() {
+            let message = format!("the change of {} takes effect only when the agent is restarted", fixed.join(", "));
+            self.inbox.tell(Event::Configured(Err(message)));
+        }
+    }
+
+    fn read_manifests(&mut self) {
+        self.awaits_secrets = false;
+        let files = config::read_manifest_dir(&self.config.volumes_dir);
+        let parsed = files.and_then(|files| files.map(|files| config::parse_manifests(&files)).transpose());
+        let declared = parsed
+            .map_err(|invalid| invalid.0)
+            .and_then(|parsed| parsed.map(|parsed| self.furnish(parsed)).transpose());
+        if let Some(declared) = declared.transpose() {
+            self.inbox.tell(Event::Declared(declared));
+        }
+    }
+
+    /// Sees to it that every secret which the manifests refer to is there.
+    fn furnish(&mut self, Parsed { manifest, inline_secrets }: Parsed) -> Result<Manifest, String> {
+        let named = manifest.volumes.values().flat_map(|spec| spec.secrets.values());
+        let inline: std::collections::BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
+        let missing = self.secrets.missing(&mut named.filter(|name| !inline.contains(name)));
+        if !missing.is_empty() {
+            self.awaits_secrets = true;
+            let names = missing.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
+            return Err(format!("missing secrets: {names}; store each with `berth secret set NAME`"));
+        }
+        inline_secrets.iter().try_for_each(|(name, value)| self.secrets.set(name, value.as_bytes()))?;
+        Ok(manifest)
+    }
+}
+
+/// The settings that differ, of those that a running agent cannot change.
+fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
+    let local = old.local.as_ref().zip(new.local.as_ref());
+    let settings = [
+        ("node", old.node != new.node),
+        ("state_dir", old.state_dir != new.state_dir),
+        ("run_dir", old.run_dir != new.run_dir),
+        ("secrets_dir", old.secrets_dir != new.secrets_dir),
+        ("hooks_dir", old.hooks_dir != new.hooks_dir),
+        ("hook_timeout", old.hook_timeout != new.hook_timeout),
+        ("name_prefix", old.name_prefix != new.name_prefix),
+        ("[local] dir", local.is_some_and(|(old, new)| old.dir != new.dir)),
+        ("[cluster]", old.cluster != new.cluster),
+    ];
+    settings.into_iter().filter_map(|(name, changed)| changed.then_some(name)).collect()
+}

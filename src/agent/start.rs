@@ -1,0 +1,127 @@
+//! Puts the agent together, in an order that touches nothing before the locks are held and the state is verified.
+
+use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::time::Instant;
+
+use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
+use signal_hook::iterator::Signals;
+
+use super::built_in::BuiltIn;
+use super::engine_loop::Agent;
+use super::etcd::{self, Etcd};
+use super::inbox::{Inbox, Message};
+use super::inputs::Inputs;
+use super::notify::Notifier;
+use super::process;
+use crate::api::{self, Backend, EventLog};
+use crate::config::Config;
+use crate::csi::{CallMetrics, Plugins};
+use crate::engine::{ClusterSetup, Engine, Event, Setup};
+use crate::host::{Host, HostOptions, Secrets, Sink};
+use crate::model::{Record, STATE_FORMAT};
+use crate::store::{self, Database, DirectoryLock};
+
+/// Runs the agent. It returns only if it cannot start; a stop ends the process with status 0.
+pub fn run(config: Config) -> Result<(), String> {
+    process::run(Box::new(move |signals| serve(config, signals)))
+}
+
+/// Tells whether this binary can read the state, and changes nothing.
+pub fn check_state(config: &Config) -> Result<String, String> {
+    let dir = config.state_dir.display();
+    let Some(records) = store::check(&config.state_dir)? else { return Ok(format!("{dir} holds no state yet")) };
+    Ok(format!("{dir}/state.db is sound and readable: format {STATE_FORMAT}, {} records", records.len()))
+}
+
+fn serve(config: Config, signals: Signals) -> Result<(), String> {
+    let started = Instant::now();
+    let (inbox, messages) = Inbox::new();
+    let notifier = Arc::new(Notifier::from_environment());
+    let (inputs, reader) = Inputs::new();
+    let (to_engine, to_reader) = (inbox.clone(), inputs.clone());
+    super::spawn("signals", move || follow(signals, &to_engine, &to_reader))?;
+
+    let (database, records) = Database::open(&config.state_dir)?;
+    let run_lock = lock_run_dir(&config.run_dir)?;
+    let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").filter(|dir| !dir.is_empty()).map(PathBuf::from);
+    let secrets = Arc::new(etcd::with_seal(Secrets::new(config.secrets_dir.clone(), credentials), &config)?);
+    let (grpc, calls, events) =
+        (process::grpc_environment(), Arc::new(CallMetrics::default()), Arc::new(EventLog::new()));
+
+    let news = inbox.clone();
+    let sink: Sink = Arc::new(move |work| news.tell(Event::Work(work)));
+    let host = Host::new(host_options(&config), sink.clone());
+    let engine = Engine::new(setup(&config, &host, records)?)?;
+    let mut plugins = Plugins::new(grpc.clone(), secrets.clone(), calls.clone(), sink);
+    plugins.configure(&config.plugins);
+    let built_in = BuiltIn::new(grpc.clone(), config.local.clone(), inbox.clone());
+    let etcd = Etcd::start(&grpc, &config, started, &inbox)?;
+
+    let (node, socket) = (engine.identity().node.clone(), config.socket());
+    // Before the first client, who may well ask for what a manifest declares.
+    reader.start(config, inbox.clone(), secrets.clone(), notifier.clone())?;
+    let gateway = Arc::new(inbox);
+    let backend = Backend { node: node.clone(), gateway, secrets: secrets.clone(), calls, events: events.clone() };
+    let server = api::serve(grpc, &socket, backend)?;
+    log::info!("berth {} is running as node {node}, on {}", env!("CARGO_PKG_VERSION"), socket.display());
+
+    let clients = Default::default();
+    Agent { started, engine, database, plugins, host, built_in, etcd, inputs, secrets, events, notifier, clients }
+        .run(&messages, server);
+    drop(run_lock);
+    Ok(())
+}
+
+fn host_options(config: &Config) -> HostOptions {
+    HostOptions {
+        run_dir: config.run_dir.clone(),
+        state_dir: config.state_dir.clone(),
+        hooks_dir: config.hooks_dir.clone(),
+        hook_timeout: config.hook_timeout,
+        fence_command: config.cluster.as_ref().map(|cluster| cluster.fence_command.clone()).unwrap_or_default(),
+        socket: config.socket(),
+    }
+}
+
+fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, String> {
+    let cluster = config.cluster.as_ref();
+    let footprint =
+        |record: &Record| if let Record::Footprint(footprint) = record { Some(footprint.clone()) } else { None };
+    let footprints: Vec<_> = records.iter().filter_map(footprint).collect();
+    Ok(Setup {
+        node: config.node.clone(),
+        host_name: process::host_name()?,
+        name_prefix: config.name_prefix.clone(),
+        claims_dir: config.claims_dir(),
+        plugins: config.plugins.clone(),
+        cluster: cluster.map(|cluster| ClusterSetup {
+            has_fence_command: !cluster.fence_command.is_empty(),
+            node_timeout: cluster.node_timeout,
+        }),
+        survey: host.survey(&footprints)?,
+        records,
+        seed: process::random()?,
+    })
+}
+
+/// Open to all, since consumers that run as other users find their mounts under it.
+fn lock_run_dir(run_dir: &Path) -> Result<DirectoryLock, String> {
+    let dir = run_dir.display();
+    DirectoryLock::take(run_dir, 0o755)
+        .map_err(|error| format!("cannot use {dir}: {error}. run_dir must be a directory that this user can write to"))?
+        .ok_or_else(|| format!("another berth agent is running in {dir}. Stop that one, or use another run_dir"))
+}
+
+fn follow(mut signals: Signals, inbox: &Inbox, inputs: &Inputs) {
+    for signal in signals.forever() {
+        match signal {
+            SIGHUP => inputs.reload(),
+            SIGTERM | SIGINT => {
+                inbox.send(Message::Stop);
+                process::exit_soon();
+            }
+            _ => {}
+        }
+    }
+}
