@@ -1,0 +1,310 @@
+//! The storage behind every plugin: what each call does to it. `rules` says which calls may be made.
+
+use std::collections::BTreeMap;
+
+use crate::model::{
+    Call, Capability, Code, ContentSource, CsiNodeId, Cut, ExternalId, Feature, Finding, Map, Provision, Reply, Unknown,
+};
+use crate::mounts::{Kind, Mount, text};
+use crate::plan::OWNER;
+use crate::plugin::Flight;
+use crate::world::World;
+
+/// A volume as the array has it.
+pub struct Lun {
+    pub id: ExternalId,
+    pub product: usize,
+    /// The one node that has it, if the product is node-local.
+    pub home: Option<usize>,
+    /// Which of the plan's volumes it was made for.
+    pub owner: usize,
+    /// The request that made it, unless it was there from the start.
+    pub request: Option<Call>,
+    pub exists: bool,
+    pub size: u64,
+    /// The size of its filesystem.
+    pub node_size: u64,
+    pub topology: Vec<Map>,
+    pub params: Map,
+    pub attached: Vec<Attached>,
+    /// Nodes whose plugin does not know of a stage that it has answered with OK.
+    pub forgotten: Vec<usize>,
+    /// A user was told that it is ready, and nobody has asked to remove it.
+    pub precious: bool,
+    /// It may stay when its record goes.
+    pub kept: bool,
+    /// The operator has given up on its teardown, or destroyed it by hand, so the order of calls is moot.
+    pub abandoned: bool,
+}
+
+pub struct Attached {
+    pub node: usize,
+    pub capability: Capability,
+    pub read_only: bool,
+    pub context: Map,
+}
+
+impl Lun {
+    pub fn context(&self) -> Map {
+        Map::from([("lun".into(), self.id.to_string())])
+    }
+
+    pub fn attachment(&self, node: usize) -> Option<&Attached> {
+        self.attached.iter().find(|attached| attached.node == node)
+    }
+}
+
+/// One snapshot, or one group of them.
+pub struct Shot {
+    pub request: Call,
+    pub home: Option<usize>,
+    pub cuts: Vec<Cut>,
+    pub exists: bool,
+    pub polls: u32,
+}
+
+#[derive(Default)]
+pub struct Array {
+    /// Nothing leaves these lists, so that an id is a position.
+    pub luns: Vec<Lun>,
+    pub shots: Vec<Shot>,
+    names: BTreeMap<(Option<usize>, String), usize>,
+    serial: u64,
+}
+
+/// The number in an id such as `lun/3`, `shot/2/1` or `host/0`.
+pub fn number(id: &str) -> Option<usize> {
+    id.split('/').nth(1)?.parse().ok()
+}
+
+pub fn host_number(id: &CsiNodeId) -> usize {
+    number(id.as_str()).unwrap_or_else(|| violated!("a node id that no plugin gave: {id}"))
+}
+
+pub fn external(id: String) -> ExternalId {
+    id.parse().expect("a valid id")
+}
+
+impl Array {
+    pub fn add(&mut self, product: usize, home: Option<usize>, owner: usize, size: u64) -> &mut Lun {
+        self.luns.push(Lun {
+            id: external(format!("lun/{}", self.luns.len())),
+            product,
+            home,
+            owner,
+            request: None,
+            exists: true,
+            size,
+            node_size: size,
+            topology: Vec::new(),
+            params: Map::new(),
+            attached: Vec::new(),
+            forgotten: Vec::new(),
+            precious: false,
+            kept: false,
+            abandoned: false,
+        });
+        self.luns.last_mut().expect("just added")
+    }
+
+    /// The volume with this id, if the instance on `node` can see it.
+    pub fn lun(&self, id: &ExternalId, node: usize) -> Option<usize> {
+        let visible = |lun: &Lun| lun.exists && lun.home.is_none_or(|home| home == node);
+        number(id.as_str()).filter(|index| self.luns.get(*index).is_some_and(visible))
+    }
+
+    pub fn lun_named(&self, name: &str, home: Option<usize>) -> Option<usize> {
+        self.names.get(&(home, name.into())).copied().filter(|lun| self.luns[*lun].exists)
+    }
+
+    pub fn shot(&self, id: &ExternalId, node: usize) -> Option<usize> {
+        let visible = |shot: &Shot| shot.exists && shot.home.is_none_or(|home| home == node);
+        number(id.as_str()).filter(|index| self.shots.get(*index).is_some_and(visible))
+    }
+
+    pub fn shot_named(&self, name: &str, home: Option<usize>) -> Option<usize> {
+        self.shots.iter().position(|shot| shot.exists && shot.home == home && name_of(&shot.request) == Some(name))
+    }
+
+    fn cut(&mut self, call: &Call, sources: &[ExternalId], node: usize, shot: Shot) -> Result<Reply, Code> {
+        let index = match name_of(call).and_then(|name| self.shot_named(name, shot.home)) {
+            Some(index) if self.shots[index].cuts.iter().map(|cut| &cut.source).eq(sources) => index,
+            Some(_) => return Err(Code::AlreadyExists),
+            None => {
+                let (index, mut shot) = (self.shots.len(), shot);
+                let group =
+                    matches!(call, Call::CreateGroupSnapshot { .. }).then(|| external(format!("group/{index}")));
+                for (member, source) in sources.iter().enumerate() {
+                    shot.cuts.push(Cut {
+                        external_id: external(format!("shot/{index}/{member}")),
+                        source: source.clone(),
+                        size: self.luns[self.lun(source, node).ok_or(Code::NotFound)?].size,
+                        created: Some(1),
+                        ready: false,
+                        group: group.clone(),
+                        unknown: Unknown::new(),
+                    });
+                }
+                self.shots.push(shot);
+                index
+            }
+        };
+        let shot = &mut self.shots[index];
+        shot.cuts.iter_mut().for_each(|cut| cut.ready = shot.polls == 0);
+        shot.polls = shot.polls.saturating_sub(1);
+        Ok(Reply::Cut(shot.cuts.clone()))
+    }
+}
+
+/// The idempotency key of a call that creates something.
+pub fn name_of(call: &Call) -> Option<&str> {
+    match call {
+        Call::CreateVolume { name, .. }
+        | Call::CreateSnapshot { name, .. }
+        | Call::CreateGroupSnapshot { name, .. } => Some(name),
+        _ => None,
+    }
+}
+
+/// The volume that a call changes or checks.
+pub fn volume_of(call: &Call) -> Option<&ExternalId> {
+    use Call::*;
+    match call {
+        Attach { volume, .. } | Expand { volume, .. } => Some(&volume.id),
+        Stage { volume, .. } | Publish { volume, .. } | NodeExpand { volume, .. } => Some(&volume.id),
+        Validate { id, .. } | DeleteVolume { id } | Detach { id, .. } | Modify { id, .. } => Some(id),
+        Unstage { id, .. } | Unpublish { id, .. } => Some(id),
+        _ => None,
+    }
+}
+
+impl World {
+    pub fn home_of(&self, product: usize, node: usize) -> Option<usize> {
+        self.plan.products[product].node_local.then_some(node)
+    }
+
+    pub fn take_effect(&mut self, flight: &Flight) -> Result<Reply, Code> {
+        let (call, node) = (&flight.call, flight.caller.node);
+        if let Some(id) = volume_of(call) {
+            return match self.array.lun(id, node) {
+                Some(lun) => self.change_volume(flight, lun),
+                None if matches!(call, Call::DeleteVolume { .. }) => Ok(Reply::Done),
+                None => Err(Code::NotFound),
+            };
+        }
+        let (home, polls) = (self.home_of(flight.product, node), self.plan.products[flight.product].snapshot_polls);
+        let shot = || Shot { request: call.clone(), home, cuts: Vec::new(), exists: true, polls };
+        let found = |finding| Ok(Reply::Found(Box::new(finding)));
+        match call {
+            Call::CreateVolume { .. } => self.create_volume(flight),
+            Call::CreateSnapshot { source, .. } => self.array.cut(call, std::slice::from_ref(source), node, shot()),
+            Call::CreateGroupSnapshot { sources, .. } => self.array.cut(call, sources, node, shot()),
+            Call::DeleteSnapshot { id } | Call::DeleteGroupSnapshot { id, .. } => {
+                if let Some(shot) = self.array.shot(id, node) {
+                    self.array.shots[shot].exists = false;
+                }
+                Ok(Reply::Done)
+            }
+            Call::Stats { .. } => found(Finding::Usage { bytes: None, inodes: None, condition: None }),
+            Call::GetCapacity { .. } => {
+                found(Finding::Capacity { available: 1, largest_volume: None, smallest_volume: None })
+            }
+            Call::GetVolume { .. } | Call::ListVolumes { .. } => {
+                found(Finding::Volumes { entries: Vec::new(), next_token: String::new() })
+            }
+            _ => found(Finding::Snapshots { entries: Vec::new(), next_token: String::new() }),
+        }
+    }
+
+    fn create_volume(&mut self, flight: &Flight) -> Result<Reply, Code> {
+        let Call::CreateVolume { name, size, params, source, required, .. } = &flight.call else { unreachable!() };
+        let (node, home) = (flight.caller.node, self.home_of(flight.product, flight.caller.node));
+        let array = &mut self.array;
+        let index = match array.lun_named(name, home) {
+            Some(index) => index,
+            None => {
+                match source {
+                    Some(ContentSource::Snapshot(id)) => array.shot(id, node).ok_or(Code::NotFound)?,
+                    Some(ContentSource::Volume(id)) => array.lun(id, node).ok_or(Code::NotFound)?,
+                    None => 0,
+                };
+                let owner = params.get(OWNER).and_then(|owner| owner.parse().ok());
+                let owner = owner.unwrap_or_else(|| violated!("CreateVolume lacks the user's parameters"));
+                array.names.insert((home, name.clone()), array.luns.len());
+                let lun = array.add(flight.product, home, owner, size.min);
+                (lun.request, lun.topology) = (Some(flight.call.clone()), required.clone());
+                array.luns.len() - 1
+            }
+        };
+        let lun = &array.luns[index];
+        Ok(Reply::Provisioned(Provision {
+            external_id: lun.id.clone(),
+            size: lun.size,
+            context: lun.context(),
+            topology: lun.topology.clone(),
+            unknown: Unknown::new(),
+        }))
+    }
+
+    fn change_volume(&mut self, flight: &Flight, index: usize) -> Result<Reply, Code> {
+        let (node, lun) = (flight.caller.node, &mut self.array.luns[index]);
+        let product = &self.plan.products[flight.product];
+        match &flight.call {
+            Call::DeleteVolume { .. } => {
+                require!(!lun.precious, "data lost: {} is deleted, and nobody asked for that", lun.id);
+                lun.exists = false;
+            }
+            Call::Attach { volume, node, read_only } => {
+                let node = host_number(node);
+                if lun.attachment(node).is_none() {
+                    self.array.serial += 1;
+                    let context = Map::from([("device".into(), self.array.serial.to_string())]);
+                    lun.attached.push(Attached { node, capability: volume.capability, read_only: *read_only, context });
+                }
+                let context = lun.attachment(node).map(|attached| attached.context.clone());
+                self.check_sharing(index);
+                return Ok(Reply::Attached(context.unwrap_or_default()));
+            }
+            Call::Detach { node, .. } => lun.attached.retain(|attached| attached.node != host_number(node)),
+            Call::Expand { size, .. } => {
+                lun.size = lun.size.max(size.min);
+                let needs_node = product.node.contains(&Feature::Expand);
+                if !needs_node {
+                    lun.node_size = lun.size;
+                }
+                return Ok(Reply::Expanded { size: lun.size, needs_node });
+            }
+            Call::NodeExpand { size, .. } => {
+                if !product.controls(Feature::Expand) {
+                    lun.size = lun.size.max(size.min);
+                }
+                lun.node_size = lun.size;
+            }
+            Call::Modify { params, .. } => lun.params.extend(params.clone()),
+            Call::Stage { staging, .. } => {
+                lun.forgotten.retain(|other| *other != node);
+                self.mount_once(index, Mount::new(node, &staging.host, Kind::Staging, false));
+            }
+            Call::Publish { staging, target, read_only, .. } => {
+                if staging.is_some() && lun.forgotten.contains(&node) {
+                    return Err(Code::FailedPrecondition);
+                }
+                let mut mount = Mount::new(node, &target.host, Kind::Target, *read_only);
+                mount.dead = self.mounts.on(index, node).any(|mount| mount.kind == Kind::Staging && mount.dead);
+                self.mount_once(index, mount);
+            }
+            Call::Unstage { staging: path, .. } | Call::Unpublish { target: path, .. } => {
+                self.mounts.remove(node, text(&path.host));
+            }
+            _ => {}
+        }
+        Ok(Reply::Done)
+    }
+
+    fn mount_once(&mut self, lun: usize, mount: Mount) {
+        if self.mounts.at(mount.node, &mount.path).is_none_or(|(other, _)| other != lun) {
+            self.mounts.add(lun, mount);
+            self.check_sharing(lun);
+        }
+    }
+}

@@ -1,0 +1,231 @@
+//! etcd, and each agent's link to it: revisions, guards, leases, watches, and a network that loses things.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::Duration;
+
+use crate::engine::Event;
+use crate::machine::round_trip;
+use crate::model::{Change, Commit, FromEtcd, Guard, Key, Lease, Record, ToEtcd, Transaction};
+use crate::plan::{Fault, NODE_TIMEOUT};
+use crate::world::{Caller, Due, World};
+
+/// etcd's default limit on the operations of one transaction.
+const OPERATIONS: usize = 128;
+const REQUEST_TIMEOUT: Duration = Duration::from_secs(5);
+
+pub enum Traffic {
+    /// A transaction reaches etcd. Without an id, its sender has stopped waiting.
+    Commit(Caller, Option<u64>, Box<Transaction>),
+    CatchUp(Caller, u64),
+    /// The agent reads what its watch has for it.
+    Watch(Caller),
+    Renew(Caller),
+    Expiry(Lease),
+}
+
+#[derive(Default)]
+pub struct Link {
+    pub partitioned: bool,
+    /// The watch is broken, and starts again from a snapshot.
+    pub stale: bool,
+    faulted: bool,
+    lease: Option<Lease>,
+    /// In order, and not yet read by the agent.
+    backlog: VecDeque<FromEtcd>,
+    /// A read of the backlog is scheduled.
+    reading: bool,
+}
+
+#[derive(Default)]
+pub struct Etcd {
+    pub records: BTreeMap<Key, (Record, i64, Option<Lease>)>,
+    pub revision: i64,
+    /// When each lease lapses.
+    leases: BTreeMap<i64, Duration>,
+    pub links: Vec<Link>,
+    /// Leases last so long that an idle hour costs nothing to simulate.
+    pub long_leases: bool,
+    pub writes: u64,
+}
+
+impl Etcd {
+    pub fn new(nodes: usize) -> Self {
+        Self { revision: 1, links: (0..nodes).map(|_| Link::default()).collect(), ..Self::default() }
+    }
+
+    pub fn get(&self, key: &Key) -> Option<&Record> {
+        self.records.get(key).map(|(record, ..)| record)
+    }
+
+    fn admits(&self, transaction: &Transaction) -> bool {
+        let holds = |guard: &Guard| match guard {
+            Guard::Absent(key) => !self.records.contains_key(key),
+            Guard::Unchanged(key, revision) => self.records.get(key).map_or(0, |entry| entry.1) == *revision,
+        };
+        let mut leases = transaction.writes.iter().filter_map(|(_, lease)| *lease);
+        transaction.guards.iter().all(holds) && leases.all(|lease| self.leases.contains_key(&lease.0))
+    }
+}
+
+impl World {
+    pub fn connect_to_etcd(&mut self, node: usize) {
+        let link = &mut self.etcd.links[node];
+        *link = Link { partitioned: link.partitioned, stale: true, ..Link::default() };
+        self.schedule(Duration::from_millis(1), Due::Etcd(Traffic::Renew(self.caller(node))));
+        self.wake_watch(node);
+    }
+
+    /// Lets the leases of a node that is gone lapse now, instead of in their own time.
+    pub fn revoke_leases(&mut self, node: usize) {
+        let leases: Vec<_> =
+            self.etcd.leases.keys().copied().filter(|id| *id as usize % self.plan.nodes == node).collect();
+        for lease in leases {
+            self.etcd.leases.insert(lease, self.now);
+            self.carry(Traffic::Expiry(Lease(lease)));
+        }
+    }
+
+    pub fn send_to_etcd(&mut self, caller: Caller, message: ToEtcd) {
+        let takes = self.latency(Fault::SlowEtcd, REQUEST_TIMEOUT);
+        let traffic = match message {
+            ToEtcd::CatchUp { id } => Traffic::CatchUp(caller, id),
+            ToEtcd::Commit { id, transaction } => {
+                let mut keys: Vec<Key> = transaction.writes.iter().map(|(change, _)| change.key()).collect();
+                keys.sort();
+                require!(keys.windows(2).all(|pair| pair[0] != pair[1]), "a transaction writes one key twice");
+                require!(keys.len().max(transaction.guards.len()) <= OPERATIONS, "a transaction is too big for etcd");
+                let partitioned = self.etcd.links[caller.node].partitioned;
+                if partitioned || self.strikes(Fault::UnknownCommit) {
+                    let outcome = Commit::Unknown("no answer".into());
+                    let gives_up = self.dice.span(REQUEST_TIMEOUT);
+                    self.post(caller, gives_up, Event::Etcd(FromEtcd::Committed { id, outcome }));
+                    if !partitioned && !self.dice.one_in(3) {
+                        let lands = self.dice.span(REQUEST_TIMEOUT * 4);
+                        self.schedule(lands, Due::Etcd(Traffic::Commit(caller, None, Box::new(transaction))));
+                    }
+                    return;
+                }
+                Traffic::Commit(caller, Some(id), Box::new(transaction))
+            }
+        };
+        self.schedule(takes, Due::Etcd(traffic));
+    }
+
+    pub fn carry(&mut self, traffic: Traffic) {
+        match traffic {
+            Traffic::Commit(caller, id, transaction) => {
+                let outcome = if self.etcd.admits(&transaction) {
+                    self.write(caller.node, transaction.writes);
+                    Commit::Done(self.etcd.revision)
+                } else {
+                    Commit::Rejected
+                };
+                // The answer and the watch race each other.
+                if let Some(id) = id {
+                    let takes = self.latency(Fault::SlowEtcd, REQUEST_TIMEOUT);
+                    self.post(caller, takes, Event::Etcd(FromEtcd::Committed { id, outcome }));
+                }
+            }
+            Traffic::CatchUp(caller, id) if self.is_alive(caller) => {
+                let link = &mut self.etcd.links[caller.node];
+                if link.partitioned {
+                    let news = FromEtcd::CaughtUp { id, outcome: Err("no answer".into()) };
+                    return self.post(caller, REQUEST_TIMEOUT, Event::Etcd(news));
+                }
+                link.backlog.push_back(FromEtcd::CaughtUp { id, outcome: Ok(()) });
+                self.wake_watch(caller.node);
+            }
+            Traffic::Watch(caller) if self.is_alive(caller) => self.read_watch(caller),
+            Traffic::Renew(caller) if self.is_alive(caller) => self.renew(caller),
+            Traffic::Expiry(lease) if self.etcd.leases.get(&lease.0).is_some_and(|end| *end <= self.now) => {
+                self.etcd.leases.remove(&lease.0);
+                let tied = self.etcd.records.iter().filter(|(_, entry)| entry.2 == Some(lease));
+                let writes = tied.map(|(key, _)| (Change::Delete(key.clone()), None)).collect();
+                self.write(lease.0 as usize % self.plan.nodes, writes);
+            }
+            _ => {}
+        }
+    }
+
+    fn write(&mut self, author: usize, writes: Vec<(Change, Option<Lease>)>) {
+        let revision = self.etcd.revision + 1;
+        let mut changes = Vec::new();
+        for (change, lease) in writes {
+            match &change {
+                Change::Put(record) => {
+                    let record = if self.plan.encodes { round_trip(record) } else { record.clone() };
+                    if let Record::Node(node) = &record {
+                        self.note_standing(node);
+                    }
+                    self.etcd.records.insert(record.key(), (record, revision, lease));
+                }
+                Change::Delete(key) if self.etcd.records.remove(key).is_none() => continue,
+                Change::Delete(_) => {}
+            }
+            changes.push(change);
+        }
+        if changes.is_empty() {
+            return;
+        }
+        note!(self, author, "etcd revision {revision}{}", crate::trace::changes(changes.iter()));
+        self.etcd.revision = revision;
+        self.etcd.writes += changes.len() as u64;
+        for node in 0..self.plan.nodes {
+            if self.machines[node].agent.is_some() && !self.etcd.links[node].stale {
+                self.etcd.links[node].backlog.push_back(FromEtcd::Changed { revision, changes: changes.clone() });
+                self.wake_watch(node);
+            }
+        }
+    }
+
+    pub fn wake_watch(&mut self, node: usize) {
+        if !std::mem::replace(&mut self.etcd.links[node].reading, true) {
+            let takes = self.latency(Fault::SlowEtcd, NODE_TIMEOUT);
+            self.schedule(takes, Due::Etcd(Traffic::Watch(self.caller(node))));
+        }
+    }
+
+    fn read_watch(&mut self, caller: Caller) {
+        if let Some(left) = self.pause_left(caller.node) {
+            return self.schedule(left, Due::Etcd(Traffic::Watch(caller)));
+        }
+        let link = &mut self.etcd.links[caller.node];
+        link.reading = false;
+        if link.partitioned {
+            return;
+        }
+        if std::mem::take(&mut link.stale) {
+            link.backlog.retain(|news| !matches!(news, FromEtcd::Changed { .. }));
+            let records = self.etcd.records.values().map(|(record, revision, _)| (record.clone(), *revision)).collect();
+            link.backlog.push_front(FromEtcd::Snapshot { revision: self.etcd.revision, records });
+        }
+        while let Some(news) = self.etcd.links[caller.node].backlog.pop_front() {
+            self.handle(caller.node, Event::Etcd(news));
+            if self.strikes(Fault::SlowEtcd) {
+                return self.wake_watch(caller.node);
+            }
+        }
+    }
+
+    fn renew(&mut self, caller: Caller) {
+        if let Some(left) = self.pause_left(caller.node) {
+            return self.schedule(left, Due::Etcd(Traffic::Renew(caller)));
+        }
+        let fresh = Lease((self.serial() as usize * self.plan.nodes + caller.node) as i64);
+        let link = &mut self.etcd.links[caller.node];
+        let (cut, was_cut) = (link.partitioned, std::mem::replace(&mut link.faulted, link.partitioned));
+        let lasts = if self.etcd.long_leases && !cut { NODE_TIMEOUT * 1000 } else { NODE_TIMEOUT };
+        if !cut {
+            let lease = link.lease.filter(|lease| self.etcd.leases.contains_key(&lease.0)).unwrap_or(fresh);
+            link.lease = Some(lease);
+            self.etcd.leases.insert(lease.0, self.now + lasts);
+            self.schedule(lasts, Due::Etcd(Traffic::Expiry(lease)));
+            let until = self.now + lasts - self.machines[caller.node].started;
+            self.handle(caller.node, Event::Etcd(FromEtcd::Leased { lease, until }));
+        }
+        if cut != was_cut {
+            self.handle(caller.node, Event::Etcd(FromEtcd::Fault(cut.then(|| "no answer".into()))));
+        }
+        self.schedule(lasts / 2, Due::Etcd(Traffic::Renew(caller)));
+    }
+}

@@ -1,0 +1,291 @@
+//! One seed's run: a storm, a calm in which everything must converge, and a teardown that must leave nothing.
+
+use std::collections::BTreeSet;
+use std::time::Duration;
+
+use crate::ledger::lun_of;
+use crate::model::{Ask, ClaimState, Feature, Manifest, NodeVerb, Phase, Record, Request, Standing, View};
+use crate::plan::Mishap;
+use crate::plugin::Instance;
+use crate::user::{PATIENT, Verb};
+use crate::world::World;
+
+/// Longer than two of the longest pauses between retries.
+pub const LULL: Duration = Duration::from_secs(1500);
+
+impl World {
+    pub fn live_through_seed(&mut self) {
+        note!(self, 0, "{:?}", self.plan);
+        self.storm();
+        self.check_promises();
+        self.calm();
+        if self.dice.one_in(16) {
+            self.check_that_retries_write_nothing();
+        }
+        self.take_ways_out();
+        self.check_converged();
+        self.remove_everything();
+        self.check_nothing_left();
+    }
+
+    fn storm(&mut self) {
+        // Most runs get their volumes in peace, so that the faults have something to work on.
+        self.stormy = self.dice.one_in(3);
+        self.run_for(Duration::from_millis(if self.plan.clustered { 60 } else { 1 }));
+        for owner in 0..self.plan.volumes.len() {
+            if !self.dice.one_in(6) {
+                let (node, request) = (self.any_node(), self.create(owner, Verb::Create));
+                self.ask(node, Ask::Change(request), PATIENT);
+            }
+        }
+        let head_start = self.dice.pick(&[0, 100, 100]);
+        self.run_for(Duration::from_millis(head_start));
+        self.stormy = true;
+        for _ in 0..self.plan.steps {
+            if !self.plan.mishaps.is_empty() && self.dice.one_in(4) {
+                let (node, mishap) = (self.any_node(), self.dice.pick(&self.plan.mishaps));
+                self.befall(node, mishap);
+            } else {
+                let verb = self.dice.pick(&self.plan.verbs);
+                self.type_command(verb);
+            }
+            if !self.dice.one_in(6) {
+                let pause = self.dice.span(self.plan.longest_pause) + Duration::from_millis(self.dice.pick(&[0, 30]));
+                self.run_for(pause);
+            }
+        }
+    }
+
+    /// The faults stop, and what was broken outside the agent is repaired.
+    fn calm(&mut self) {
+        note!(self, 0, "=== the faults stop");
+        (self.stormy, self.etcd.long_leases) = (false, true);
+        for node in 0..self.plan.nodes {
+            self.relieve(node, Mishap::Partition);
+            for index in 0..self.plan.products.len() {
+                let whole = Instance::new(&self.plan.products[index], node);
+                if self.machines[node].plugins[index].controller != whole.controller {
+                    self.stop_plugin(node, index, Duration::from_secs(1));
+                    self.machines[node].plugins[index].controller = whole.controller;
+                }
+            }
+        }
+        self.run_for(LULL);
+        if self.plan.clustered {
+            self.bring_nodes_back();
+        }
+        // A shutdown that is stuck ends as it does on a real machine.
+        for node in 0..self.plan.nodes {
+            let asked = |command: &crate::ledger::Command| command.node == node && command.ask == Ask::Shutdown;
+            if self.ledger.commands.iter().any(asked) {
+                self.cut_power(node, Duration::from_secs(1));
+                self.run_for(LULL);
+            }
+        }
+        let open = self.ledger.commands.iter().find(|command| command.is_open());
+        require!(open.is_none(), "a command is never answered: {:?}", open.map(|command| &command.ask));
+    }
+
+    fn bring_nodes_back(&mut self) {
+        // A fence command may strike a node that is just coming back, once for each other node.
+        for _ in 0..self.plan.nodes + 1 {
+            if self.machines.iter().any(|machine| machine.off || machine.cut_off) {
+                (0..self.plan.nodes).for_each(|node| self.rejoin(node));
+                self.run_for(LULL);
+            }
+        }
+        let inactive = |record: &Record| match record {
+            Record::Node(node) if node.standing != Standing::Active => Some(node.name.clone()),
+            _ => None,
+        };
+        let names: Vec<_> = self.stored().filter_map(inactive).collect();
+        self.command_all(names.into_iter().map(|name| Request::Node { name, verb: NodeVerb::Activate }).collect());
+    }
+
+    fn command_all(&mut self, requests: Vec<Request>) {
+        let anything = !requests.is_empty();
+        for request in requests {
+            let node = self.any_node();
+            self.ask(node, Ask::Change(request), PATIENT);
+        }
+        if anything {
+            self.run_for(LULL);
+        }
+    }
+
+    pub fn writes(&self) -> u64 {
+        self.etcd.writes + self.machines.iter().map(|machine| machine.disk.commits).sum::<u64>()
+    }
+
+    fn check_that_retries_write_nothing(&mut self) {
+        note!(self, 0, "=== every call fails");
+        self.outage = true;
+        let names = self.stored_volumes().into_iter().map(|volume| volume.name.clone());
+        self.command_all(names.map(|name| Request::Remount { name }).collect());
+        self.run_for(LULL * 2);
+        let before = self.writes();
+        note!(self, 0, "=== nothing may be written");
+        self.run_for(LULL * 2);
+        require!(self.writes() == before, "retries write to disk or etcd");
+        self.outage = false;
+        self.run_for(LULL);
+    }
+
+    fn is_destroyed(&self, volume: &crate::model::Volume) -> bool {
+        lun_of(volume).is_some_and(|lun| self.array.luns.get(lun).is_none_or(|lun| !lun.exists))
+    }
+
+    /// What the manual tells an operator to do about a volume that shows a failure, and nothing else.
+    fn take_ways_out(&mut self) {
+        note!(self, 0, "=== the operator takes the ways out");
+        let mut requests = Vec::new();
+        for volume in self.stored_volumes() {
+            if self.is_destroyed(&volume) || lun_of(&volume).is_some_and(|lun| self.array.luns[lun].abandoned) {
+                requests.extend(self.unmounts(&volume, true));
+            }
+        }
+        self.command_all(requests);
+        let view = self.view(0);
+        let given_up =
+            |volume: &&std::sync::Arc<_>| view.volume_activity(volume).trouble.is_some_and(|trouble| trouble.given_up);
+        let retries =
+            view.volumes("").filter(given_up).map(|volume| Request::Retry { name: volume.name.clone() }).collect();
+        drop(view);
+        self.command_all(retries);
+        let view = self.view(0);
+        let failed =
+            |volume: &&std::sync::Arc<_>| view.claims(volume).iter().any(|claim| claim.state == ClaimState::Failed);
+        let remounts =
+            view.volumes("").filter(failed).map(|volume| Request::Remount { name: volume.name.clone() }).collect();
+        drop(view);
+        self.command_all(remounts);
+    }
+
+    fn unmounts(&self, volume: &crate::model::Volume, assume_gone: bool) -> Vec<Request> {
+        let unmount = |claim: &crate::model::Claim| Request::Unmount {
+            consumer: claim.consumer.clone(),
+            node: claim.node.clone(),
+            volumes: vec![volume.name.clone()],
+            assume_gone,
+        };
+        volume.claims.iter().map(unmount).collect()
+    }
+
+    fn check_converged(&mut self) {
+        note!(self, 0, "=== all must have converged");
+        self.check_promises();
+        for node in 0..self.plan.nodes {
+            self.machines[node].unsignalled.clear();
+            self.check_reported_mounts(node);
+        }
+        let view = self.view(self.plan.nodes - 1);
+        for volume in self.stored_volumes().iter().filter(|volume| !self.is_destroyed(volume)) {
+            let activity = view.volume_activity(volume);
+            let claims = view.claims(volume);
+            // The source of a copy may have been destroyed, and a volume may be too far from its node.
+            let waits = volume.life.phase == Phase::Creating && self.array.luns.iter().any(|lun| lun.abandoned);
+            let settled = matches!(volume.life.phase, Phase::Ready | Phase::Failed) || waits;
+            require!(settled, "a volume is stuck: {} {} {activity:?}", volume.name, volume.life.phase);
+            if volume.life.phase != Phase::Ready {
+                continue;
+            }
+            for claim in &claims {
+                let waits = claim.state == ClaimState::Evicted && !self.has_hook(&claim.consumer);
+                require!(claim.state == ClaimState::Mounted || waits, "a claim is stuck: {claim:?} {activity:?}");
+                require!(!claim.consumer.as_str().starts_with("exec-"), "a claim outlives its command: {claim:?}");
+            }
+            let lun = lun_of(volume).map(|lun| &self.array.luns[lun]).filter(|lun| !lun.abandoned);
+            let Some(lun) = lun else { continue };
+            let claimed = |node: usize| claims.iter().any(|claim| claim.node == self.machines[node].name);
+            let mounted = self.mounts.of(lun_of(volume).unwrap_or_default()).iter().map(|mount| mount.node);
+            let mut nodes = mounted.chain(lun.attached.iter().map(|attached| attached.node));
+            require!(nodes.all(claimed), "{} is up on a node that has no claim on it", volume.name);
+            require!(volume.modification.is_none(), "a modification is stuck: {} {activity:?}", volume.name);
+            let online = self.plan.products[lun.product].plugin.contains(&Feature::ExpandOnline);
+            let may_wait = !online && !claims.is_empty();
+            require!(volume.expansion.is_none() || may_wait, "an expansion is stuck: {} {activity:?}", volume.name);
+            let mounted = claims.iter().any(|claim| claim.state == ClaimState::Mounted && !claim.read_only);
+            let owed = lun.node_size < volume.size() && !lun.kept && !self.plan.name_prefix;
+            require!(!mounted || !owed, "a node expansion is forgotten: {}", volume.name);
+        }
+        drop(view);
+        if self.dice.one_in(4) {
+            let before = self.writes();
+            self.run_for(LULL * 3);
+            require!(self.writes() == before, "idle time writes to disk or etcd");
+        }
+    }
+
+    fn remove_everything(&mut self) {
+        note!(self, 0, "=== the operator removes everything");
+        for node in 0..self.plan.nodes {
+            if self.machines[node].declared.is_some() {
+                self.declare(node, Manifest::default());
+            }
+        }
+        let mut holders = BTreeSet::new();
+        for record in self.stored() {
+            if let Record::Queued(queued) = record {
+                let node = queued.demand.node.as_ref().unwrap_or(&self.machines[0].name);
+                holders.insert((queued.demand.consumer.clone(), node.clone()));
+            }
+        }
+        self.command_all(
+            holders.into_iter().map(|(consumer, node)| crate::user::unmount_all(consumer, node)).collect(),
+        );
+        let volumes = self.stored_volumes();
+        self.command_all(volumes.iter().flat_map(|volume| self.unmounts(volume, self.is_destroyed(volume))).collect());
+        // A copy holds its source, so there may be as many rounds as there are volumes.
+        for _ in 0..=self.plan.volumes.len() {
+            let removal = |record: &Record| match record {
+                Record::Snapshot(snapshot) => {
+                    Some(Request::DeleteSnapshot { name: snapshot.name.to_string(), forget: false })
+                }
+                Record::Volume(volume) if self.can_delete(volume) => {
+                    Some(Request::DeleteVolume { name: volume.name.clone() })
+                }
+                Record::Volume(volume) => Some(Request::Deregister { name: volume.name.clone(), force: false }),
+                _ => None,
+            };
+            self.command_all(self.stored().filter_map(removal).collect());
+        }
+    }
+
+    fn can_delete(&self, volume: &crate::model::Volume) -> bool {
+        self.plan.products.iter().any(|product| product.name == volume.spec.plugin && product.controller.is_some())
+    }
+
+    pub fn check_nothing_left(&self) {
+        for record in self.stored() {
+            let lasting = matches!(
+                record,
+                Record::Identity(_)
+                    | Record::Node(_)
+                    | Record::Cluster(_)
+                    | Record::Leader(_)
+                    | Record::Bulletin(_)
+                    | Record::Presence(_)
+                    | Record::Finding(_)
+            );
+            require!(lasting, "a record is left: {record:?}");
+        }
+        let abandoned = self.array.luns.iter().any(|lun| lun.abandoned && lun.exists);
+        for (index, lun) in self.array.luns.iter().enumerate() {
+            let name = &self.plan.volumes[lun.owner].0;
+            let forgets =
+                |request: &Request| matches!(request, Request::Deregister { name: other, .. } if other == name);
+            let kept = || lun.kept || self.ledger.commands.iter().filter_map(|command| command.request()).any(forgets);
+            require!(!lun.exists || kept(), "a volume is left on the array: {}", lun.id);
+            let excused = |mount: &&crate::mounts::Mount| lun.abandoned && !mount.is_bind();
+            let left = self.mounts.of(index).iter().find(|mount| !excused(mount));
+            require!(left.is_none(), "a mount is left: {left:?}");
+            require!(lun.attached.is_empty() || lun.abandoned, "an attachment is left on the array: {}", lun.id);
+        }
+        require!(!self.array.shots.iter().any(|shot| shot.exists), "a snapshot is left on the array");
+        for machine in &self.machines {
+            require!(machine.covers.is_empty(), "a cover is left: {:?}", machine.covers);
+            require!(machine.directories.is_empty() || abandoned, "a directory is left: {:?}", machine.directories);
+        }
+        require!(!self.ledger.commands.iter().any(|command| command.is_open()), "a command is never answered");
+    }
+}

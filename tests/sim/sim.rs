@@ -1,0 +1,166 @@
+//! The deterministic simulator: the real engine, manager and node in a fake world. See docs/simulator.md.
+//!
+//! It compiles the pure layers itself, so that it can be optimised apart from gRPC and needs nothing exported.
+
+/// Ends the run: a promise of the agent's, or a rule of CSI, is broken.
+macro_rules! violated {
+    ($($message:tt)+) => { std::panic::resume_unwind(Box::new(format!($($message)+))) };
+}
+
+macro_rules! require {
+    ($holds:expr, $($message:tt)+) => { if !$holds { violated!($($message)+) } };
+}
+
+/// Adds a line to the trace. Nothing is formatted unless a seed is being replayed.
+macro_rules! note {
+    ($world:expr, $node:expr, $($message:tt)+) => {
+        if let Some(trace) = &mut $world.trace {
+            trace.push(format!("{:10.3} n{} {}", $world.now.as_secs_f64(), $node, format_args!($($message)+)));
+        }
+    };
+}
+
+#[allow(dead_code, unused_imports)]
+#[path = "../../src"]
+mod pure {
+    pub mod engine;
+    pub mod limits;
+    pub mod manager;
+    pub mod model;
+    pub mod node;
+    pub mod timer;
+}
+use pure::{engine, limits, manager, model, node, timer};
+
+mod array;
+mod etcd;
+mod host;
+mod ledger;
+mod machine;
+mod mishap;
+mod mounts;
+mod plan;
+mod plugin;
+mod rules;
+mod run;
+mod scale;
+#[cfg(test)]
+mod scenarios;
+mod stage;
+mod trace;
+mod user;
+mod world;
+
+use std::collections::BTreeMap;
+use std::panic::{AssertUnwindSafe, catch_unwind};
+use std::process::ExitCode;
+use std::time::Instant;
+
+use model::Random;
+use plan::{Dice, Plan};
+use world::{Tally, World};
+
+const USAGE: &str = "usage: sim single|cluster FIRST COUNT [--keep-going] | trace single|cluster SEED | scale NODES VOLUMES | placement";
+
+/// Runs `story`, and gives the rule that it broke or the panic that ended it.
+fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
+    catch_unwind(AssertUnwindSafe(story)).map_err(|payload| match payload.downcast::<String>() {
+        Ok(message) => *message,
+        Err(payload) => payload.downcast_ref::<&str>().unwrap_or(&"a panic").to_string(),
+    })
+}
+
+fn run_seed(clustered: bool, seed: u64, traced: bool) -> (World, Result<(), String>) {
+    let mut dice = Dice(Random(Random(seed).number()));
+    let mut world = World::new(Plan::random(clustered, &mut dice), dice);
+    world.trace = traced.then(Vec::new);
+    let verdict = guarded(|| world.live_through_seed());
+    (world, verdict)
+}
+
+/// Replays a seed, and tells all that happened.
+fn story(clustered: bool, seed: u64) -> String {
+    let (world, verdict) = run_seed(clustered, seed, true);
+    let verdict = verdict.map_or_else(|broken| format!("fails: {broken}"), |()| "passes".into());
+    let (trace, cluster) = (world.trace.unwrap_or_default().join("\n"), if clustered { " CLUSTER=1" } else { "" });
+    format!("{trace}\n\nseed {seed} {verdict}\nreplay it with: make sim FIRST={seed} SEEDS=1{cluster}")
+}
+
+/// Stops at the first failure and gives its story. With `keep_going`, gives the shortest run of each kind.
+fn run_seeds(clustered: bool, seeds: std::ops::Range<u64>, keep_going: bool) -> Result<Tally, String> {
+    let (mut total, mut kinds) = (Tally::default(), BTreeMap::new());
+    for seed in seeds {
+        let (world, verdict) = run_seed(clustered, seed, false);
+        total += world.tally;
+        if let Err(broken) = verdict {
+            if !keep_going {
+                return Err(story(clustered, seed));
+            }
+            let kind = broken.split(':').next().unwrap_or_default().to_string();
+            let (count, shortest) = kinds.entry(kind).or_insert((0, (u64::MAX, seed)));
+            (*count, *shortest) = (*count + 1, (*shortest).min((world.tally.turns, seed)));
+        }
+    }
+    let line = |(kind, (count, (turns, seed)))| format!("{count:7} times, as in seed {seed} ({turns} turns): {kind}");
+    if kinds.is_empty() { Ok(total) } else { Err(kinds.into_iter().map(line).collect::<Vec<_>>().join("\n")) }
+}
+
+fn obey(arguments: &[&str]) -> Result<String, String> {
+    let number = |text: &str| text.parse::<u64>().map_err(|_| format!("{text} is not a number\n{USAGE}"));
+    match arguments {
+        ["trace", kind @ ("single" | "cluster"), seed] => Ok(story(*kind == "cluster", number(seed)?)),
+        [kind @ ("single" | "cluster"), first, count, rest @ ..] if matches!(rest, [] | ["--keep-going"]) => {
+            let (first, count, began) = (number(first)?, number(count)?, Instant::now());
+            let tally = run_seeds(*kind == "cluster", first..first.saturating_add(count), !rest.is_empty())?;
+            Ok(format!("{count} seeds from {first} pass in {:.1?}: {tally:?}", began.elapsed()))
+        }
+        ["scale", nodes, volumes] => {
+            let (nodes, volumes) = (number(nodes)?.max(2) as usize, number(volumes)? as usize);
+            guarded(|| scale::cluster(nodes, volumes))
+        }
+        ["placement"] => guarded(scale::placement),
+        _ => Err(USAGE.into()),
+    }
+}
+
+fn main() -> ExitCode {
+    use std::io::Write;
+    let arguments: Vec<String> = std::env::args().skip(1).collect();
+    let outcome = obey(&arguments.iter().map(String::as_str).collect::<Vec<_>>());
+    let (Ok(text) | Err(text)) = &outcome;
+    _ = writeln!(std::io::stdout(), "{text}");
+    ExitCode::from(u8::from(outcome.is_err()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn one_machine_lives_through_the_first_seeds() {
+        let tally = run_seeds(false, 0..1500, false).unwrap_or_else(|story| panic!("{story}"));
+        assert!(tally.mounts > 500 && tally.crashes > 500, "the seeds exercise too little: {tally:?}");
+    }
+
+    #[cfg(feature = "cluster")]
+    #[test]
+    fn a_cluster_lives_through_the_first_seeds() {
+        let tally = run_seeds(true, 0..300, false).unwrap_or_else(|story| panic!("{story}"));
+        assert!(tally.mounts > 50 && tally.fences > 50, "the seeds exercise too little: {tally:?}");
+    }
+
+    #[cfg(feature = "cluster")]
+    #[test]
+    fn ten_nodes_take_three_hundred_volumes_through_a_failover() {
+        guarded(|| scale::cluster(10, 300)).unwrap_or_else(|broken| panic!("{broken}"));
+    }
+
+    #[test]
+    fn a_seed_replays_alike_with_and_without_its_trace() {
+        for seed in 0..20 {
+            let clustered = cfg!(feature = "cluster") && seed % 2 == 1;
+            assert_eq!(story(clustered, seed), story(clustered, seed));
+            assert_eq!(run_seed(clustered, seed, true).0.tally, run_seed(clustered, seed, false).0.tally);
+        }
+    }
+}

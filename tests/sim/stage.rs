@@ -1,0 +1,42 @@
+//! A world without random faults, driven one command at a time: for scenarios and benchmarks.
+
+use std::time::Duration;
+
+use crate::model::{Answer, Ask, Patience, Random, Request, Source, Want};
+use crate::plan::{Dice, Plan, named};
+use crate::user::{PATIENT, demand};
+use crate::world::World;
+
+pub const SECOND: Duration = Duration::from_secs(1);
+
+pub fn mount(source: &str, consumer: &str, node: &str, queue: bool) -> Request {
+    let want = Want::new(source.parse::<Source>().expect("a valid source"), false, None);
+    Request::Mount { demand: demand(named(consumer), Some(named(node)), vec![want]), queue }
+}
+
+impl World {
+    pub fn quiet(plan: Plan) -> Self {
+        let mut world = Self::new(plan, Dice(Random(1)));
+        world.etcd.long_leases = true;
+        world
+    }
+
+    /// Waits for the answer.
+    pub fn command(&mut self, request: Request, patience: Patience) -> Answer {
+        let client = self.ask(0, Ask::Change(request), patience);
+        self.run_until(patience.timeout + SECOND, |world| !world.ledger.commands[client].is_open());
+        self.ledger.commands[client].answer.clone().unwrap_or_else(|| violated!("a command outlasts its timeout"))
+    }
+
+    /// Waits until the work is done.
+    pub fn succeed(&mut self, request: Request) {
+        let answer = self.command(request, PATIENT);
+        require!(matches!(answer, Answer::Done(_)), "a command is not done: {answer:?}");
+    }
+
+    /// Waits only until the request is accepted.
+    pub fn begin(&mut self, request: Request) {
+        let answer = self.command(request, Patience { until_done: false, ..PATIENT });
+        require!(matches!(answer, Answer::Done(_) | Answer::Pending { .. }), "a command is not accepted: {answer:?}");
+    }
+}

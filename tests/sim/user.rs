@@ -1,0 +1,294 @@
+//! Users who type commands without waiting for each other.
+
+use std::time::Duration;
+
+use crate::array::external;
+use crate::engine::Event;
+use crate::model::{
+    Ask, Availability, DeclaredConsumer, Demand, Manifest, Map, Name, NodeVerb, Origin, Page, Patience, Query, Request,
+    SecretRefs, Sharing, SizeRange, Source, Tenure, Unknown, Update, VolumeSpec, Want,
+};
+use crate::plan::named;
+use crate::world::World;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Verb {
+    Create,
+    Register,
+    Restore,
+    Clone,
+    Remove,
+    Deregister,
+    Mount,
+    Exec,
+    Unmount,
+    AssumeGone,
+    Wait,
+    Availability,
+    Retry,
+    Remount,
+    Expand,
+    Modify,
+    Snapshot,
+    RemoveSnapshot,
+    Apply,
+    Declare,
+    Look,
+    Shutdown,
+    DrainNode,
+    FenceNode,
+    ActivateNode,
+}
+
+impl Verb {
+    pub const ON_ONE_MACHINE: &[Self] = {
+        use Verb::*;
+        &[
+            Register,
+            Restore,
+            Clone,
+            Remove,
+            Remove,
+            Deregister,
+            Exec,
+            Unmount,
+            AssumeGone,
+            Wait,
+            Availability,
+            Availability,
+            Retry,
+            Remount,
+            Expand,
+            Modify,
+            Snapshot,
+            Snapshot,
+            RemoveSnapshot,
+            Apply,
+            Declare,
+            Look,
+            Shutdown,
+        ]
+    };
+    pub const ON_NODES: &[Self] = &[Self::DrainNode, Self::FenceNode, Self::FenceNode, Self::ActivateNode];
+}
+
+pub const PATIENT: Patience = Patience { timeout: Duration::from_secs(300), until_done: true };
+pub const SNAPSHOTS: [&str; 2] = ["nightly", "all"];
+
+pub fn demand(consumer: Name, node: Option<Name>, wants: Vec<Want>) -> Demand {
+    Demand { consumer, node, wants, tenure: Tenure::Command, unknown: Unknown::new() }
+}
+
+pub fn unmount_all(consumer: Name, node: Name) -> Request {
+    Request::Unmount { consumer, node, volumes: Vec::new(), assume_gone: false }
+}
+
+pub fn availability(name: Name, availability: Availability, force: bool) -> Request {
+    Request::Update { name, update: Update { availability: Some(availability), force, ..Update::default() } }
+}
+
+impl World {
+    fn any_volume(&mut self) -> Name {
+        self.plan.volumes[self.dice.below(self.plan.volumes.len())].0.clone()
+    }
+
+    fn any_consumer(&mut self) -> Name {
+        self.plan.consumers[self.dice.below(self.plan.consumers.len())].name.clone()
+    }
+
+    pub fn any_node(&mut self) -> usize {
+        self.dice.below(self.plan.nodes)
+    }
+
+    fn any_node_name(&mut self) -> Name {
+        let node = self.any_node();
+        self.machines[node].name.clone()
+    }
+
+    fn wants(&mut self) -> Vec<Want> {
+        let count = self.dice.pick(&[1, 1, 1, 2]).min(self.plan.volumes.len());
+        let first = self.dice.below(self.plan.volumes.len());
+        let want = |offset: usize| {
+            let (name, spec) = &self.plan.volumes[(first + offset) % self.plan.volumes.len()];
+            let group = spec.group.clone().filter(|_| self.dice.one_in(3));
+            let read_only = self.dice.one_in(4) != (spec.sharing == Sharing::ReadOnly);
+            let at = self.dice.one_in(5).then(|| self.dice.pick(&["/srv/a", "/srv/b"]).into());
+            Want::new(group.map_or_else(|| Source::Volume(name.clone()), Source::Group), read_only, at)
+        };
+        (0..count).map(want).collect()
+    }
+
+    /// A plugin without a controller cannot create, so its volumes are always registered.
+    pub fn spec(&mut self, owner: usize, verb: Verb) -> VolumeSpec {
+        let mut spec = self.plan.volumes[owner].1.clone();
+        let product = self.plan.products.iter().position(|product| product.name == spec.plugin).expect("it is planned");
+        let can_create = self.plan.products[product].controller.is_some();
+        spec.origin = match verb {
+            Verb::Restore if self.dice.one_in(2) => Origin::Snapshot(SNAPSHOTS[0].into()),
+            Verb::Restore => Origin::Snapshot(format!("{}.{}", SNAPSHOTS[1], self.any_volume())),
+            Verb::Clone => Origin::Volume(self.any_volume()),
+            Verb::Register if self.dice.one_in(5) => Origin::Registered {
+                external_id: external("lun/999".into()),
+                context: Map::new(),
+                topology: Vec::new(),
+            },
+            Verb::Create if can_create => Origin::Empty,
+            _ if self.plan.products[product].node_local => Origin::Empty,
+            _ => {
+                let spare = self.array.luns.iter().position(|lun| lun.owner == owner && lun.kept && lun.exists);
+                let lun = match spare {
+                    Some(lun) => &mut self.array.luns[lun],
+                    None => self.array.add(product, None, owner, spec.size.min),
+                };
+                lun.kept = true;
+                Origin::Registered {
+                    external_id: lun.id.clone(),
+                    context: lun.context(),
+                    topology: lun.topology.clone(),
+                }
+            }
+        };
+        spec
+    }
+
+    pub fn create(&mut self, owner: usize, verb: Verb) -> Request {
+        Request::CreateVolume { name: self.plan.volumes[owner].0.clone(), spec: Box::new(self.spec(owner, verb)) }
+    }
+
+    fn manifest(&mut self, consumer: Name) -> Manifest {
+        let mut manifest = Manifest::default();
+        for owner in 0..self.plan.volumes.len() {
+            if self.dice.one_in(2) {
+                manifest.volumes.insert(self.plan.volumes[owner].0.clone(), self.spec(owner, Verb::Create));
+            }
+        }
+        if !self.dice.one_in(4) {
+            let any_node = self.plan.clustered && self.dice.one_in(3);
+            manifest.consumers.insert(consumer, DeclaredConsumer { wants: self.wants(), any_node });
+        }
+        manifest
+    }
+
+    fn query(&mut self) -> Ask {
+        let plugin = self.plan.products[0].name.clone();
+        match self.dice.below(6) {
+            0 => Ask::Read,
+            1 => Ask::Glance,
+            2 => Ask::Query(Query::Usage(self.any_volume())),
+            3 => Ask::Query(Query::Volume(self.any_volume())),
+            4 => Ask::Query(Query::Volumes { plugin, page: Page::default() }),
+            _ => Ask::Query(Query::Capacity { plugin, params: Map::new(), topology: Map::new() }),
+        }
+    }
+
+    pub fn declare(&mut self, node: usize, manifest: Manifest) {
+        self.machines[node].declared = Some(manifest.clone());
+        self.deliver(self.caller(node), Event::Declared(Ok(manifest)));
+    }
+
+    /// Types one command on some node.
+    pub fn type_command(&mut self, verb: Verb) {
+        let node = self.any_node();
+        let ask = match verb {
+            Verb::Declare => {
+                let manifest = self.manifest(named("nfs"));
+                return self.declare(node, manifest);
+            }
+            Verb::Apply => {
+                let consumer = self.any_consumer();
+                Ask::Apply { manifest: self.manifest(consumer), dry_run: self.dice.one_in(8) }
+            }
+            Verb::Wait => {
+                let goal = crate::model::Goal::ConsumerUp { consumer: self.any_consumer(), node: self.any_node_name() };
+                Ask::Await(vec![goal])
+            }
+            Verb::Look => self.query(),
+            Verb::Shutdown => Ask::Shutdown,
+            _ => match self.request(node, verb) {
+                Some(request) => Ask::Change(request),
+                None => return,
+            },
+        };
+        let timeout = Duration::from_secs(self.dice.pick(&[1, 300, 300]));
+        let until_done = !self.dice.one_in(5);
+        self.ask(node, ask, Patience { timeout, until_done });
+    }
+
+    fn request(&mut self, node: usize, verb: Verb) -> Option<Request> {
+        let owner = self.dice.below(self.plan.volumes.len());
+        let name = self.plan.volumes[owner].0.clone();
+        Some(match verb {
+            Verb::Create | Verb::Register | Verb::Restore | Verb::Clone => self.create(owner, verb),
+            Verb::Remove => Request::DeleteVolume { name },
+            Verb::Deregister => Request::Deregister { name, force: self.dice.one_in(4) },
+            Verb::Mount => {
+                let on = (!self.plan.clustered || !self.dice.one_in(3)).then(|| self.any_node_name());
+                Request::Mount { demand: demand(self.any_consumer(), on, self.wants()), queue: self.dice.one_in(3) }
+            }
+            Verb::Exec if !self.machines[node].off => {
+                let consumer = named(&format!("exec-{}", self.ledger.commands.len()));
+                let mut demand = demand(consumer.clone(), Some(self.machines[node].name.clone()), self.wants());
+                demand.tenure = self.start_process(node, consumer);
+                Request::Mount { demand, queue: self.dice.one_in(4) }
+            }
+            Verb::Unmount | Verb::AssumeGone => Request::Unmount {
+                consumer: self.any_consumer(),
+                node: self.any_node_name(),
+                volumes: if self.dice.one_in(3) { vec![name] } else { Vec::new() },
+                assume_gone: verb == Verb::AssumeGone,
+            },
+            Verb::Availability => {
+                let wanted = self.dice.pick(Availability::ALL);
+                availability(name, wanted, wanted == Availability::Drain && self.dice.one_in(3))
+            }
+            Verb::Retry => Request::Retry { name },
+            Verb::Remount => Request::Remount { name },
+            Verb::Expand => Request::Expand { name, size: SizeRange { min: self.dice.pick(&[50, 200, 300]), max: 0 } },
+            Verb::Modify => {
+                Request::Modify { name, params: Map::from([("iops".into(), self.dice.below(3).to_string())]) }
+            }
+            Verb::Snapshot => {
+                let is_group = self.dice.one_in(3);
+                let all = || self.plan.volumes.iter().map(|(name, _)| name.clone()).collect();
+                Request::CreateSnapshot {
+                    name: named(SNAPSHOTS[usize::from(is_group)]),
+                    volumes: if is_group { all() } else { vec![name] },
+                    is_group,
+                    params: Map::new(),
+                    secrets: SecretRefs::new(),
+                }
+            }
+            Verb::RemoveSnapshot => Request::DeleteSnapshot { name: self.dice.pick(&SNAPSHOTS).into(), forget: false },
+            Verb::DrainNode => {
+                Request::Node { name: self.any_node_name(), verb: NodeVerb::Drain { force: self.dice.one_in(3) } }
+            }
+            Verb::FenceNode => {
+                let victim = (node + 1 + self.dice.below(self.plan.nodes - 1)) % self.plan.nodes;
+                let by_power = self.dice.one_in(2);
+                self.isolate(victim, by_power);
+                Request::Node { name: self.machines[victim].name.clone(), verb: NodeVerb::Fence }
+            }
+            Verb::ActivateNode => {
+                let patient = self.any_node();
+                if !self.may_rejoin(patient) {
+                    return None;
+                }
+                self.rejoin(patient);
+                Request::Node { name: self.machines[patient].name.clone(), verb: NodeVerb::Activate }
+            }
+            _ => return None,
+        })
+    }
+
+    /// The command of an `exec` ends. Unless it is killed too, its client then releases the claims.
+    pub fn end_process(&mut self, node: usize, pid: u32) {
+        let processes = &mut self.machines[node].processes;
+        if let Some(index) = processes.iter().position(|(process, _)| process.pid == pid) {
+            let (_, consumer) = processes.swap_remove(index);
+            note!(self, node, "the command of {consumer} ends");
+            if self.dice.one_in(2) {
+                self.ask(node, Ask::Change(unmount_all(consumer, self.machines[node].name.clone())), PATIENT);
+            }
+        }
+    }
+}

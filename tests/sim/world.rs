@@ -1,0 +1,227 @@
+//! The clock, and everything that is due on it.
+
+use std::cmp::Reverse;
+use std::collections::BinaryHeap;
+use std::time::Duration;
+
+use crate::array::Array;
+use crate::engine::Event;
+use crate::etcd::{Etcd, Traffic};
+use crate::ledger::Ledger;
+use crate::machine::Machine;
+use crate::model::{Op, Outcome, Task, WorkNews};
+use crate::mounts::Mounts;
+use crate::plan::{Dice, Fault, Mishap, Plan};
+use crate::plugin::{Fate, Flight};
+
+pub const NEVER: Duration = Duration::MAX;
+
+/// One run of one machine's agent. What is meant for it never reaches a later one.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Caller {
+    pub node: usize,
+    pub start: u32,
+}
+
+pub enum Due {
+    Event(Caller, Box<Event>),
+    Work(Caller, Box<Task>),
+    Landing(u64),
+    Timeout(u64),
+    AgentStart(usize),
+    PluginStart(usize, usize),
+    ProcessEnd(usize, u32),
+    /// A mishap on this node is over.
+    Relief(usize, Mishap),
+    Etcd(Traffic),
+}
+
+/// How much a run has exercised.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Tally {
+    pub turns: u64,
+    pub calls: u64,
+    pub crashes: u64,
+    pub commands: u64,
+    pub mounts: u64,
+    pub fences: u64,
+    pub log_lines: u64,
+}
+
+impl std::ops::AddAssign for Tally {
+    fn add_assign(&mut self, other: Self) {
+        self.turns += other.turns;
+        self.calls += other.calls;
+        self.crashes += other.crashes;
+        self.commands += other.commands;
+        self.mounts += other.mounts;
+        self.fences += other.fences;
+        self.log_lines += other.log_lines;
+    }
+}
+
+pub struct World {
+    pub plan: Plan,
+    pub dice: Dice,
+    pub now: Duration,
+    /// By time, then in the order of scheduling; the last number is a place in `dues`.
+    agenda: BinaryHeap<Reverse<(Duration, u64, usize)>>,
+    dues: Vec<Option<Due>>,
+    vacant: Vec<usize>,
+    serial: u64,
+    pub machines: Vec<Machine>,
+    pub mounts: Mounts,
+    pub array: Array,
+    pub flights: Vec<Flight>,
+    pub etcd: Etcd,
+    pub ledger: Ledger,
+    /// Faults strike only while this is set.
+    pub stormy: bool,
+    /// Every call fails, in a way that is worth a retry.
+    pub outage: bool,
+    /// Makes the checks whose cost grows with the number of volumes.
+    pub watchful: bool,
+    /// What becomes of so many of the next calls of one kind.
+    pub script: Vec<(Op, Fate, u64)>,
+    /// Every call that reached a plugin, if a scenario wants to know.
+    pub calls: Option<Vec<(Duration, Op)>>,
+    pub tally: Tally,
+    pub trace: Option<Vec<String>>,
+}
+
+impl World {
+    pub fn new(plan: Plan, dice: Dice) -> Self {
+        let mut world = Self {
+            dice,
+            now: Duration::ZERO,
+            agenda: BinaryHeap::new(),
+            dues: Vec::new(),
+            vacant: Vec::new(),
+            serial: 0,
+            machines: (0..plan.nodes).map(|node| Machine::new(&plan, node)).collect(),
+            mounts: Mounts::new(plan.nodes),
+            array: Array::default(),
+            flights: Vec::new(),
+            etcd: Etcd::new(plan.nodes),
+            ledger: Ledger::default(),
+            stormy: false,
+            outage: false,
+            watchful: true,
+            script: Vec::new(),
+            calls: None,
+            tally: Tally::default(),
+            trace: None,
+            plan,
+        };
+        (0..world.plan.nodes).for_each(|node| world.schedule(Duration::ZERO, Due::AgentStart(node)));
+        world
+    }
+
+    pub fn serial(&mut self) -> u64 {
+        self.serial += 1;
+        self.serial
+    }
+
+    pub fn strikes(&mut self, fault: Fault) -> bool {
+        let odds = self.plan.odds[fault as usize];
+        self.stormy && odds > 0 && self.dice.one_in(odds)
+    }
+
+    /// A few milliseconds, or up to `longest` if the fault strikes.
+    pub fn latency(&mut self, fault: Fault, longest: Duration) -> Duration {
+        if self.strikes(fault) { self.dice.span(longest) } else { Duration::from_millis(1 + self.dice.below(4) as u64) }
+    }
+
+    pub fn caller(&self, node: usize) -> Caller {
+        Caller { node, start: self.machines[node].starts }
+    }
+
+    pub fn is_alive(&self, caller: Caller) -> bool {
+        self.caller(caller.node) == caller && self.machines[caller.node].agent.is_some()
+    }
+
+    pub fn schedule(&mut self, after: Duration, due: Due) {
+        let place = self.vacant.pop().unwrap_or_else(|| {
+            self.dues.push(None);
+            self.dues.len() - 1
+        });
+        self.dues[place] = Some(due);
+        let serial = self.serial();
+        self.agenda.push(Reverse((self.now + after, serial, place)));
+    }
+
+    pub fn post(&mut self, to: Caller, after: Duration, event: Event) {
+        self.schedule(after, Due::Event(to, Box::new(event)));
+    }
+
+    /// How much longer the agent's process is stopped.
+    pub fn pause_left(&self, node: usize) -> Option<Duration> {
+        self.machines[node].paused_until.checked_sub(self.now).filter(|left| !left.is_zero())
+    }
+
+    pub fn deliver(&mut self, to: Caller, event: Event) {
+        if self.is_alive(to) {
+            match self.pause_left(to.node) {
+                Some(left) => self.post(to, left, event),
+                None => self.handle(to.node, event),
+            }
+        }
+    }
+
+    /// Ends a task now.
+    pub fn report(&mut self, to: Caller, task: u64, outcome: Outcome) {
+        self.deliver(to, Event::Work(WorkNews::Finished { task, outcome }));
+    }
+
+    /// Ends a task in a moment.
+    pub fn finish(&mut self, to: Caller, task: u64, outcome: Outcome) {
+        self.post(to, Duration::from_millis(1), Event::Work(WorkNews::Finished { task, outcome }));
+    }
+
+    pub fn run_for(&mut self, span: Duration) {
+        self.run_until(span, |_| false);
+    }
+
+    /// Jumps from one thing to the next until `done` holds, or for `span`. Returns whether it holds.
+    pub fn run_until(&mut self, span: Duration, done: impl Fn(&Self) -> bool) -> bool {
+        let end = self.now + span;
+        let busiest = self.tally.turns + (200_000 + 1000 * self.plan.volumes.len() as u64).max(span.as_secs());
+        while !done(self) {
+            require!(self.tally.turns < busiest, "the agents never come to rest");
+            let turns = self.machines.iter().map(|machine| machine.next_turn.max(machine.paused_until));
+            let (turn, node) = turns.zip(0..).min().expect("there is a machine");
+            let due = self.agenda.peek().map_or(NEVER, |Reverse((time, ..))| *time);
+            if turn.min(due) > end {
+                self.now = end;
+                return false;
+            }
+            self.now = self.now.max(turn.min(due));
+            if turn < due {
+                self.turn(node);
+            } else if let Some(Reverse((_, _, place))) = self.agenda.pop() {
+                self.vacant.push(place);
+                let due = self.dues[place].take().expect("it was scheduled");
+                self.carry_out(due);
+            }
+        }
+        true
+    }
+
+    fn carry_out(&mut self, due: Due) {
+        match due {
+            Due::Event(to, event) => self.deliver(to, *event),
+            Due::Work(caller, _) if !self.is_alive(caller) => {}
+            Due::Work(caller, task) => match self.pause_left(caller.node) {
+                Some(left) => self.schedule(left, Due::Work(caller, task)),
+                None => self.work(caller, *task),
+            },
+            Due::Landing(flight) => self.land(flight),
+            Due::Timeout(flight) => self.time_out(flight),
+            Due::AgentStart(node) => self.start_agent(node),
+            Due::PluginStart(node, product) => self.machines[node].plugins[product].running = true,
+            Due::ProcessEnd(node, pid) => self.end_process(node, pid),
+            Due::Relief(node, mishap) => self.relieve(node, mishap),
+            Due::Etcd(traffic) => self.carry(traffic),
+        }
+    }
+}
