@@ -40,6 +40,14 @@ lint: ## Check formatting, clippy with and without clustering, and the shell scr
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	scripts/shell-files | xargs -0 shellcheck --external-sources
 
+.PHONY: chaos
+ROUNDS ?= 200
+SEED ?= 1
+chaos: ## Break a cluster of three for ROUNDS rounds (FEATURES="--features tls" for mutual TLS)
+	@scripts/need build debug etcd:etcd-server ip:iproute2 $(if $(findstring tls,$(FEATURES)),openssl:openssl)
+	CI=true BERTH_CHAOS_ROUNDS=$(ROUNDS) BERTH_CHAOS_SEED=$(SEED) BERTH_CHAOS_REPORT=/dev/fd/9 \
+		$(CARGO) test --locked $(FEATURES) --test e2e chaos:: 9>&1
+
 .PHONY: bench
 bench: ## Measure berth beside a bare gRPC client and Nomad, as root (ARGS=--help)
 	@scripts/need build release strace:strace ip:iproute2

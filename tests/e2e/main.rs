@@ -2,6 +2,10 @@
 //!
 //! Each test is `isolated(|rig| ...)`, which gives it namespaces of its own. All are in one binary, to link once.
 
+#[cfg(feature = "cluster")]
+#[path = "../support/etcd.rs"]
+#[allow(dead_code, reason = "the tests of the link use the rest")]
+mod etcd;
 mod harness;
 mod plugin;
 mod proto {
@@ -10,4 +14,8 @@ mod proto {
 
 mod api;
 mod cli;
+#[cfg(feature = "cluster")]
+mod chaos;
+#[cfg(feature = "cluster")]
+mod cluster;
 mod lifecycle;

@@ -7,8 +7,8 @@ mod server;
 use std::slice;
 use std::time::{Duration, Instant};
 
-use self::rig::{Node, Relay, dial, key, put_raw, secret};
-use self::server::{Etcd, PATIENCE, in_private_network};
+use self::rig::{Node, Relay, dial, in_private_network, key, put_raw, secret};
+use self::server::{Etcd, PATIENCE};
 use crate::limits;
 use crate::model::{Change, Commit, FromEtcd, Guard, Lease, ToEtcd, Transaction};
 

@@ -1,12 +1,13 @@
-//! A link with a stand-in for its engine, and a relay that can fail in ways that etcd will not on demand.
+//! Namespaces, a link with a stand-in for its engine, and a relay that can fail in ways that etcd will not on demand.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
 use std::net::{Shutdown, TcpListener, TcpStream};
+use std::process::Command;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
-use std::thread;
 use std::time::{Duration, Instant};
+use std::{env, thread};
 
 use crossbeam_channel::{Receiver, unbounded};
 use grpcio::Environment;
@@ -18,6 +19,32 @@ use crate::cluster::etcd::Member;
 use crate::config::ClusterConfig;
 use crate::model::{Change, Commit, FromEtcd, Guard, Key, Lease, Record, SealedSecret, ToEtcd, Transaction};
 use crate::proto::etcd::{PutRequest, RequestOp, TxnRequest};
+
+const INSIDE: &str = "BERTH_TEST_IN_PRIVATE_NETWORK";
+
+/// Runs the calling test again in new namespaces, and `test` there. Nothing that it starts outlives it.
+pub fn in_private_network(test: impl FnOnce()) {
+    if env::var_os(INSIDE).is_some() {
+        return test();
+    }
+    let isolated = |script: &str| {
+        let mut command = Command::new("unshare");
+        command.args((!rustix::process::geteuid().is_root()).then_some("--map-root-user"));
+        command.args(["--net", "--mount", "--pid", "--fork", "--kill-child", "--mount-proc", "sh", "-c"]);
+        command.arg(format!("ip link set lo up && {script}")).env(INSIDE, "1");
+        command
+    };
+    let name = thread::current().name().unwrap().to_owned();
+    if !isolated("etcd --version").output().is_ok_and(|probe| probe.status.success()) {
+        let lack = format!("{name} needs etcd, ip, unshare and the right to make namespaces");
+        assert!(env::var_os("CI").is_none_or(|ci| ci != "true"), "{lack}");
+        // Not eprintln, whose output the test runner hides.
+        return writeln!(io::stderr(), "SKIPPED: {lack}").unwrap();
+    }
+    let run = isolated(r#""$0" --exact "$1""#).arg(env::current_exe().unwrap()).arg(&name).output().unwrap();
+    let output = String::from_utf8_lossy(&run.stdout) + String::from_utf8_lossy(&run.stderr);
+    assert!(run.status.success() && output.contains(" 1 passed"), "{output}");
+}
 
 pub fn secret(name: &str, value: &str) -> Record {
     Record::Secret(Arc::new(SealedSecret { name: name.parse().unwrap(), sealed: value.into() }))
