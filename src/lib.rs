@@ -1,7 +1,6 @@
 //! Volume management for storage appliances, on any CSI plugin.
 //!
 //! This crate is the `berth` program. Other programs drive a running agent through [`Client`].
-#![allow(dead_code, unused_imports)]
 
 mod agent;
 mod api;

@@ -288,5 +288,11 @@ pub const COMMIT_PAUSE_CAP: Duration = Duration::from_secs(2);
 pub const TRANSACTION_WRITES: usize = 100;
 /// etcd takes 1.5 MiB in a request unless it is told otherwise.
 pub const TRANSACTION_BYTES: usize = 1 << 20;
+/// A node's letters that are in etcd at once: half a transaction, so that its reports still get through.
+pub const LETTERS_IN_FLIGHT: usize = TRANSACTION_WRITES / 2;
+/// A write that the watch has not shown after this long is taken to be in doubt.
+pub const WATCH_PATIENCE: Duration = Duration::from_secs(15);
+/// A failed fence command is run again at least this often, since a failover waits for it.
+pub const FENCE_PAUSE_CAP: Duration = Duration::from_secs(30);
 /// How soon a node writes to etcd again after a failure.
 pub const ETCD_PAUSE_CAP: Duration = Duration::from_secs(1);

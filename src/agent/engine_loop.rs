@@ -9,7 +9,7 @@ use crossbeam_channel::Receiver;
 
 use super::built_in::BuiltIn;
 use super::etcd::Etcd;
-use super::inbox::{Client, Inbox, Message};
+use super::inbox::{Client, Message};
 use super::inputs::Inputs;
 use super::notify::Notifier;
 use super::process;

@@ -30,6 +30,20 @@ impl Catalog {
         Self { clustered, ..Self::default() }
     }
 
+    pub fn is_clustered(&self) -> bool {
+        self.clustered
+    }
+
+    pub fn keys(&self) -> impl Iterator<Item = Key> {
+        (self.volumes.keys().copied().map(Key::Volume))
+            .chain(self.snapshots.keys().copied().map(Key::Snapshot))
+            .chain(self.line.keys().copied().map(Key::Queued))
+            .chain(self.nodes.keys().cloned().map(Key::Node))
+            .chain(self.secrets.keys().cloned().map(Key::Secret))
+            .chain(self.presences.keys().cloned().map(Key::Presence))
+            .chain(self.all_reports().map(|report| Key::Report(report.subject, report.node.clone())))
+    }
+
     /// Gives what the key held before. Kinds of record that do not belong here are ignored.
     pub fn apply(&mut self, change: Change) -> Option<Record> {
         let old = self.remove(&change.key());

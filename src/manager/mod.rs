@@ -28,7 +28,7 @@ use std::time::Duration;
 
 pub use catalog::Catalog;
 pub use goals::Progress;
-pub use wording::listing;
+pub use wording::{lacks, listing, no_such_volume};
 
 use crate::model::{Accepted, Change, Goal, Id, Key, Name, Notice, Random, Record, Refusal, Request, Volume};
 use crate::timer::Wheel;
@@ -46,6 +46,8 @@ pub struct Manager {
     line_from: Option<u64>,
     /// When each silent node was first missed.
     missed: BTreeMap<Name, Duration>,
+    /// Nodes whose calls were taken to have ended because they are silent.
+    presumed_silent: BTreeSet<Name>,
     /// Reports of removed nodes.
     leftovers: Vec<Key>,
     timers: Wheel<Id>,
@@ -69,6 +71,7 @@ impl Manager {
             now,
             stale: BTreeSet::new(),
             line_from: None,
+            presumed_silent: BTreeSet::new(),
             leftovers: Vec::new(),
             timers: Wheel::default(),
             journal: BTreeMap::new(),
@@ -155,6 +158,11 @@ impl Manager {
     /// The keys that have changed since the last call.
     pub fn take_touched(&mut self) -> BTreeSet<Key> {
         std::mem::take(&mut self.touched)
+    }
+
+    /// The changes hold only if these nodes are still silent when they are stored.
+    pub fn take_presumed_silent(&mut self) -> BTreeSet<Name> {
+        std::mem::take(&mut self.presumed_silent)
     }
 
     /// What must be stored for all steps so far to last.

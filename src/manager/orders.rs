@@ -63,6 +63,8 @@ impl Manager {
         let over = missed.saturating_add(Duration::from_millis(order.timeout_ms));
         if self.now < over {
             self.timers.set(subject, over);
+        } else {
+            self.presumed_silent.insert(order.sender.clone());
         }
         self.now >= over
     }

@@ -63,6 +63,12 @@ pub struct Problem {
     pub advice: String,
 }
 
+impl Problem {
+    pub fn new(subject: impl Into<String>, reason: impl Into<String>, advice: impl Into<String>) -> Self {
+        Self { subject: subject.into(), reason: reason.into(), advice: advice.into() }
+    }
+}
+
 /// Figures for metrics.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Load {

@@ -32,8 +32,8 @@ use site::Site;
 pub use site::Subject;
 
 use crate::model::{
-    Change, Happening, Id, Key, Load, Name, Outcome, PluginConfig, PluginStatus, Presence, Random, Record, Report,
-    Survey,
+    Change, Happening, Id, Key, Load, Name, OrderProgress, OrderReport, Outcome, PluginConfig, PluginStatus, Presence,
+    Random, Record, Report, Survey,
 };
 use crate::timer::Wheel;
 
@@ -176,6 +176,16 @@ impl Node {
         }
     }
 
+    /// Takes over the calls that an earlier agent reported as done. The manager may be acting on that report, so
+    /// they must not be repeated.
+    pub fn inherit(&mut self, report: &Report) {
+        for run in self.sites.get_mut(&report.subject).into_iter().flat_map(|site| &mut site.runs) {
+            if let Some(OrderReport { progress: OrderProgress::Done(reply), effect, .. }) = report.order(run.order) {
+                (run.effect, run.reply) = (*effect, Some(reply.clone()));
+            }
+        }
+    }
+
     /// Every assignment has been given. Whatever else this node has up is left over.
     pub fn mark_synced(&mut self) {
         self.machine.synced = true;
@@ -274,8 +284,9 @@ impl Node {
             .find_map(|site| Some((site.id, &site.mounts.as_ref().filter(|mounts| mounts.is_up())?.name)))
     }
 
-    pub fn has_footprints(&self) -> bool {
-        self.sites.values().any(|site| site.mounts.is_some())
+    /// Whether a plugin may have staged or published anything here.
+    pub fn has_plugin_paths(&self) -> bool {
+        self.sites.values().any(|site| site.mounts.as_ref().is_some_and(Mounts::has_plugin_paths))
     }
 
     /// The name that a volume had when it came up here. Its record may be gone.
@@ -286,6 +297,10 @@ impl Node {
     /// Whether anything waits for a commit.
     pub fn has_unsaved(&self) -> bool {
         !self.unsaved.is_empty()
+    }
+
+    pub fn is_unsaved(&self, volume: Id) -> bool {
+        self.unsaved.contains(&Key::Footprint(volume))
     }
 
     pub fn changes(&self) -> Vec<Change> {

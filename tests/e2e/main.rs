@@ -13,9 +13,9 @@ mod proto {
 }
 
 mod api;
-mod cli;
 #[cfg(feature = "cluster")]
 mod chaos;
+mod cli;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod lifecycle;

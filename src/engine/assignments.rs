@@ -1,0 +1,57 @@
+//! Hands the node those records that concern it.
+
+use std::collections::BTreeMap;
+use std::sync::Arc;
+
+use crate::manager::Catalog;
+use crate::model::{Id, Key, Name};
+use crate::node::{Node, Subject};
+
+#[derive(Default)]
+pub struct Assignments {
+    /// The consumer of each queued demand, which must still be known once its record is gone.
+    in_line: BTreeMap<Id, Name>,
+}
+
+impl Assignments {
+    /// The first reading. Whatever the node has up beyond these records is left over.
+    pub fn hand_over_all(&mut self, catalog: &Catalog, node: &mut Node) {
+        let records = catalog.unfinished().map(Key::Volume).chain(catalog.line(0).map(|it| Key::Queued(it.id)));
+        for key in records.chain([Key::Node(node.machine().name.clone())]) {
+            self.hand_over(catalog, node, &key);
+        }
+        node.mark_synced();
+    }
+
+    pub fn hand_over(&mut self, catalog: &Catalog, node: &mut Node, key: &Key) {
+        let here = &node.machine().name;
+        match key {
+            Key::Volume(id) | Key::Snapshot(id) => node.assign(*id, subject(catalog, *id, here)),
+            Key::Queued(id) => {
+                let consumer = match catalog.queued(*id) {
+                    Some(queued) => Some(self.in_line.entry(*id).or_insert(queued.demand.consumer.clone()).clone()),
+                    None => self.in_line.remove(id),
+                };
+                if let Some(consumer) = consumer {
+                    let waits =
+                        catalog.queued_for(&consumer).any(|it| it.demand.node.as_ref().is_none_or(|on| on == here));
+                    node.set_in_line(&consumer, waits);
+                }
+            }
+            Key::Node(name) if name == here => {
+                node.set_fence(catalog.node(name).filter(|record| record.is_fenced()).and_then(|record| record.fence));
+            }
+            _ => {}
+        }
+    }
+}
+
+fn subject(catalog: &Catalog, id: Id, node: &Name) -> Option<Subject> {
+    match (catalog.volume(id), catalog.snapshot(id)) {
+        (Some(volume), _) => volume.concerns(node).then(|| Subject::Volume(Arc::clone(volume))),
+        (_, Some(snapshot)) => {
+            snapshot.life.orders.iter().any(|it| it.sender == *node).then(|| Subject::Snapshot(Arc::clone(snapshot)))
+        }
+        (None, None) => None,
+    }
+}

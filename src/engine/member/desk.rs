@@ -1,0 +1,124 @@
+//! What a node writes as itself: its presence, its reports and its mail.
+//!
+//! Every transaction is guarded by the revision of the presence. Writing the presence anew therefore voids any that
+//! may still be on its way, from this agent or from the one before it.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::mail::Mail;
+use super::pen::{Batch, Context, Pen, Readiness};
+use super::replica::Replica;
+use crate::engine::{Action, Now};
+use crate::model::{Change, Commit, Id, Key, Lease, Presence, Random, Record};
+use crate::node::Node;
+
+#[derive(Default)]
+pub struct Desk {
+    pen: Pen,
+    presence: Option<Arc<Presence>>,
+    /// The lease and the revision that this agent last wrote its presence with.
+    seat: Option<(Lease, i64)>,
+    was_seated: bool,
+    /// The lease of a presence that is in the transaction on its way.
+    seating: Option<Lease>,
+    /// Subjects whose report in etcd may not be the node's latest.
+    unreported: BTreeSet<Id>,
+    /// Those of them that are in the last transaction.
+    reporting: Vec<Id>,
+}
+
+impl Desk {
+    pub fn is_seated(&self, replica: &Replica, lease: Lease) -> bool {
+        self.seat.is_some() && self.seat == replica.presence.as_ref().map(|(_, revision)| (lease, *revision))
+    }
+
+    /// An agent takes over from its own predecessor, once, and from nobody else.
+    pub fn is_usurped(&self, replica: &Replica) -> bool {
+        replica.presence.as_ref().zip(self.presence.as_ref()).is_some_and(|((theirs, _), ours)| {
+            theirs.session != ours.session && (theirs.machine != ours.machine || self.was_seated)
+        })
+    }
+
+    pub fn review(&mut self, subject: Id) {
+        self.unreported.insert(subject);
+    }
+
+    /// A report that differs from etcd's by no more than a retry is shown on this node, and not written.
+    pub fn listen(&mut self, node: &mut Node, replica: &mut Replica) {
+        self.presence = node.take_presence().map(Arc::new).or(self.presence.take());
+        for (subject, report) in node.take_reports() {
+            let written = replica.catalog.report(subject, &replica.name);
+            match report.filter(|report| written.is_some_and(|written| written.is_like(report))) {
+                Some(report) => drop(replica.catalog.apply(Change::Put(Record::Report(report)))),
+                None => self.review(subject),
+            }
+        }
+    }
+
+    pub fn write(&mut self, context: &mut Context, node: &Node, mail: &mut Mail) -> Option<Action> {
+        match self.pen.readiness(context) {
+            Readiness::Busy => return None,
+            Readiness::Doubtful => self.seat = None,
+            Readiness::Ready => {}
+        }
+        self.unreported.extend(self.reporting.drain(..));
+        let (replica, lease) = (context.replica, context.lease);
+        let presence = self.presence.clone().filter(|_| !self.is_usurped(replica))?;
+        let is_seated = self.is_seated(replica, lease);
+        let mut batch = Batch::default();
+        batch.guard(Key::Presence(replica.name.clone()), replica.presence.as_ref().map(|(_, revision)| *revision));
+        self.seating = None;
+        if !is_seated || replica.presence.as_ref().is_some_and(|(written, _)| *written != presence) {
+            batch.write(Change::Put(Record::Presence(presence)), Some(lease));
+            self.seating = Some(lease);
+        }
+        if replica.cluster.is_none() {
+            batch.guard(Key::Cluster, None);
+            batch.write(Change::Put(Record::Cluster(context.random.id())), None);
+        }
+        if is_seated {
+            mail.fill(&mut batch, replica, lease);
+            self.add_reports(&mut batch, replica, node);
+        }
+        (!batch.is_empty()).then(|| self.pen.send(batch, context.random))
+    }
+
+    fn add_reports(&mut self, batch: &mut Batch, replica: &Replica, node: &Node) {
+        let mut unsaved = Vec::new();
+        while let Some(subject) = self.unreported.pop_first() {
+            let change = match (node.report(subject), replica.catalog.report(subject, &replica.name)) {
+                (Some(latest), Some(written)) if latest.is_like(written) => continue,
+                (None, None) => continue,
+                // The manager may act on a report, so it must still be true after a power cut.
+                _ if node.is_unsaved(subject) => {
+                    unsaved.push(subject);
+                    continue;
+                }
+                (Some(latest), _) => Change::Put(Record::Report(Arc::clone(latest))),
+                (None, Some(_)) => Change::Delete(Key::Report(subject, replica.name.clone())),
+            };
+            self.reporting.push(subject);
+            if !batch.try_absorb(Batch::of(change, None)) {
+                break;
+            }
+        }
+        self.unreported.extend(unsaved);
+    }
+
+    pub fn hear(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) {
+        if self.pen.hear(id, outcome, now, random) {
+            match (outcome, self.seating) {
+                (Commit::Done(revision), Some(lease)) => {
+                    (self.seat, self.was_seated) = (Some((lease, *revision)), true)
+                }
+                (Commit::Done(_), None) => {}
+                _ => self.seat = None,
+            }
+        }
+    }
+
+    pub fn next_deadline(&self) -> Option<Now> {
+        self.pen.next_deadline()
+    }
+}

@@ -1,0 +1,70 @@
+//! This node's copy of what etcd holds.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+
+use crate::manager::Catalog;
+use crate::model::{Change, Id, Key, Leader, Letter, Name, Presence, Record};
+
+/// Records that transactions are guarded by come with the revision of their last write.
+pub struct Replica {
+    pub name: Name,
+    pub session: Id,
+    pub catalog: Catalog,
+    /// Zero until the first snapshot.
+    pub revision: i64,
+    pub cluster: Option<Id>,
+    pub leader: Option<(Leader, i64)>,
+    /// What stands under this node's name, whichever agent wrote it.
+    pub presence: Option<(Arc<Presence>, i64)>,
+    pub letters: BTreeMap<Id, (Arc<Letter>, i64)>,
+}
+
+impl Replica {
+    pub fn new(name: Name, session: Id) -> Self {
+        let catalog = Catalog::new(true);
+        Self {
+            name,
+            session,
+            catalog,
+            revision: 0,
+            cluster: None,
+            leader: None,
+            presence: None,
+            letters: BTreeMap::new(),
+        }
+    }
+
+    /// Gives what the catalog held under the key.
+    pub fn apply(&mut self, change: Change, revision: i64) -> Option<Record> {
+        match &change {
+            Change::Put(Record::Cluster(id)) => self.cluster = Some(*id),
+            Change::Delete(Key::Cluster) => self.cluster = None,
+            Change::Put(Record::Leader(leader)) => self.leader = Some((leader.clone(), revision)),
+            Change::Delete(Key::Leader) => self.leader = None,
+            Change::Put(Record::Letter(letter)) => drop(self.letters.insert(letter.id, (Arc::clone(letter), revision))),
+            Change::Delete(Key::Letter(id)) => drop(self.letters.remove(id)),
+            Change::Put(Record::Bulletin(bulletin)) => self.catalog.post(&bulletin.notices),
+            Change::Put(Record::Presence(presence)) if presence.name == self.name => {
+                self.presence = Some((Arc::clone(presence), revision));
+                // What an earlier agent reported as mounted may have gone with a reboot.
+                if presence.session != self.session {
+                    return self.catalog.apply(Change::Delete(change.key()));
+                }
+            }
+            Change::Delete(Key::Presence(name)) if *name == self.name => self.presence = None,
+            _ => {}
+        }
+        self.catalog.apply(change)
+    }
+
+    /// The changes that make this copy equal to a snapshot.
+    pub fn differences(&self, records: Vec<(Record, i64)>) -> Vec<(Change, i64)> {
+        let present: BTreeSet<Key> = records.iter().map(|(record, _)| record.key()).collect();
+        let own = [Key::Cluster, Key::Leader, Key::Presence(self.name.clone())];
+        let known = self.catalog.keys().chain(self.letters.keys().copied().map(Key::Letter)).chain(own);
+        let gone: BTreeSet<Key> = known.filter(|key| !present.contains(key)).collect();
+        let puts = records.into_iter().map(|(record, revision)| (Change::Put(record), revision));
+        gone.into_iter().map(|key| (Change::Delete(key), 0)).chain(puts).collect()
+    }
+}

@@ -1,0 +1,89 @@
+//! The engine's state, as clients may look at it.
+
+use std::sync::Arc;
+
+use super::Engine;
+use crate::model::{
+    Activity, ClaimStatus, Goal, Load, Name, NodeState, NodeStatus, PluginConfig, PluginStatus, Problem, Queued,
+    Snapshot, View, Volume,
+};
+
+impl View for &Engine {
+    fn node(&self) -> &Name {
+        &self.identity.node
+    }
+
+    fn volume(&self, name: &Name) -> Option<&Arc<Volume>> {
+        self.role.catalog().volume_named(name)
+    }
+
+    fn volumes(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Volume>> + '_> {
+        Box::new(self.role.catalog().volumes_after(after))
+    }
+
+    fn volume_activity(&self, volume: &Volume) -> Activity {
+        self.role.catalog().volume_activity(volume)
+    }
+
+    fn claims(&self, volume: &Volume) -> Vec<ClaimStatus> {
+        volume.claims.iter().map(|claim| self.role.catalog().claim_status(volume, claim)).collect()
+    }
+
+    fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus> {
+        let catalog = self.role.catalog();
+        let held = goals.iter().flat_map(|goal| match goal {
+            Goal::Mounted { demand, .. } => catalog.claims_for(demand).into_iter().flatten().collect(),
+            Goal::ConsumerUp { consumer, node } => catalog.claims_seen_from(node, consumer),
+            _ => Vec::new(),
+        });
+        held.map(|(volume, claim)| catalog.claim_status(volume, claim)).collect()
+    }
+
+    fn snapshot(&self, name: &str) -> Option<&Arc<Snapshot>> {
+        self.role.catalog().snapshot_named(name)
+    }
+
+    fn snapshots(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Snapshot>> + '_> {
+        Box::new(self.role.catalog().snapshots_after(after))
+    }
+
+    fn snapshot_activity(&self, snapshot: &Snapshot) -> Activity {
+        self.role.catalog().snapshot_activity(snapshot)
+    }
+
+    fn queue(&self) -> Vec<&Queued> {
+        self.role.catalog().line(0).map(|queued| &**queued).collect()
+    }
+
+    fn plugins(&self) -> Vec<(&PluginConfig, &PluginStatus)> {
+        self.node.plugins().collect()
+    }
+
+    fn nodes(&self) -> Vec<NodeStatus> {
+        let catalog = self.role.catalog();
+        let nodes = catalog.nodes().map(|node| NodeStatus {
+            name: node.name.clone(),
+            state: match catalog.presence(&node.name) {
+                _ if node.is_fenced() => NodeState::Fenced,
+                Some(_) => NodeState::Ready,
+                None => NodeState::Down,
+            },
+            standing: node.standing,
+            leader: self.role.leader() == Some(&node.name),
+            volumes: catalog.count_on(&node.name, None),
+        });
+        nodes.collect()
+    }
+
+    fn problems(&self) -> Vec<Problem> {
+        self.list_problems()
+    }
+
+    fn load(&self) -> Vec<Load> {
+        self.node.load()
+    }
+
+    fn secret_users(&self, secret: &Name) -> Vec<String> {
+        self.role.catalog().secret_users(secret)
+    }
+}
