@@ -33,12 +33,13 @@ interop: ## Try berth against the running CSI plugin at SOCKET=PATH
 	$(CARGO) build --locked
 	@tests/interop "$(CARGO_TARGET_DIR)/debug/berth" "$(SOCKET)"
 
-lint: ## Check formatting, clippy with and without clustering, and the shell scripts
+lint: ## Check formatting, clippy with and without clustering, the shell scripts and the systemd units
 	@scripts/need build shellcheck:shellcheck
 	$(CARGO) fmt --check
 	$(CARGO) clippy --locked --all-targets -- -D warnings
 	$(CARGO) clippy --locked --no-default-features -- -D warnings
 	scripts/shell-files | xargs -0 shellcheck --external-sources
+	scripts/verify-units
 
 .PHONY: chaos
 ROUNDS ?= 200

@@ -4,7 +4,7 @@ PREFIX ?= /usr/local
 BINDIR ?= $(PREFIX)/bin
 DATADIR ?= $(PREFIX)/share
 UNITDIR ?= $(PREFIX)/lib/systemd/system
-# The profile of the programs that write the man pages and completions on the build machine.
+# The profile of the program that writes the man pages and completions on the build machine.
 HOST_PROFILE ?= release
 
 VERSION := $(shell sed -n 's/^version = "\(.*\)"/\1/p' Cargo.toml)
@@ -13,7 +13,7 @@ FLAVOR := $(TRIPLE)$(if $(STATIC),-static)
 # Cargo gives static and dynamic builds the same path, so each is copied to one of its own.
 OUT := $(CARGO_TARGET_DIR)/berth/$(FLAVOR)
 MANUAL := $(CARGO_TARGET_DIR)/berth/manual
-SOURCES := Cargo.toml Cargo.lock build.rs $(shell find src proto -type f 2>/dev/null)
+SOURCES := Cargo.toml Cargo.lock .cargo/config.toml build.rs $(shell find src proto -type f 2>/dev/null)
 
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 TARGET_CXX_DRIVER := $(if $(TARGET),$(subst -unknown,,$(TARGET))-g++,$(CXX))
@@ -53,17 +53,14 @@ $(MANUAL)/done: $(SOURCES) examples/manpages.rs
 	@scripts/need build
 	rm -rf "$(MANUAL)" && mkdir -p "$(MANUAL)"
 	$(CARGO) run --locked --profile $(HOST_PROFILE) --example manpages -- "$(MANUAL)"
-	for shell in bash zsh fish; do \
-	    $(CARGO) run -q --locked --profile $(HOST_PROFILE) -- completions $$shell >"$(MANUAL)/$$shell" || exit; \
-	done
 	@touch "$@"
 
 install: all ## Install under DESTDIR and PREFIX (default /usr/local)
 	install -D -m 755 "$(OUT)/berth" "$(DESTDIR)$(BINDIR)/berth"
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/man/man1" "$(MANUAL)"/*.1
-	install -D -m 644 "$(MANUAL)/bash" "$(DESTDIR)$(DATADIR)/bash-completion/completions/berth"
-	install -D -m 644 "$(MANUAL)/zsh" "$(DESTDIR)$(DATADIR)/zsh/site-functions/_berth"
-	install -D -m 644 "$(MANUAL)/fish" "$(DESTDIR)$(DATADIR)/fish/vendor_completions.d/berth.fish"
+	install -D -m 644 "$(MANUAL)/berth.bash" "$(DESTDIR)$(DATADIR)/bash-completion/completions/berth"
+	install -D -m 644 "$(MANUAL)/_berth" "$(DESTDIR)$(DATADIR)/zsh/site-functions/_berth"
+	install -D -m 644 "$(MANUAL)/berth.fish" "$(DESTDIR)$(DATADIR)/fish/vendor_completions.d/berth.fish"
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth" examples/berth.toml proto/berth.proto
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth/systemd" packaging/systemd/examples/*
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth/busybox" packaging/busybox/inittab
