@@ -5,11 +5,19 @@ use std::fs::{File, Permissions};
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
 
+use serde::{Deserialize, Serialize};
+
 use super::fault::{Context, Result, fault};
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Params {
     pub thin: Option<bool>,
+    pub ownership: Ownership,
+}
+
+/// For the top directory of a volume. What is `None` stays as it is.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize)]
+pub struct Ownership {
     pub user: Option<u32>,
     pub group: Option<u32>,
     pub mode: Option<u32>,
@@ -27,12 +35,13 @@ impl Params {
                     let number = |text| account(text).ok_or_else(|| bad("UID or UID:GID in numbers, as in 1000:1000"));
                     let (user, group) =
                         value.split_once(':').map_or((&*value, None), |(user, group)| (user, Some(group)));
-                    (parsed.user, parsed.group) = (Some(number(user)?), group.map(number).transpose()?);
+                    parsed.ownership.user = Some(number(user)?);
+ parsed.ownership.group = group.map(number).transpose()?;
                 }
                 "mode" => {
                     let mode =
                         u32::from_str_radix(value.trim_start_matches("0o"), 8).ok().filter(|&mode| mode <= 0o7777);
-                    parsed.mode = Some(mode.ok_or_else(|| bad("octal permissions, as in 0770"))?);
+                    parsed.ownership.mode = Some(mode.ok_or_else(|| bad("octal permissions, as in 0770"))?);
                 }
                 _ => return Err(fault!(INVALID_ARGUMENT, "unknown param {key:?}; there are thin, owner and mode")),
             }
@@ -43,13 +52,19 @@ impl Params {
     pub fn is_thin(&self) -> bool {
         self.thin == Some(true)
     }
+}
 
-    pub fn sets_ownership(&self) -> bool {
-        self.user.is_some() || self.mode.is_some()
+impl Ownership {
+    pub fn is_set(self) -> bool {
+        self != Ownership::default()
     }
 
-    /// Gives the top directory of a volume its owner and mode, durably.
-    pub fn apply_ownership(&self, top: &Path) -> Result<()> {
+    pub fn or(self, other: Ownership) -> Ownership {
+        Ownership { user: self.user.or(other.user), group: self.group.or(other.group), mode: self.mode.or(other.mode) }
+    }
+
+    /// Holds through a power cut once it has returned.
+    pub fn apply(self, top: &Path) -> Result<()> {
         let dir = File::open(top).context("open", top)?;
         fchown(&dir, self.user, self.group).map_err(|error| {
             fault!(INVALID_ARGUMENT, "cannot give the volume that owner or group: {error}; this needs root")
@@ -97,9 +112,9 @@ mod tests {
     fn values_are_read_as_people_write_them() {
         assert_eq!(
             parse(&[("thin", " TRUE\r"), ("owner", "1000: 50"), ("mode", "2770")]),
-            Ok(Params { thin: Some(true), user: Some(1000), group: Some(50), mode: Some(0o2770) })
+            Ok(Params { thin: Some(true), ownership: Ownership { user: Some(1000), group: Some(50), mode: Some(0o2770) } })
         );
-        assert_eq!(parse(&[("owner", "7")]), Ok(Params { user: Some(7), ..Params::default() }));
+        assert_eq!(parse(&[("owner", "7")]).unwrap().ownership, Ownership { user: Some(7), ..Default::default() });
     }
 
     #[test]

@@ -10,6 +10,7 @@ use serde_json::Value;
 use super::fault::{Context, Fault, Result, fault};
 use super::files;
 use super::filesystem::Filesystem;
+use super::params::Ownership;
 
 const FILE: &str = "record.json";
 const VERSION: u32 = 1;
@@ -54,8 +55,8 @@ pub struct Record {
     /// The size that the filesystem was made for or last grown to.
     pub filesystem_bytes: u64,
     pub params: BTreeMap<String, String>,
-    /// Whether `owner` and `mode` still wait for the first writable mount.
-    pub ownership_owed: bool,
+    /// The `owner` and `mode` that still wait for the first writable mount. A copy inherits the debt.
+    pub ownership_owed: Ownership,
     /// The volume that this one was cloned from, or that this snapshot was cut from.
     pub source_volume: Option<String>,
     pub source_snapshot: Option<String>,

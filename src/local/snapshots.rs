@@ -83,9 +83,9 @@ fn cut(plugin: &Plugin, kind: Kind, id: &Id, name: &str, volumes: &[String]) -> 
         let pairs: Vec<(&Item, &Place)> = taken.iter().map(|(source, _hold)| source).zip(&places).collect();
         copy::copy_all(&plugin.freezer, &pairs)?;
         pairs.iter().try_for_each(|(source, place)| {
-            let Record { backing, size_bytes, filesystem_bytes, .. } = source.record;
+            let Record { backing, size_bytes, filesystem_bytes, ownership_owed, .. } = source.record;
             let source_volume = Some(source.id.clone());
-            Record { backing, size_bytes, filesystem_bytes, source_volume, ..blank.clone() }.save(&place.0)
+            Record { backing, size_bytes, filesystem_bytes, ownership_owed, source_volume, ..blank.clone() }.save(&place.0)
         })
     })
 }

@@ -1,5 +1,6 @@
 //! The node's calls that mount, grow and unmount a volume's filesystem. Block volumes and directories have none.
 
+use std::mem;
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -13,7 +14,7 @@ use super::fault::{Context, Result, fault};
 use super::filesystem::{self, Filesystem, Superblock};
 use super::image::Image;
 use super::loop_device::LoopDevice;
-use super::params::Params;
+use super::params::{Ownership, Params};
 use super::plugin::{Plugin, required};
 use super::publish;
 use super::record::Backing;
@@ -109,9 +110,8 @@ fn prepare_ext4(item: &mut Item, device: &LoopDevice, damaged: bool) -> Result<(
 
 /// Does what had to wait for a writable mount.
 fn settle_debts(item: &mut Item, filesystem: Filesystem, staging: &Path, device: &LoopDevice) -> Result<()> {
-    if item.record.ownership_owed {
-        Params::parse(&item.record.params)?.apply_ownership(staging)?;
-        item.record.ownership_owed = false;
+    if item.record.ownership_owed.is_set() {
+        mem::take(&mut item.record.ownership_owed).apply(staging)?;
         item.record.save(&item.place.0)?;
     }
     if item.record.growth_owed() && filesystem.grows_mounted() {
@@ -127,7 +127,7 @@ fn admit_group(top: &Path, access: &Access) -> Result<()> {
     const GROUP_RWX_SETGID: u32 = 0o2070;
     let Some(group) = access.group else { return Ok(()) };
     let mode = top.metadata().context("inspect", top)?.mode() & 0o7777 | GROUP_RWX_SETGID;
-    Params { group: Some(group), mode: Some(mode), ..Params::default() }.apply_ownership(top)
+    Ownership { user: None, group: Some(group), mode: Some(mode) }.apply(top)
 }
 
 fn grow(item: &mut Item, filesystem: Filesystem, point: &Path) -> Result<()> {

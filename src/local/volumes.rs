@@ -84,7 +84,9 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
     };
     record.filesystem_bytes = source.map_or(record.size_bytes, |from| from.record.filesystem_bytes);
     let params = checked_params(record)?;
-    record.ownership_owed = params.sets_ownership() && record.backing.filesystem().is_some();
+    if record.backing.filesystem().is_some() {
+        record.ownership_owed = source.map_or(params.ownership, |from| params.ownership.or(from.record.ownership_owed));
+    }
     Space::of(&plugin.shelf.root)?.require(if params.is_thin() { 0 } else { record.size_bytes })?;
 
     plugin.shelf.build(Kind::Volume, id, &mut |draft| {
@@ -102,7 +104,7 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
 fn checked_params(record: &Record) -> Result<Params> {
     let params = Params::parse(&record.params)?;
     match record.backing {
-        Backing::Raw if params.sets_ownership() => {
+        Backing::Raw if params.ownership.is_set() => {
             Err(fault!(INVALID_ARGUMENT, "the params owner and mode are for a filesystem, and this is a block volume"))
         }
         Backing::Directory if params.thin == Some(false) => {
@@ -119,7 +121,7 @@ fn fill_directory(draft: &Place, params: &Params, source: Option<&Item>) -> Resu
         let made = fs::create_dir(&data).and_then(|()| fs::set_permissions(&data, Permissions::from_mode(0o755)));
         made.context("create", &data)?;
     }
-    params.apply_ownership(&data)
+    params.ownership.apply(&data)
 }
 
 fn fill_image(draft: &Place, record: &Record, thin: bool, source: Option<&Item>) -> Result<()> {

@@ -114,6 +114,15 @@ fn owner_and_mode_are_applied_once() {
 }
 
 #[test]
+fn a_copy_of_a_volume_that_was_never_mounted_gets_its_owner_and_mode() {
+    let Some(rig) = Rig::as_root("") else { return };
+    let source = rig.create(with_params(request("db", "", 8), &[("owner", "12:34"), ("mode", "0750")])).unwrap();
+    rig.mounted(from_snapshot(request("restored", "", 0), &rig.snapshot(&source, "empty").unwrap()));
+    rig.mounted(with_params(from_volume(request("clone", "", 0), &source), &[("mode", "0700")]));
+    assert_eq!(rig.sh("stat -c %u:%g:%a restored clone"), "12:34:750\n12:34:700");
+}
+
+#[test]
 fn every_kind_grows_and_keeps_its_data() {
     let Some(rig) = Rig::as_root("") else { return };
     for (kind, size) in [("ext4", 16), ("xfs", 300), ("block", 1)] {
