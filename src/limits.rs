@@ -157,7 +157,7 @@ pub const LOCAL_CALLS: usize = 256;
 pub const LOCAL_ATTACH_TRIES: u32 = 100;
 /// udev lets go of a loop device within milliseconds; a longer user is a real one.
 pub const LOCAL_RELEASE_WAIT: Duration = Duration::from_secs(2);
-/// How long an exit waits for a copy to end its freeze, which takes one chunk's time.
+/// How long an exit waits for a freeze to take hold, in order to undo it.
 pub const LOCAL_THAW_WAIT: Duration = Duration::from_secs(2);
 
 // The cluster

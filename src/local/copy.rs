@@ -37,6 +37,7 @@ pub fn copy_all(freezer: &Freezer, pairs: &[(&Item, &Place)]) -> Result<()> {
     if !at_once || pairs.len() > 1 {
         pairs.iter().zip(&stillness).try_for_each(|((source, _), stillness)| require_unchanged(source, stillness))?;
     }
+    freezer.proceed()?;
     // Writers need not wait for the flush.
     drop(stillness);
     images.iter().try_for_each(Image::sync)

@@ -3,6 +3,7 @@
 //! A note in `frozen` is made before each freeze and removed after its thaw, so the next start knows what a crash left
 //! frozen. It needs no flush: nothing stays frozen through a power cut.
 
+use std::collections::BTreeMap;
 use std::fs::{self, File};
 use std::io;
 use std::os::fd::AsRawFd;
@@ -10,7 +11,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use parking_lot::{RwLock, RwLockReadGuard};
+use parking_lot::{Mutex, RwLock};
 use rustix::fs::{major, minor};
 
 use super::fault::{Context, Fault, Result, fault, if_present};
@@ -27,31 +28,40 @@ const FITHAW: u32 = 0xc004_5878;
 pub struct Freezer {
     notes: PathBuf,
     stopping: AtomicBool,
-    /// Read-locked by each freeze, so that `stop` can wait for the last.
-    active: RwLock<()>,
+    /// Read-locked while a freeze takes hold, which can be slow, so that `stop` can wait for it.
+    freezing: RwLock<()>,
+    /// The top directory of each filesystem that we have frozen, by its note.
+    frozen: Mutex<BTreeMap<PathBuf, File>>,
 }
 
 /// Thaws when dropped.
 pub struct Frozen<'a> {
-    root: File,
+    freezer: &'a Freezer,
     note: PathBuf,
-    _active: RwLockReadGuard<'a, ()>,
 }
 
 impl Freezer {
     pub fn new(dir: &Path) -> Freezer {
-        Freezer { notes: dir.join("frozen"), stopping: AtomicBool::new(false), active: RwLock::new(()) }
+        Freezer {
+            notes: dir.join("frozen"),
+            stopping: AtomicBool::new(false),
+            freezing: RwLock::default(),
+            frozen: Mutex::default(),
+        }
     }
 
     /// `None` if no filesystem on `device` is mounted here, or somebody else has frozen it and will thaw it.
     pub fn freeze(&self, id: &str, device: &LoopDevice) -> Result<Option<Frozen<'_>>> {
         let Some(root) = open_root(device)? else { return Ok(None) };
-        let (active, note) = (self.active.read_recursive(), self.notes.join(id));
+        let (_freezing, note) = (self.freezing.read(), self.notes.join(id));
         self.proceed()?;
         files::ensure_dir(&self.notes)?;
         files::create(&note)?;
         match control(&root, FIFREEZE) {
-            Ok(()) => Ok(Some(Frozen { root, note, _active: active })),
+            Ok(()) => {
+                self.frozen.lock().insert(note.clone(), root);
+                Ok(Some(Frozen { freezer: self, note }))
+            }
             Err(error) => {
                 fs::remove_file(&note).context("remove", &note)?;
                 let foreign = error.raw_os_error() == Some(libc::EBUSY);
@@ -60,16 +70,30 @@ impl Freezer {
         }
     }
 
-    /// Fails once the plugin is stopping, which ends a copy and so its freeze.
+    /// Fails once the plugin is stopping, when nothing is frozen any more and a copy must be thrown away.
     pub fn proceed(&self) -> Result<()> {
         if self.stopping.load(Ordering::SeqCst) { Err(fault!(UNAVAILABLE, "the plugin is stopping")) } else { Ok(()) }
     }
 
+    /// Thaws everything without waiting for its copy, which may be stuck on a slow disk.
     pub fn stop(&self) {
         self.stopping.store(true, Ordering::SeqCst);
-        if self.active.try_write_for(LOCAL_THAW_WAIT).is_none() {
-            log::warn!("local: a volume is still frozen for a copy; the next start thaws it");
+        self.thaw_where(&|_| true);
+        if self.freezing.try_write_for(LOCAL_THAW_WAIT).is_none() {
+            log::warn!("local: a volume is still being frozen for a copy; the next start thaws it");
         }
+        self.thaw_where(&|_| true);
+    }
+
+    fn thaw_where(&self, chosen: &dyn Fn(&Path) -> bool) {
+        self.frozen.lock().retain(|note, root| {
+            if chosen(note)
+                && let Err(fault) = thaw(root, note)
+            {
+                log::error!("local: {}", fault.message);
+            }
+            !chosen(note)
+        });
     }
 
     pub fn recover(&self, shelf: &Shelf) -> Result<()> {
@@ -101,9 +125,7 @@ impl Freezer {
 
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
-        if let Err(fault) = thaw(&self.root, &self.note) {
-            log::error!("local: {}", fault.message);
-        }
+        self.freezer.thaw_where(&|note| note == self.note);
     }
 }
 

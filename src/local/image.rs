@@ -5,7 +5,7 @@ use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, ioctl_ficlone, seek};
+use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, fstatfs, ioctl_ficlone, seek};
 use rustix::io::Errno;
 
 use super::fault::{Context, Result, fault};
@@ -45,6 +45,13 @@ impl Image {
 
     pub fn length(&self) -> Result<u64> {
         Ok(self.file.metadata().context("measure", &self.path)?.len())
+    }
+
+    /// Direct I/O spares a second page cache. But a filesystem may change a page while it is being written, and btrfs
+    /// on older kernels then stores a checksum that does not match, and refuses to read the block.
+    pub fn suits_direct_io(&self) -> bool {
+        const BTRFS_MAGIC: u32 = 0x9123_683e;
+        fstatfs(&self.file).is_ok_and(|disk| disk.f_type as u32 != BTRFS_MAGIC)
     }
 
     /// Makes the image at least `bytes` long; unless it is `thin`, with no holes. A failure keeps the old length.

@@ -18,7 +18,7 @@ use rustix::io::Errno;
 use super::fault::{Context, Result, fault, if_present};
 use super::files;
 use super::image::Image;
-use super::loop_ioctl::{self, AUTOCLEAR, READ_ONLY, Request};
+use super::loop_ioctl::{self, AUTOCLEAR, DIRECT_IO, READ_ONLY, Request};
 use crate::host::mount_table;
 use crate::limits::{LOCAL_ATTACH_TRIES, LOCAL_RELEASE_WAIT};
 
@@ -69,7 +69,9 @@ impl LoopDevice {
             State::Free(image) => image,
             State::Attached(device) => return Ok(device),
         };
-        let device = take_free(&image, if read_only { AUTOCLEAR | READ_ONLY } else { AUTOCLEAR }, thin)?;
+        let flags =
+            AUTOCLEAR | if read_only { READ_ONLY } else { 0 } | if image.suits_direct_io() { DIRECT_IO } else { 0 };
+        let device = take_free(&image, flags, thin)?;
         SEEN.lock().insert(identity(&image)?, device.number);
         // The driver turns discards into holes, which would undo preallocation.
         if !thin

@@ -7,7 +7,7 @@ use std::ptr;
 
 pub const READ_ONLY: u32 = 1;
 pub const AUTOCLEAR: u32 = 4;
-const DIRECT_IO: u32 = 16;
+pub const DIRECT_IO: u32 = 16;
 
 /// `struct loop_info64`
 #[repr(C)]
@@ -68,15 +68,14 @@ pub fn set_flags(device: &File, flags: u32) -> io::Result<()> {
 /// Ties `device` to `image`, read-only if that was opened so.
 pub fn configure(device: &File, image: &File, flags: u32) -> io::Result<()> {
     let fd = image.as_raw_fd().cast_unsigned();
-    // Direct I/O spares a second page cache, where the disk allows it. The sector size is fixed, so that an image
-    // looks the same on every disk.
-    let config = Config { fd, block_size: 512, status: Status::with_flags(flags | DIRECT_IO), reserved: [0; 8] };
+    // The sector size is fixed, so that an image looks the same on every disk.
+    let config = Config { fd, block_size: 512, status: Status::with_flags(flags), reserved: [0; 8] };
     // SAFETY: LOOP_CONFIGURE reads one `loop_config`, which outlives the call.
     match checked(unsafe { libc::ioctl(device.as_raw_fd(), 0x4c0a, ptr::from_ref(&config)) }) {
         // Before Linux 5.8 it takes two steps.
         Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTTY)) => {
             request(device, Request::SetFd, fd)?;
-            set_flags(device, flags).or_else(|error| request(device, Request::ClearFd, 0).and(Err(error)))
+            set_flags(device, flags & !DIRECT_IO).or_else(|error| request(device, Request::ClearFd, 0).and(Err(error)))
         }
         other => other.map(drop),
     }

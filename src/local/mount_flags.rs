@@ -22,6 +22,9 @@ const GENERIC: [(&str, &str, MountFlags); 12] = [
     ("silent", "loud", MountFlags::SILENT),
 ];
 
+/// What only fstab and mount(8) know, and people copy from there.
+const FSTAB_ONLY: [&str; 5] = ["defaults", "auto", "noauto", "nofail", "_netdev"];
+
 pub struct Flags {
     pub generic: MountFlags,
     for_filesystem: String,
@@ -33,7 +36,7 @@ impl Flags {
         for word in flags.iter().flat_map(|flag| flag.split(',')).map(str::trim) {
             match GENERIC.iter().find(|(set, clear, _)| word == *set || word == *clear) {
                 Some((set, _, flag)) => parsed.generic.set(*flag, word == *set),
-                None if word.is_empty() || word == "defaults" => {}
+                None if word.is_empty() || word.starts_with("x-") || FSTAB_ONLY.contains(&word) => {}
                 None => parsed.for_filesystem.extend([",", word]),
             }
         }
@@ -62,7 +65,9 @@ mod tests {
 
     #[test]
     fn the_last_word_wins_and_the_rest_goes_to_the_filesystem() {
-        let flags = Flags::parse(&["ro, noatime", "defaults", "commit=30,", "rw", "discard"].map(String::from));
+        let flags = Flags::parse(
+            &["ro, noatime", "defaults,nofail,x-gvfs-hide", "commit=30,", "rw", "discard"].map(String::from),
+        );
         assert_eq!(flags.generic, MountFlags::NOATIME);
         assert_eq!(flags.data("nouuid").unwrap().to_str(), Ok("nouuid,commit=30,discard"));
         assert!(!Flags::parse(&["ro".into()]).any_option());

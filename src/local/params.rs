@@ -36,7 +36,7 @@ impl Params {
                     let (user, group) =
                         value.split_once(':').map_or((&*value, None), |(user, group)| (user, Some(group)));
                     parsed.ownership.user = Some(number(user)?);
- parsed.ownership.group = group.map(number).transpose()?;
+                    parsed.ownership.group = group.map(number).transpose()?;
                 }
                 "mode" => {
                     let mode =
@@ -112,7 +112,10 @@ mod tests {
     fn values_are_read_as_people_write_them() {
         assert_eq!(
             parse(&[("thin", " TRUE\r"), ("owner", "1000: 50"), ("mode", "2770")]),
-            Ok(Params { thin: Some(true), ownership: Ownership { user: Some(1000), group: Some(50), mode: Some(0o2770) } })
+            Ok(Params {
+                thin: Some(true),
+                ownership: Ownership { user: Some(1000), group: Some(50), mode: Some(0o2770) }
+            })
         );
         assert_eq!(parse(&[("owner", "7")]).unwrap().ownership, Ownership { user: Some(7), ..Default::default() });
     }

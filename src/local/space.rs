@@ -27,6 +27,11 @@ impl Space {
         self.free.saturating_sub(self.reserve)
     }
 
+    /// In whole mebibytes, with one left for the volume's directory and record.
+    pub fn largest_volume(&self) -> u64 {
+        (self.available() >> 20).saturating_sub(1) << 20
+    }
+
     /// With `bytes` zero, this asks only that the reserve be whole.
     pub fn require(&self, bytes: u64) -> Result<()> {
         if self.free >= self.reserve.saturating_add(bytes) {

@@ -226,10 +226,11 @@ pub fn capacity(plugin: &Plugin, request: GetCapacityRequest) -> Result<GetCapac
     let mut response = GetCapacityResponse::new();
     // There is no room at all for a kind of volume that cannot be made.
     if let Ok(backing) = access::choose_backing(&accesses, None, plugin.rights()) {
-        response.available_capacity = signed(Space::of(&plugin.shelf.root)?.available());
+        let space = Space::of(&plugin.shelf.root)?;
+        response.available_capacity = signed(space.available());
         response.minimum_volume_size.mut_or_insert_default().value = signed(size::minimum(backing));
         if !thin {
-            response.maximum_volume_size.mut_or_insert_default().value = response.available_capacity;
+            response.maximum_volume_size.mut_or_insert_default().value = signed(space.largest_volume());
         }
     }
     Ok(response)

@@ -19,3 +19,4 @@ mod cli;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod lifecycle;
+mod local;
