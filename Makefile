@@ -49,6 +49,13 @@ chaos: ## Break a cluster of three for ROUNDS rounds (FEATURES="--features tls" 
 	CI=true BERTH_CHAOS_ROUNDS=$(ROUNDS) BERTH_CHAOS_SEED=$(SEED) BERTH_CHAOS_REPORT=/dev/fd/9 \
 		$(CARGO) test --locked $(FEATURES) --test e2e chaos:: 9>&1
 
+.PHONY: soak
+KILLS ?= 1000
+soak: ## SIGKILL the agent KILLS times under load, with real mounts, and look for losses and leaks
+	@scripts/need build debug test
+	CI=true BERTH_SOAK_KILLS=$(KILLS) BERTH_SOAK_SEED=$(SEED) BERTH_E2E_REPORT=/dev/fd/9 \
+		$(CARGO) test --locked --test e2e soak:: 9>&1
+
 .PHONY: bench
 bench: ## Measure berth beside a bare gRPC client and Nomad, as root (ARGS=--help)
 	@scripts/need build release strace:strace ip:iproute2

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use rusqlite::{Connection, params};
+use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
 use super::files::checksum;
@@ -210,4 +211,52 @@ fn records_of_a_later_release_are_left_alone() {
     database.commit(&records.iter().map(|record| Change::Delete(record.key())).collect::<Vec<_>>()).unwrap();
     database.close();
     assert_eq!(body_of(dir.path(), "quota/media"), b"anything");
+}
+
+/// The key and body of each record that the first release of format 1 wrote.
+fn format_1() -> Vec<(Key, Value)> {
+    let dir = tempdir().unwrap();
+    fs::write(dir.path().join("state.db"), include_bytes!("../../tests/fixtures/format-1/state.db")).unwrap();
+    let keys = Vec::from_iter(check(dir.path()).unwrap().unwrap().iter().map(Record::key));
+    assert_eq!(sql(dir.path()).query_row("SELECT count(*) FROM records", [], |row| row.get(0)), Ok(keys.len()));
+    let body = |key: &Key| serde_json::from_slice(&body_of(dir.path(), &key.to_string())).unwrap();
+    keys.into_iter().map(|key| (key.clone(), body(&key))).collect()
+}
+
+fn rewritten(key: &Key, body: &Value) -> Option<Value> {
+    let record = Record::decode(key, body.to_string().as_bytes()).ok()?;
+    Some(serde_json::from_slice(&record.encode().unwrap()).unwrap())
+}
+
+/// The JSON pointer of each object within `value`.
+fn objects(value: &Value, place: &str) -> Vec<String> {
+    let fields = value.as_object().into_iter().flatten().map(|(key, inner)| (key.clone(), inner));
+    let items = value.as_array().into_iter().flatten().enumerate().map(|(at, inner)| (at.to_string(), inner));
+    let within = fields.chain(items).flat_map(|(step, inner)| objects(inner, &format!("{place}/{step}")));
+    within.chain(value.is_object().then(|| place.to_owned())).collect()
+}
+
+#[test]
+fn every_field_of_format_1_is_still_understood() {
+    for (key, body) in format_1() {
+        assert_eq!(rewritten(&key, &body).as_ref(), Some(&body), "{key}");
+        // A field that was renamed would pass for one of a later release.
+        let record = format!("{:?}", Record::decode(&key, body.to_string().as_bytes()));
+        assert!(!record.contains("unknown: {\""), "{record}");
+    }
+}
+
+#[test]
+fn a_field_of_a_later_release_survives_wherever_it_is() {
+    // Choices among fixed forms, and CSI's pair of bounds. A later release puts its fields beside these, not in them.
+    let is_closed = |place: &str| {
+        ["/origin", "/source", "/tenure", "/errand", "/size", "/expansion/value"].iter().any(|it| place.contains(it))
+    };
+    for (key, body) in format_1() {
+        for place in objects(&body, "").into_iter().filter(|place| !is_closed(place)) {
+            let mut later = body.clone();
+            later.pointer_mut(&place).unwrap()["later"] = "kept".into();
+            assert_eq!(rewritten(&key, &later), Some(later), "{key}{place}");
+        }
+    }
 }

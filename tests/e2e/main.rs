@@ -15,8 +15,18 @@ mod proto {
 mod api;
 #[cfg(feature = "cluster")]
 mod chaos;
+mod claims;
 mod cli;
 #[cfg(feature = "cluster")]
 mod cluster;
+mod controller;
+mod format;
+mod hooks;
 mod lifecycle;
+mod listing;
 mod local;
+mod manifests;
+mod nas;
+mod recovery;
+mod snapshots;
+mod soak;

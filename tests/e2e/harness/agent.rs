@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{Seek, Write};
 use std::os::unix::fs::PermissionsExt;
+use std::os::unix::process::ExitStatusExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
@@ -73,15 +74,25 @@ impl Agent {
 
     /// Returns once it answers.
     pub fn start(&mut self) {
+        self.launch();
+        until(|| {
+            assert_eq!(self.process.as_mut().unwrap().try_wait().unwrap(), None, "the agent exited");
+            self.spawn("status").finish().code == Some(0)
+        });
+    }
+
+    /// Returns at once.
+    pub fn launch(&mut self) {
         let log = File::options().append(true).create(true).open(self.dir.join("log")).unwrap();
         let mut command = self.command("run --config");
         command.arg(self.write_config()).envs(&self.env).stdout(log.try_clone().unwrap()).stderr(log);
-        let mut process = command.spawn().unwrap();
-        until(|| {
-            assert_eq!(process.try_wait().unwrap(), None, "the agent exited");
-            self.spawn("status").finish().code == Some(0)
-        });
-        self.process = Some(process);
+        self.process = Some(command.spawn().unwrap());
+    }
+
+    /// Runs `run` or `check` on the config, to its end.
+    #[track_caller]
+    pub fn offline(&self, verb: &str, code: i32) -> Ended {
+        self.spawn(&format!("{verb} --config {}", self.write_config().display())).expect(code)
     }
 
     pub fn pid(&self) -> Pid {
@@ -89,7 +100,9 @@ impl Agent {
     }
 
     pub fn signal(&self, signal: Signal) {
-        self.array.excuse_overlaps();
+        if signal != Signal::HUP {
+            self.array.excuse_overlaps();
+        }
         kill_process(self.pid(), signal).unwrap();
     }
 
@@ -110,7 +123,7 @@ impl Agent {
 
     pub fn kill(&mut self) {
         self.signal(Signal::KILL);
-        self.exited();
+        assert_eq!(self.exited().signal(), Some(libc::SIGKILL), "the agent had ended by itself");
     }
 
     /// A power cut: the agent is killed, its mounts and `run_dir` are gone, and the boot id is new, for every agent.
@@ -137,6 +150,13 @@ impl Agent {
         write(&file, &format!("#!/bin/sh\n{script}\n"));
         fs::set_permissions(&file, Permissions::from_mode(0o755)).unwrap();
         file
+    }
+
+    /// Puts a file into `volumes_dir`, or takes it away if `text` is empty.
+    pub fn declare(&self, name: &str, text: &str) {
+        let (draft, file) = (self.dir.join("draft"), self.dir.join("volumes.d").join(name));
+        write(&draft, text);
+        if text.is_empty() { fs::remove_file(file) } else { fs::rename(draft, file) }.unwrap();
     }
 
     pub fn command(&self, line: &str) -> Command {
@@ -225,6 +245,47 @@ impl Agent {
         volume["claims"] == json!([]) && volume["attachments"] == json!([])
     }
 
+    #[track_caller]
+    pub fn await_claims(&self, volume: &str, wanted: &str) {
+        super::until_equal(|| self.claims(volume), wanted);
+    }
+
+    /// The consumers that wait in line, first to last.
+    #[track_caller]
+    pub fn queue(&self) -> String {
+        let line = self.json("status")["queue"].take();
+        line.as_array().unwrap().iter().map(|entry| text(&entry["consumer"])).collect::<Vec<_>>().join(" ")
+    }
+
+    /// Waits until `status` lists a problem that mentions `part`, and gives that problem.
+    #[track_caller]
+    pub fn await_problem(&self, part: &str) -> String {
+        let mut found = String::new();
+        let look = || {
+            let problems = self.json("status")["problems"].take();
+            found.extend(problems.as_array().unwrap().iter().map(Value::to_string).find(|it| it.contains(part)));
+            if found.is_empty() { problems.to_string() } else { part.to_owned() }
+        };
+        super::until_equal(look, part);
+        found
+    }
+
+    #[track_caller]
+    pub fn await_no_problem(&self) {
+        super::until_equal(|| self.json("status")["problems"].take(), json!([]));
+    }
+
+    #[track_caller]
+    pub fn await_plugin(&self, name: &str, state: &str) {
+        super::until_equal(|| self.json(&format!("plugin inspect {name}"))["state"].take(), state);
+    }
+
+    /// Waits until the volume's present step has failed this often.
+    #[track_caller]
+    pub fn await_attempts(&self, volume: &str, least: u64) {
+        until(|| self.volume(volume)["error"]["attempts"].as_u64() >= Some(least));
+    }
+
     /// Waits until the volume's error mentions `part`, and gives it.
     #[track_caller]
     pub fn await_error(&self, volume: &str, part: &str) -> Value {
@@ -240,9 +301,12 @@ impl Agent {
 
 impl Drop for Agent {
     fn drop(&mut self) {
-        if self.process.is_some() {
-            self.kill();
-        }
+        let Some(mut process) = self.process.take() else { return };
+        self.array.excuse_overlaps();
+        let _ = process.kill();
+        let status = wait(&mut process);
+        let ended_well = status.success() || status.signal() == Some(libc::SIGKILL);
+        assert!(ended_well || std::thread::panicking(), "the agent ended with {status}");
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::io::Write;
 use std::os::fd::AsRawFd;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::process::Command;
 use std::{env, fs, io, mem};
 
@@ -51,19 +51,29 @@ fn run_inner(name: &str) {
     // As process 1, the shell collects orphans.
     inner.args(["sh", "-c", "\"$@\"; exit $?", "sh"]).arg(env::current_exe().unwrap());
     let ended = inner.args(["--exact", name, "--nocapture"]).env(ROOT, &root).output().unwrap();
-    detach_loop_devices(&root);
+    // No namespace confines them.
+    for device in loop_devices_of(&root) {
+        let _ = Command::new("losetup").arg("-d").arg(device).output();
+    }
     let said = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
     assert!(ended.status.success() && said.contains(" 1 passed"), "{said}");
     said.lines().filter(|line| line.contains("NOT RUN")).for_each(|line| _ = writeln!(io::stderr(), "{line}"));
 }
 
-/// No namespace confines them.
-fn detach_loop_devices(root: &Path) {
+/// The loop devices that are attached to files of the test with this directory.
+pub fn loop_devices_of(root: &Path) -> Vec<PathBuf> {
     let ours = format!("/{}/", root.file_name().unwrap().display());
-    for device in fs::read_dir("/sys/block").into_iter().flatten().flatten() {
-        if fs::read_to_string(device.path().join("loop/backing_file")).is_ok_and(|file| file.contains(&ours)) {
-            let _ = Command::new("losetup").arg("-d").arg(Path::new("/dev").join(device.file_name())).output();
-        }
+    let is_ours = |device: &fs::DirEntry| {
+        fs::read_to_string(device.path().join("loop/backing_file")).is_ok_and(|file| file.contains(&ours))
+    };
+    let devices = fs::read_dir("/sys/block").into_iter().flatten().flatten().filter(is_ours);
+    devices.map(|device| Path::new("/dev").join(device.file_name())).collect()
+}
+
+/// For `make soak` and its like. A test's own output is shown only if it fails.
+pub fn report(line: &str) {
+    if let Some(path) = env::var_os("BERTH_E2E_REPORT") {
+        writeln!(fs::File::options().append(true).create(true).open(path).unwrap(), "{line}").unwrap();
     }
 }
 

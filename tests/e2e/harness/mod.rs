@@ -5,19 +5,22 @@ mod fuse;
 mod isolation;
 
 use std::cell::{Cell, RefCell};
+use std::collections::{BTreeMap, BTreeSet};
+use std::ffi::CString;
 use std::fmt::Debug;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::thread;
 use std::time::{Duration, Instant};
 
-pub use agent::{Agent, Running};
+pub use agent::{Agent, BERTH, Running};
 pub use fuse::Fuse;
-pub use isolation::{cannot_run, isolated};
-use rustix::mount::{UnmountFlags, unmount};
+pub use isolation::{cannot_run, isolated, loop_devices_of, report};
+use rustix::mount::{MountFlags, UnmountFlags, mount, unmount};
 pub use serde_json::{Value, json};
 
-pub use crate::plugin::{ALWAYS, Array, Code, ControllerCan, Expansion, NodeCan, Offer, Plugin, Refusal, rpc};
+pub use crate::plugin::{ALWAYS, Array, Code, ControllerCan, Expansion, NodeCan, Offer, Plugin, Refusal, Volume, rpc};
 pub use crate::proto::csi as pb;
 
 /// How long anything may take. It is reached only by a test that fails.
@@ -28,7 +31,7 @@ pub struct Rig {
     pub root: PathBuf,
     pub array: Array,
     sockets: Cell<usize>,
-    logs: RefCell<Vec<PathBuf>>,
+    logs: RefCell<BTreeSet<PathBuf>>,
 }
 
 impl Rig {
@@ -44,8 +47,13 @@ impl Rig {
 
     /// An agent with no plugin but the built-in one, not started yet.
     pub fn agent(&self, node: &str) -> Agent {
-        let agent = Agent::new(self.root.join(node), node, self.array.clone());
-        self.logs.borrow_mut().push(agent.dir.join("log"));
+        self.agent_in(&self.root.join(node))
+    }
+
+    /// The same, named after a directory that is not the rig's.
+    pub fn agent_in(&self, dir: &Path) -> Agent {
+        let agent = Agent::new(dir.into(), dir.file_name().unwrap().to_str().unwrap(), self.array.clone());
+        self.logs.borrow_mut().insert(agent.dir.join("log"));
         agent
     }
 
@@ -83,6 +91,16 @@ impl Drop for Rig {
     }
 }
 
+/// A linear congruential generator. Its seed decides requests and pauses, but not how races go.
+pub struct Dice(pub u64);
+
+impl Dice {
+    pub fn below(&mut self, bound: usize) -> usize {
+        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
+        (self.0 >> 33) as usize % bound
+    }
+}
+
 /// Waits until `condition` holds.
 #[track_caller]
 pub fn until(mut condition: impl FnMut() -> bool) {
@@ -117,6 +135,31 @@ pub fn read(path: impl AsRef<Path>) -> String {
 #[track_caller]
 pub fn write(path: impl AsRef<Path>, text: &str) {
     fs::write(&path, text).unwrap_or_else(|error| panic!("{}: {error}", path.as_ref().display()));
+}
+
+/// The contents of the files at any depth in `dir`.
+pub fn files_in(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+    let mut files = BTreeMap::new();
+    for path in fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path()) {
+        if path.is_dir() {
+            files.append(&mut files_in(&path));
+        } else if path.is_file() {
+            files.insert(path.clone(), fs::read(path).unwrap());
+        }
+    }
+    files
+}
+
+#[track_caller]
+pub fn assert_read_only(dir: &Path) {
+    assert_eq!(fs::write(dir.join("stray"), "").map_err(|error| error.kind()), Err(ErrorKind::ReadOnlyFilesystem));
+}
+
+/// Puts an empty filesystem of this size on `dir`, which is made if it is absent.
+pub fn mount_tmpfs(dir: &Path, size: &str) {
+    fs::create_dir_all(dir).unwrap();
+    let options = CString::new(format!("size={size},mode=0755")).unwrap();
+    mount("test", dir, "tmpfs", MountFlags::empty(), &*options).unwrap();
 }
 
 /// The mount points at or below `dir`, oldest first.

@@ -148,10 +148,19 @@ impl Array {
         calls.map(|call| Q::parse_from_bytes(&call.request).unwrap()).collect()
     }
 
+    pub fn count<Q, R>(&self, rpc: Rpc<Q, R>) -> usize {
+        self.lock().calls.iter().filter(|call| call.name == rpc.name).count()
+    }
+
     /// The calls of [`rpc::UP`] and [`rpc::DOWN`] so far, in order.
     pub fn steps(&self) -> Vec<&'static str> {
         let is_step = |name: &&str| rpc::UP.contains(name) || rpc::DOWN.contains(name);
         self.lock().calls.iter().map(|call| call.name).filter(is_step).collect()
+    }
+
+    /// Whether a call on a volume is in progress.
+    pub fn is_busy(&self) -> bool {
+        !self.lock().busy.is_empty()
     }
 
     /// A caller that was killed, cut off or timed out cannot know that its call still runs.

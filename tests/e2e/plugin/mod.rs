@@ -12,7 +12,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering::SeqCst};
 
-pub use array::Array;
+pub use array::{Array, Snapshot, Volume};
 pub use grpcio::RpcStatusCode as Code;
 use parking_lot::Mutex;
 use protobuf::Message;
@@ -47,6 +47,8 @@ pub struct Offer {
     pub topology: BTreeMap<String, String>,
     /// For a confined plugin: a directory as it sees it, and as the host does.
     pub view: Option<(PathBuf, PathBuf)>,
+    /// Zero for no limit.
+    pub max_volumes: i64,
     pub ready: Option<bool>,
     /// How many times a new snapshot is reported as not ready.
     pub snapshot_delay: usize,
@@ -73,6 +75,7 @@ impl Default for Offer {
             expansion: Expansion::ONLINE,
             topology: BTreeMap::new(),
             view: None,
+            max_volumes: 0,
             ready: None,
             snapshot_delay: 0,
         }
@@ -203,6 +206,10 @@ impl Plugin {
 
     pub fn heal(&self) {
         self.shared.faults.lock().clear();
+    }
+
+    pub fn heal_one<Q, R>(&self, rpc: Rpc<Q, R>) {
+        self.shared.faults.lock().retain(|(name, ..)| *name != rpc.name);
     }
 
     /// What a power cut does to this node's stages and targets.

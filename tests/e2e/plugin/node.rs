@@ -79,6 +79,7 @@ pub fn capabilities(
 
 pub fn info(_: &mut State, offer: &Offer, _: NodeGetInfoRequest) -> Answer<NodeGetInfoResponse> {
     let mut reply = NodeGetInfoResponse { node_id: offer.node_id.clone(), ..Default::default() };
+    reply.max_volumes_per_node = offer.max_volumes;
     if !offer.topology.is_empty() {
         reply.accessible_topology.mut_or_insert_default().segments.extend(offer.topology.clone());
     }

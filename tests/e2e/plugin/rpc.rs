@@ -16,6 +16,14 @@ pub struct Rpc<Q, R> {
     types: PhantomData<fn(Q) -> R>,
 }
 
+impl<Q, R> Clone for Rpc<Q, R> {
+    fn clone(&self) -> Self {
+        *self
+    }
+}
+
+impl<Q, R> Copy for Rpc<Q, R> {}
+
 pub(super) struct Route {
     pub service: &'static str,
     pub name: &'static str,

@@ -1,0 +1,50 @@
+//! examples/nas, run as its README says.
+
+use std::fs;
+use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::process::Command;
+
+use crate::harness::*;
+
+#[test]
+fn the_example_nas_serves_backs_up_and_restores() {
+    isolated(|rig| {
+        if read("/proc/self/uid_map").split_whitespace().last() == Some("1") {
+            return cannot_run("it needs root, for a server that runs as another user");
+        }
+        let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/nas");
+        let mut berth = rig.agent("nas").with("", "volumes_dir", example.join("volumes.d"));
+        let search = format!("{}:{}", Path::new(BERTH).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        let socket = berth.dir.join("run/berth.sock");
+        let script = |name: &str, arguments: &[&str]| {
+            let mut command = Command::new(example.join(name));
+            command.args(arguments).env("PATH", &search).env("BERTH_SOCKET", &socket);
+            Running::start(command, b"").expect(0).stdout
+        };
+        mount_tmpfs(Path::new("/srv"), "1m");
+        berth.start();
+        script("serve", &["sh", "-c", "echo monday > letter"]);
+        assert_eq!(fs::metadata("/srv/share/letter").unwrap().uid(), 1000);
+
+        let nested = format!("exec group:scratch -- sh -c 'echo $BERTH_VOLUME_1; {BERTH} exec group:scratch -- env'");
+        let said = berth.ok(&nested);
+        assert!(said.starts_with("scratch-1\n") && said.contains("BERTH_VOLUME_1=scratch-2\n"), "{said}");
+
+        script("nightly", &[]);
+        assert_has(&berth.ok("exec backups -- sh -c 'tar -xOf $BERTH_PATH/share-?.tar ./letter'"), "monday");
+        assert_eq!(berth.volumes(), ["backups", "scratch-1", "scratch-2", "share"]);
+        write("/srv/share/letter", "tuesday\n");
+        berth.ok(&format!("volume create monday --from-snapshot {}", berth.column("snapshot ls", "name")[0]));
+        berth.mount("monday --for restore --read-only --at /srv/monday");
+        assert_eq!(read("/srv/monday/letter"), "monday\n");
+        // The next night, which may have the same name.
+        script("nightly", &[]);
+
+        berth.ok("shutdown");
+        berth.exited();
+        berth.start();
+        assert_eq!(script("serve", &["cat", "letter"]), "tuesday\n");
+        berth.await_no_problem();
+    });
+}

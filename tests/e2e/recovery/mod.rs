@@ -1,0 +1,8 @@
+//! What goes wrong on one machine, and how each case ends with nothing lost, leaked or stuck.
+
+mod mounts;
+mod outcomes;
+mod restarts;
+mod secrets;
+mod state;
+mod stuck;

@@ -1,0 +1,146 @@
+//! Work that cannot go on: it says why, costs nothing, and has a way out.
+
+use std::fs;
+
+use crate::harness::*;
+
+#[test]
+fn an_unpublish_that_keeps_failing_is_never_overtaken_by_a_detach() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        berth.create("db");
+        berth.mount("db --for app");
+        // A code that would be final on the way up.
+        san.fail(rpc::UNPUBLISH, ALWAYS, Code::INVALID_ARGUMENT, "target is busy");
+        berth.ok("volume update db --availability drain --force --no-wait");
+        berth.await_attempts("db", 4);
+        assert_has(&berth.await_problem("target is busy"), "NodeUnpublishVolume");
+        assert_has(&berth.fails(4, "volume update db --availability drain --force --timeout 100ms"), "target is busy");
+        assert_eq!(rig.array.count(rpc::UNSTAGE) + rig.array.count(rpc::DETACH), 0);
+        san.heal();
+        berth.ok("volume retry db");
+        until(|| berth.is_down("db"));
+    });
+}
+
+#[test]
+fn endless_failure_writes_nothing_to_disk_and_little_to_the_log() {
+    isolated(|rig| {
+        let san = rig.plugin(Offer::default()).started();
+        let mut berth = rig.agent("n1").with_plugin("san", &san).with("plugins.san", "probe_interval", "50ms");
+        berth.env.remove("BERTH_LOG");
+        berth.start();
+        for name in ["down", "up"] {
+            berth.create(name);
+        }
+        berth.mount("down --for one");
+        berth.await_plugin("local", "ready");
+        // Each answer differs from the last, as those with a request id do.
+        let array = rig.array.clone();
+        let refuse = move || Refusal(Code::INTERNAL, format!("gremlin {}", array.lock().next_serial()));
+        let [first, second, third] = [(); 3].map(|()| refuse.clone());
+        san.answer(rpc::UNPUBLISH, ALWAYS, move |_, _| Err(first()));
+        san.answer(rpc::ATTACH, ALWAYS, move |_, _| Err(second()));
+        san.answer(rpc::CREATE, ALWAYS, move |_, _| Err(third()));
+        for line in ["unmount down --for one", "mount up --for two", "volume create new --plugin san"] {
+            berth.ok(&format!("{line} --no-wait"));
+        }
+        ["down", "up", "new"].into_iter().for_each(|name| berth.await_attempts(name, 2));
+
+        let state = berth.dir.join("state");
+        let stamp = |(path, bytes): (_, Vec<u8>)| (fs::metadata(&path).unwrap().modified().unwrap(), path, bytes);
+        let stamps = || Vec::from_iter(files_in(&state).into_iter().map(stamp));
+        let fewest =
+            || rig.array.count(rpc::UNPUBLISH).min(rig.array.count(rpc::ATTACH)).min(rig.array.count(rpc::CREATE));
+        let before = stamps();
+        // SIGHUP ends each pause, so hours of retries take a moment.
+        until(|| {
+            berth.reload();
+            fewest() >= 40
+        });
+        berth.ok("status");
+        assert!(stamps() == before, "the state was written");
+        berth.stop();
+        let lines = berth.log().matches("gremlin").count();
+        assert!((3..=3 * 8).contains(&lines), "{lines} lines");
+    });
+}
+
+#[test]
+fn not_found_ends_a_teardown_only_on_the_operators_word() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        berth.create("db");
+        berth.mount("db --for app");
+        san.lose_mounts();
+        rig.array.lock().volumes.clear();
+        berth.ok("unmount db --for app --no-wait");
+        berth.await_attempts("db", 3);
+        assert_has(&berth.await_problem("NOT_FOUND"), "--assume-gone");
+        assert_eq!(berth.claims("db"), "app:releasing");
+        berth.ok("unmount db --for app --assume-gone");
+        berth.ok("volume rm db");
+        rig.assert_clean();
+    });
+}
+
+#[test]
+fn a_volume_whose_plugin_is_gone_for_good_can_be_abandoned() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        berth.create("db");
+        let path = berth.mount("db --for app");
+        san.stop();
+        berth.await_plugin("san", "waiting");
+        assert_has(&berth.fails(1, "volume deregister db --force"), "app");
+        assert_has(&berth.fails(4, "unmount db --for app --timeout 300ms"), "san");
+        berth.fails(1, "volume deregister db");
+        berth.ok("volume deregister db --force");
+        assert!(berth.volumes().is_empty() && !path.exists());
+        assert_eq!(rig.array.lock().volumes.len(), 1);
+    });
+}
+
+#[test]
+fn a_claim_that_is_refused_after_a_reboot_stays_failed_until_it_is_retried() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        berth.create("db");
+        let path = berth.mount("db --for app");
+        write(path.join("row"), "kept");
+        berth.cut_power(&[&san]);
+        san.fail(rpc::STAGE, 1, Code::PERMISSION_DENIED, "the initiator is unknown");
+        berth.start();
+        berth.await_claims("db", "app:failed");
+        assert_has(&berth.await_problem("the initiator is unknown"), "retry");
+        assert_has(&berth.fails(1, "mount db --for other"), "app");
+        assert_eq!(rig.array.count(rpc::STAGE), 2);
+        berth.ok("volume retry db");
+        berth.ok("wait --for app");
+        assert_eq!(read(path.join("row")), "kept");
+    });
+}
+
+#[test]
+fn a_create_that_cannot_work_says_so_at_once_and_is_easily_mended() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        assert_has(&berth.fails(1, "volume create db --plugin sam"), "sam");
+        berth.fails(2, "volume create db --plugin san --block --mount-flag noatime");
+        assert!(berth.volumes().is_empty());
+
+        san.fail(rpc::CREATE, 1, Code::INVALID_ARGUMENT, "there is no colour");
+        berth.fails(1, "volume create db --plugin san --param colour=red");
+        berth.kill();
+        berth.start();
+        let error = berth.volume("db")["error"].take();
+        let wanted = json!({
+            "call": "CreateVolume", "code": "INVALID_ARGUMENT", "message": "there is no colour", "attempts": 1,
+            "given_up": true,
+        });
+        assert_eq!(error, wanted);
+        assert_has(&berth.fails(1, "mount db --for app"), "there is no colour");
+        berth.create("db --param shade=red");
+        assert_eq!(rig.array.steps(), ["CreateVolume"; 2]);
+    });
+}
