@@ -35,6 +35,7 @@ impl World {
     }
 
     /// Waits only until the request is accepted.
+    #[cfg(test)]
     pub fn begin(&mut self, request: Request) {
         let answer = self.command(request, Patience { until_done: false, ..PATIENT });
         require!(matches!(answer, Answer::Done(_) | Answer::Pending { .. }), "a command is not accepted: {answer:?}");
