@@ -12,8 +12,6 @@ pub const CSI_STRING_BYTES: usize = 128;
 pub const CSI_MAP_BYTES: usize = 4096;
 /// CSI counts bytes in a signed 64-bit number.
 pub const SIZE_BYTES: u64 = i64::MAX as u64;
-/// Seven access modes, each for mount and for block.
-pub const CAPABILITIES: usize = 14;
 /// Entries in one topology list; more than the zones of any one storage system.
 pub const TOPOLOGIES: usize = 64;
 /// `sun_path` holds 108 bytes, the last of them a NUL.

@@ -17,8 +17,10 @@ type Line = (Level, String);
 
 enum Entry {
     Line(Line),
-    /// Dropped once all that came before it is written.
-    Flush(Sender<()>),
+    Flush {
+        /// Dropped once all that came before it is written.
+        _done: Sender<()>,
+    },
 }
 
 /// The way to the writing thread.
@@ -58,7 +60,7 @@ impl Log {
     /// Waits a short while for what was logged to be written.
     pub fn flush(&self) {
         let (done, written) = bounded(0);
-        let _ = self.queue.send(Entry::Flush(done));
+        let _ = self.queue.send(Entry::Flush { _done: done });
         let _ = written.recv_timeout(LOG_FLUSH_WAIT);
     }
 }

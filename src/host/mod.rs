@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use hooks::path_variables;
 pub use paths::make_dirs;
 pub use pool::Pool;
-pub use process::{boot_id, process};
+pub use process::process;
 pub use secrets::{Resolved, Seal, Secrets, text as check_secret};
 pub use steps::{Host, HostOptions};
 

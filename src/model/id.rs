@@ -89,12 +89,6 @@ macro_rules! plugin_id {
         #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
         pub struct $name(Arc<str>);
 
-        impl $name {
-            pub fn as_str(&self) -> &str {
-                &self.0
-            }
-        }
-
         impl FromStr for $name {
             type Err = Invalid;
 
@@ -111,6 +105,12 @@ macro_rules! plugin_id {
 plugin_id! {
     /// A plugin's id for a volume or snapshot. Opaque, never empty, and unfit for use in a path.
     ExternalId
+}
+
+impl ExternalId {
+    pub fn as_str(&self) -> &str {
+        &self.0
+    }
 }
 
 plugin_id! {

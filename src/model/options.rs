@@ -169,7 +169,7 @@ fn check_capabilities(texts: &[String]) -> Result<Vec<Capability>, Invalid> {
     let mut capabilities = Vec::new();
     for text in texts {
         let capability = parse(text).map_err(|invalid: Invalid| invalid.within("capability"))?;
-        // Without repeats, the list cannot pass `limits::CAPABILITIES`.
+        // Without repeats, the list holds at most each access mode for mount and for block.
         if !capabilities.contains(&capability) {
             capabilities.push(capability);
         }
