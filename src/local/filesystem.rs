@@ -80,8 +80,7 @@ impl Filesystem {
                     Err(Errno::PERM) if !self.grows_mounted() => {
                         return Err(fault!(
                             FAILED_PRECONDITION,
-                            "growing a mounted ext4 needs CAP_SYS_RESOURCE, which this process lacks; the filesystem \
-                             grows when the volume is next mounted"
+                            "growing a mounted ext4 needs CAP_SYS_RESOURCE, which this process lacks"
                         ));
                     }
                     grown => grown.context("grow the filesystem at", point)?,

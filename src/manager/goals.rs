@@ -131,8 +131,8 @@ impl Catalog {
             _ if wishes.contains(&Some(wish)) => Pending(volume.id),
             _ if !owed || !self.is_expanding_on_node(volume) => Done,
             Some(trouble) => Failed(format!(
-                "volume {name} cannot finish growing while it is mounted: {}; that is done when it is next brought \
-                 up, or now by `berth volume remount {name}`",
+                "volume {name} cannot finish growing while it is mounted: {}; it grows when it is next mounted, \
+                 or now by `berth volume remount {name}`",
                 trouble.failure,
                 name = volume.name
             )),
