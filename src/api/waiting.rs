@@ -103,8 +103,13 @@ impl Waiting<'_> {
 fn progress(operation: &pb::Operation) -> String {
     let step = operation.step.as_deref().unwrap_or("working");
     match operation.error.as_ref() {
-        Some(error) if !step.contains(&error.message) || error.message.is_empty() => format!("{step}: {error}"),
-        _ => step.into(),
+        Some(error) if step.contains(&error.message) && !error.message.is_empty() => step.into(),
+        // The error names its call, which may be the step.
+        Some(error) => match step.strip_suffix(&error.call) {
+            Some(subject) => format!("{subject}{error}"),
+            None => format!("{step}: {error}"),
+        },
+        None => step.into(),
     }
 }
 

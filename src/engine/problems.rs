@@ -1,5 +1,7 @@
 //! Everything that is stuck or wrong, each with its way out.
 
+use std::collections::BTreeSet;
+
 use super::Engine;
 use crate::limits;
 use crate::manager::{Catalog, listing};
@@ -24,6 +26,7 @@ impl Engine {
             .chain(self.role.outage())
             .chain(config)
             .chain(plugins)
+            .chain(unconfigured_plugins(catalog))
             .chain(catalog.nodes().filter_map(|node| self.node_problem(node)))
             .chain(manifests)
             .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
@@ -67,6 +70,18 @@ impl Engine {
             Some(Problem::new(format!("volume {name}"), format!("left over on this node: {trouble}"), advice))
         })
     }
+}
+
+/// Plugins that have volumes, and that no node has in its config. A node that is down may have any.
+fn unconfigured_plugins(catalog: &Catalog) -> impl Iterator<Item = Problem> {
+    let all_are_up = catalog.nodes().all(|node| catalog.presence(&node.name).is_some());
+    let used: BTreeSet<&Name> = catalog.volumes_after("").map(|volume| &volume.spec.plugin).collect();
+    let is_missing =
+        move |plugin: &&Name| all_are_up && catalog.presences().all(|node| !node.plugins.contains_key(*plugin));
+    used.into_iter().filter(is_missing).map(|plugin| {
+        let advice = "put it back and send the agent SIGHUP, or `berth volume deregister` them";
+        Problem::new(format!("plugin {plugin}"), "it has volumes, and is not in the config", advice)
+    })
 }
 
 fn volume_problem(catalog: &Catalog, volume: &Volume) -> Option<Problem> {

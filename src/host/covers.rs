@@ -1,10 +1,11 @@
 //! The empty read-only mount that lies under a bind at a path of the user's, so that no write reaches the system disk.
 
+use std::collections::BTreeMap;
 use std::fs;
 use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use rustix::fs::{AtFlags, StatxFlags};
+use rustix::fs::{AtFlags, StatVfsMountFlags, StatxFlags, statvfs};
 use rustix::mount::{self, MountFlags};
 
 use super::fault::{Fault, Tried};
@@ -14,6 +15,11 @@ use crate::model::{Bind, Id};
 
 const PREFIX: &str = "berth:";
 
+type Device = (u32, u32);
+
+/// The source and device of each cover that has been seen, by path. It spares the usual steps a reading of the mount
+/// table, which still decides whenever there is doubt.
+static KNOWN: Mutex<BTreeMap<PathBuf, (String, Device)>> = Mutex::new(BTreeMap::new());
 /// Two claims must not both find a path free.
 static LAYING: Mutex<()> = Mutex::new(());
 
@@ -31,24 +37,33 @@ pub fn is_cover(mount: &Mount) -> bool {
     mount.fs_type == "tmpfs" && mount.source.starts_with(PREFIX)
 }
 
+pub fn remember(cover: &Mount) {
+    KNOWN.lock().insert(cover.point.clone(), (cover.source.clone(), cover.device));
+}
+
 impl Cover {
     pub fn of(volume: Id, bind: &Bind) -> Self {
         Self { path: paths::resolve(&bind.path), source: source(volume, bind) }
     }
 
     /// Its device number, if it is in place.
-    pub fn find(&self) -> Tried<Option<(u32, u32)>> {
-        let mut device = None;
-        if paths::is_mounted(&self.path)? {
+    pub fn find(&self) -> Tried<Option<Device>> {
+        if !paths::is_mounted(&self.path)? {
+            return Ok(None);
+        }
+        let known = KNOWN.lock().get(&self.path).filter(|(source, _)| *source == self.source).map(|known| known.1);
+        // Device numbers are used again, so the top must also be read-only.
+        let is_read_only = || statvfs(&self.path).is_ok_and(|top| top.f_flag.contains(StatVfsMountFlags::RDONLY));
+        let mut device = known.filter(|device| !self.is_buried(*device) && is_read_only());
+        if device.is_none() {
             mounts::visit(&mut |mount| device = device.or(self.is(mount).then_some(mount.device)))?;
         }
         Ok(device)
     }
 
     /// Whether something lies on the cover with this device number. Whatever does is ours.
-    pub fn is_buried(&self, device: (u32, u32)) -> bool {
-        let top = paths::glance(&self.path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty());
-        top.is_none_or(|top| (top.stx_dev_major, top.stx_dev_minor) != device)
+    pub fn is_buried(&self, device: Device) -> bool {
+        self.top() != Some(device)
     }
 
     /// Puts it in place, unless it is. `reserved` are directories that it may not overlap.
@@ -70,7 +85,10 @@ impl Cover {
         self.check_free()?;
         let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         mount::mount(&self.source, path, "tmpfs", flags, c"size=4k,mode=0755")
-            .map_err(|error| Fault::io("cover", path, error))
+            .map_err(|error| Fault::io("cover", path, error))?;
+        let device = self.top().unwrap_or_default();
+        KNOWN.lock().insert(path.clone(), (self.source.clone(), device));
+        Ok(())
     }
 
     /// Unmounts what lies on it.
@@ -79,14 +97,34 @@ impl Cover {
     }
 
     pub fn lift(&self) -> Tried {
-        mounts::unmount_while(&self.path, &|| Ok(self.find()?.is_some()))
+        mounts::unmount_while(&self.path, &|| Ok(self.find()?.is_some()))?;
+        let mut known = KNOWN.lock();
+        if known.get(&self.path).is_some_and(|(source, _)| *source == self.source) {
+            known.remove(&self.path);
+        }
+        Ok(())
+    }
+
+    fn top(&self) -> Option<Device> {
+        let top = paths::glance(&self.path, AtFlags::SYMLINK_NOFOLLOW, StatxFlags::empty())?;
+        Some((top.stx_dev_major, top.stx_dev_minor))
     }
 
     fn is(&self, mount: &Mount) -> bool {
         mount.source == self.source && mount.point == self.path
     }
 
+    fn has_known_neighbour(&self) -> bool {
+        let known = KNOWN.lock();
+        // Paths sort by component, so whatever lies in ours comes right after it.
+        known.range(self.path.clone()..).next().is_some_and(|(next, _)| next.starts_with(&self.path))
+            || self.path.ancestors().any(|outer| known.contains_key(outer))
+    }
+
     fn check_free(&self) -> Tried {
+        if !self.has_known_neighbour() && !paths::is_mounted(&self.path)? {
+            return Ok(());
+        }
         let mut other = None;
         mounts::visit(&mut |mount| {
             if is_cover(mount) && !self.is(mount) && overlap(&mount.point, &self.path) {

@@ -66,6 +66,7 @@ impl Host {
     }
 
     /// Finds what of these footprints is in place, and watches it from now on. Nothing inside a mount is touched.
+    /// Covers that a reboot has taken are laid here, so that they are back before the agent says that it is ready.
     pub fn survey(&self, footprints: &[Arc<Footprint>]) -> Result<Survey, String> {
         let mut survey = Survey { boot: process::boot_id()?, can_bind: mount_table::can_mount(), ..Survey::default() };
         self.find_live(footprints, &mut survey).map_err(|fault| fault.into_failure(Op::CheckMount).message)?;
@@ -95,6 +96,8 @@ impl Host {
                     let target = mounted.iter().find(|target| target.read_only == bind.read_only_target);
                     let watched = binds::watched(bind, target.map(|target| &*target.path.host));
                     self.binds.watcher.watch(footprint.volume, &bind.consumer, watched)?;
+                } else if bind.covered {
+                    let _the_step_that_follows_reports_it = self.binds.cover(footprint.volume, bind);
                 }
             }
         }
@@ -116,7 +119,10 @@ impl Table {
         let mut tops = HashMap::new();
         mounts::visit(&mut |mount| {
             let top = match tops.remove(&mount.point) {
-                _ if covers::is_cover(mount) => Top::Cover(mount.source.clone()),
+                _ if covers::is_cover(mount) => {
+                    covers::remember(mount);
+                    Top::Cover(mount.source.clone())
+                }
                 Some(Top::Cover(source) | Top::OnCover(source)) => Top::OnCover(source),
                 Some(Top::Plain) | None => Top::Plain,
             };

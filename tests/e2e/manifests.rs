@@ -154,6 +154,22 @@ fn a_plugin_is_added_and_moved_by_a_reload_under_a_name_of_our_choosing() {
 }
 
 #[test]
+fn a_plugin_that_leaves_the_config_keeps_its_mounts_and_is_missed() {
+    isolated(|rig| {
+        let (berth, _san) = rig.usual();
+        berth.create("db");
+        berth.mount("db --for app");
+        let config = berth.dir.join("berth.toml");
+        write(&config, &read(&config).replace("[plugins.san]", "[plugins.renamed]"));
+        berth.signal(rustix::process::Signal::HUP);
+        berth.await_problem("it has volumes, and is not in the config");
+        berth.await_claims("db", "app:mounted");
+        berth.reload();
+        berth.await_no_problem();
+    });
+}
+
+#[test]
 fn a_config_with_an_error_changes_nothing_and_shows_until_it_is_mended() {
     isolated(|rig| {
         let (mut berth, _san) = rig.usual();
