@@ -26,10 +26,16 @@ impl Plan {
         self.changes.push(change);
         self.requests.push(request);
     }
+
+    fn append(&mut self, steps: Plan) {
+        self.changes.extend(steps.changes);
+        self.requests.extend(steps.requests);
+    }
 }
 
 impl Catalog {
-    /// With [`Tenure::Declared`], claims that `node` declared before and no longer does are released.
+    /// With [`Tenure::Declared`], claims that `node` declared before and no longer does are released, unless there
+    /// are conflicts.
     pub fn plan(&self, manifest: &Manifest, node: &Name, tenure: &Tenure) -> Plan {
         let mut plan = Plan::default();
         for (name, spec) in sources_first(manifest) {
@@ -66,10 +72,15 @@ impl Catalog {
                 tenure: tenure.clone(),
                 unknown: Unknown::new(),
             };
-            self.plan_consumer(demand, node, &mut plan, &mut mounts);
+            let (mut losses, mut gains) = (Plan::default(), Plan::default());
+            self.plan_consumer(demand, node, &mut losses, &mut gains);
+            // Files with an error may not say what was meant, so they take nothing from anybody.
+            if plan.conflicts.is_empty() || losses.requests.is_empty() {
+                plan.append(losses);
+                mounts.append(gains);
+            }
         }
-        plan.requests.append(&mut mounts.requests);
-        plan.changes.append(&mut mounts.changes);
+        plan.append(mounts);
         plan
     }
 

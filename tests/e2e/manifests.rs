@@ -73,12 +73,15 @@ fn files_that_are_broken_or_out_of_reach_release_nothing_even_at_a_start() {
         berth.reload();
         berth.await_problem("sharing");
         assert_eq!(berth.claims("db"), "app:mounted");
+        berth.declare("late.toml", &APP.replace("app", "late"));
+        berth.reload();
+        berth.await_claims("db", "app:mounted late:mounted");
 
         berth.stop();
         fs::remove_dir_all(berth.dir.join("volumes.d")).unwrap();
         berth.start();
         berth.ok("volume stats db");
-        assert_eq!((&*berth.claims("db"), rig.array.steps()), ("app:mounted", rpc::UP.into()));
+        assert_eq!((&*berth.claims("db"), rig.array.steps()), ("app:mounted late:mounted", rpc::UP.into()));
     });
 }
 
