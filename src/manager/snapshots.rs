@@ -114,7 +114,11 @@ impl Manager {
                 (&other.spec.plugin, &other.life.home) != (&volume.spec.plugin, &volume.life.home)
             };
             if let Some(other) = volumes.iter().find(apart) {
-                return Err(format!("volumes {} and {name} are on different storage; a group needs one", other.name));
+                let what = if other.spec.plugin == volume.spec.plugin { "nodes" } else { "plugins" };
+                return Err(format!(
+                    "volumes {} and {name} are on different {what}, so they cannot be in one group; snapshot each by itself",
+                    other.name
+                ));
             }
             volumes.push(volume);
         }

@@ -95,12 +95,28 @@ fn snapshots_that_make_no_sense_are_refused_and_leave_no_record() {
             ("snapshot create-group both db far", "plugin"),
             ("volume create new --plugin other --from-snapshot nightly", "plugin"),
             ("volume create new --plugin san --from-snapshot absent", "absent"),
-            ("volume create new --plugin san --from-snapshot nightly --size 1MiB --max-size 1GiB", "2"),
         ] {
             assert_has(&berth.fails(1, line), part);
         }
         assert_eq!((berth.column("snapshot ls", "name"), berth.volumes().len()), (vec!["nightly".to_owned()], 2));
         assert_eq!(rig.array.count(rpc::CREATE_SNAPSHOT), 1);
+    });
+}
+
+/// A snapshot's size may be an archive's, so only the plugin can tell what fits.
+#[test]
+fn a_restore_asks_for_the_size_of_its_source_unless_one_is_given() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        berth.create("db --size 2GiB");
+        san.tamper(rpc::CREATE_SNAPSHOT, 1, |reply| reply.snapshot.mut_or_insert_default().size_bytes = 700);
+        berth.ok("snapshot create db nightly");
+        berth.create("whole --from-snapshot nightly");
+        san.fail(rpc::CREATE, 1, Code::OUT_OF_RANGE, "the snapshot is larger");
+        let line = "volume create small --plugin san --from-snapshot nightly --size 1MiB --max-size 1GiB";
+        assert_has(&berth.fails(1, line), "the snapshot is larger");
+        let asked = rig.array.seen(rpc::CREATE).into_iter().map(|call| call.capacity_range.required_bytes);
+        assert_eq!(Vec::from_iter(asked), [2 << 30, 2 << 30, 1 << 20]);
     });
 }
 
