@@ -6,6 +6,7 @@ use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use crate::freeze::{freeze, is_ours, thaw};
 use crate::harness::*;
 
 const MIB: u64 = 1 << 20;
@@ -57,6 +58,20 @@ impl Lease {
     fn control(&self, command: i32, argument: i32) -> i32 {
         // SAFETY: the descriptor is open, and these commands take a number.
         unsafe { libc::fcntl(self.0.as_raw_fd(), command, argument) }
+    }
+}
+
+/// A filesystem that is left frozen keeps its loop device, even when its namespace has gone.
+struct ThawAtEnd<'a> {
+    point: &'a Path,
+    root: &'a Path,
+}
+
+impl Drop for ThawAtEnd<'_> {
+    fn drop(&mut self) {
+        if is_ours(self.point, self.root) {
+            thaw(self.point, self.root);
+        }
     }
 }
 
@@ -184,7 +199,8 @@ fn an_agent_that_ends_during_a_snapshot_leaves_nothing_frozen_and_finishes_it_la
         berth.ok("volume create busy --size 8MiB");
         berth.ok("volume create idle --size 8MiB");
         let (path, stalling) = (berth.mount("busy --for app"), image(rig, &berth, "idle"));
-        let is_thawed = || try_sh(&path, "fsfreeze -f .; fsfreeze -u .").is_ok();
+        let _thaw = ThawAtEnd { point: &path, root: &rig.root };
+        let is_thawed = || freeze(&path, &rig.root) && thaw(&path, &rig.root);
         for (name, crashes) in [("stopped", false), ("crashed", true)] {
             write(path.join("row"), name);
             let lease = Lease::on(&stalling);

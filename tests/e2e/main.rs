@@ -6,6 +6,8 @@
 #[path = "../support/etcd.rs"]
 #[allow(dead_code, reason = "the tests of the link use the rest")]
 mod etcd;
+#[path = "../support/freeze.rs"]
+mod freeze;
 mod harness;
 mod plugin;
 mod proto {
@@ -27,6 +29,8 @@ mod listing;
 mod local;
 mod manifests;
 mod nas;
+mod quirks;
 mod recovery;
 mod snapshots;
 mod soak;
+mod unprivileged;

@@ -7,6 +7,7 @@ use std::thread;
 
 use grpcio::RpcStatusCode as Code;
 
+use crate::freeze::{freeze, thaw};
 use crate::proto::csi::*;
 use crate::rig::*;
 
@@ -85,13 +86,13 @@ fn a_group_shows_one_instant() {
 #[test]
 fn a_start_thaws_and_sweeps_what_a_crash_left_but_no_other_freeze() {
     let Some(mut rig) = Rig::as_root("") else { return };
-    let [_ours, theirs] = ["ours", "theirs"].map(|name| rig.mounted(request(name, "", 16)));
+    let [ours, theirs] = ["ours", "theirs"].map(|name| rig.mounted(request(name, "", 16)));
     rig.kill();
     rig.sh("mkdir data/frozen data/scratch/new-1; touch data/frozen/ours data/scratch/new-1/image");
-    rig.sh("fsfreeze -f ours; fsfreeze -f theirs");
+    assert!(freeze(&ours.target, &rig.dir) && freeze(&theirs.target, &rig.dir));
     rig.start();
     wait_until("it has recovered", || rig.sh("find data/frozen data/scratch -mindepth 1").is_empty());
     rig.snapshot(&theirs, "nightly").unwrap();
-    assert!(rig.try_sh("fsfreeze -u ours").is_err(), "it was still frozen");
-    rig.sh("fsfreeze -u theirs");
+    assert!(!thaw(&ours.target, &rig.dir), "it was still frozen");
+    assert!(thaw(&theirs.target, &rig.dir), "it was thawed for somebody else");
 }

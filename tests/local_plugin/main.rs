@@ -3,6 +3,8 @@
 
 mod copies;
 mod directories;
+#[path = "../support/freeze.rs"]
+mod freeze;
 mod images;
 mod rig;
 

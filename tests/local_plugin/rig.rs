@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use grpcio::{Channel, ChannelBuilder, Environment, RpcStatusCode};
 use tempfile::TempDir;
 
+use crate::freeze::{is_ours, thaw};
 use crate::proto::csi::volume_capability::access_mode::Mode;
 use crate::proto::csi::*;
 use crate::proto::csi_grpc::{ControllerClient, GroupControllerClient, IdentityClient, NodeClient};
@@ -45,7 +46,7 @@ impl Rig {
         if !can_attach || unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET) } != 0 {
             assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "this test needs root and loop devices");
             let test = std::thread::current().name().unwrap_or_default().to_owned();
-            writeln!(io::stderr(), "SKIPPED {test}: it needs root and loop devices").unwrap();
+            writeln!(io::stderr(), "NOT RUN: {test}: it needs root and loop devices").unwrap();
             return None;
         }
         let mut rig = Rig::new(None);
@@ -228,10 +229,12 @@ impl Rig {
 impl Drop for Rig {
     fn drop(&mut self) {
         self.kill();
+        let entries = fs::read_dir(&self.dir).unwrap().flatten().map(|entry| entry.path());
+        entries.filter(|point| is_ours(point, &self.dir)).for_each(|point| _ = thaw(&point, &self.dir));
         // Loop devices outlive the namespace. A mount that will not go keeps the directory.
         let detach: String = self.loop_devices().iter().map(|device| format!("losetup -d {device} || :;")).collect();
         let points = "grep -o \" $PWD/[^ ]*\" /proc/self/mounts | tac";
-        let script = format!("{detach} for point in $({points}); do fsfreeze -u $point || :; umount -l $point; done");
+        let script = format!("{detach} for point in $({points}); do umount -l $point; done");
         if self.try_sh(&script).is_err() {
             std::mem::forget(self.temporary.take());
         }

@@ -3,6 +3,7 @@
 mod mounts;
 mod outcomes;
 mod restarts;
+mod retries;
 mod secrets;
 mod state;
 mod stuck;

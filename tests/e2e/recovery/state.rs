@@ -142,7 +142,8 @@ fn with_a_name_prefix_an_appliance_that_lost_its_state_finds_its_data_again() {
         berth.create("db");
         write(berth.mount("db --for app").join("row"), "kept");
         berth.cut_power(&[&san]);
-        fs::remove_dir_all(berth.dir.join("state")).unwrap();
+        let files = files_in(&berth.dir.join("state")).into_keys();
+        files.filter(|file| file.to_str().unwrap().contains("state.db")).for_each(|it| fs::remove_file(it).unwrap());
         berth.start();
         assert!(berth.volumes().is_empty());
         berth.create("db");

@@ -144,3 +144,63 @@ fn a_create_that_cannot_work_says_so_at_once_and_is_easily_mended() {
         assert_eq!(rig.array.steps(), ["CreateVolume"; 2]);
     });
 }
+
+#[test]
+fn a_refused_create_can_be_retried_and_a_refused_delete_abandoned() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        san.fail(rpc::CREATE, 1, Code::PERMISSION_DENIED, "the licence has expired");
+        berth.fails(1, "volume create db --plugin san");
+        assert_has(&berth.await_problem("licence"), "volume retry db");
+        berth.ok("volume retry db");
+        until_equal(|| berth.volume("db")["state"].take(), "ready");
+
+        san.fail(rpc::DELETE, ALWAYS, Code::FAILED_PRECONDITION, "it has snapshots");
+        berth.ok("volume rm db --no-wait");
+        assert_has(&berth.await_problem("it has snapshots"), "deregister db --force");
+        assert_eq!(berth.volume("db")["state"], "deleting");
+        berth.ok("volume deregister db --force");
+        assert_eq!((berth.volumes().len(), rig.array.lock().volumes.len()), (0, 1));
+        berth.await_no_problem();
+    });
+}
+
+#[test]
+fn a_create_that_never_succeeds_can_be_removed() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        san.fail(rpc::CREATE, ALWAYS, Code::RESOURCE_EXHAUSTED, "the pool is full");
+        berth.create("big --no-wait");
+        berth.await_attempts("big", 2);
+        berth.ok("volume rm big");
+
+        // After this code the volume may exist, and only a create that succeeds tells its id.
+        san.heal();
+        san.fail(rpc::CREATE, ALWAYS, Code::INTERNAL, "the array is confused");
+        berth.create("odd --no-wait");
+        berth.await_attempts("odd", 2);
+        berth.fails(4, "volume rm odd --timeout 300ms");
+        berth.await_problem("deregister odd --force");
+        berth.ok("volume deregister odd --force");
+        assert!(berth.volumes().is_empty());
+    });
+}
+
+#[test]
+fn a_plugin_that_was_taken_out_of_the_config_is_named_and_can_come_back() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        berth.create("db");
+        let path = berth.mount("db --for app");
+        berth.stop();
+        let mut berth = rig.agent("n1").started();
+        write(path.join("row"), "kept");
+        assert_eq!(berth.claims("db"), "app:mounted");
+        berth.ok("unmount --for app --no-wait");
+        berth.await_problem("san");
+        berth.set("plugins.san", "socket", &san.socket);
+        berth.reload();
+        until(|| berth.is_down("db"));
+        assert!(rig.array.only().is_idle());
+    });
+}
