@@ -31,6 +31,7 @@ pub fn narrate(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, ou
         (Some(Record::Volume(old)), Some(Record::Volume(new))) => story.volume(old, new),
         (Some(Record::Report(old)), Some(Record::Report(new))) => story.mounts(catalog, old, new),
         (None, Some(Record::Queued(queued))) => story.say(format!("in line: {}", catalog.why_queued(&queued.demand))),
+        (Some(Record::Node(old)), Some(Record::Node(new))) if old.standing == new.standing => {}
         (_, Some(Record::Node(node))) => story.say(node.standing.to_string()),
         (Some(Record::Node(_)), None) => story.say("removed".into()),
         (None, Some(Record::Presence(_))) => story.say("up".into()),

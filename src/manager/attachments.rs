@@ -73,7 +73,10 @@ impl Manager {
         let torn_down =
             || self.catalog.report(volume.id, node).is_some_and(|it| it.torn_down == Some(attachment.serial));
         let ordered = |errand: Errand| volume.life.orders.iter().any(|order| order.errand == errand);
-        let never_attaches = profile.is_some_and(|profile| !profile.controls(Feature::Attach));
+        // A controller that no longer attaches has nothing to attach or detach. One that is merely out of reach has.
+        let never_attaches = profile.is_some_and(|profile| {
+            !profile.controls(Feature::Attach) && (profile.controller.is_some() || attachment.csi_node.is_none())
+        });
         Some(match attachment.state {
             PendingPublish if !needed => PendingUnpublish,
             PendingPublish if ordered(Errand::Detach(node.clone())) => PendingPublish,
@@ -84,11 +87,7 @@ impl Manager {
             PendingUnpublish if needed => PendingPublish,
             PendingUnpublish if attachment.leniency == Leniency::Abandon => return None,
             PendingUnpublish if ordered(Errand::Attach(node.clone())) => PendingUnpublish,
-            PendingUnpublish if attachment.attach == Effect::None => return None,
-            // A controller that no longer attaches has nothing to detach. One that is merely out of reach has.
-            PendingUnpublish if never_attaches && profile.is_some_and(|profile| profile.controller.is_some()) => {
-                return None;
-            }
+            PendingUnpublish if attachment.attach == Effect::None || never_attaches => return None,
             unchanged => unchanged,
         })
     }

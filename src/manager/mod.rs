@@ -44,6 +44,8 @@ pub struct Manager {
     stale: BTreeSet<Id>,
     /// Where in the line to look for a demand that now fits.
     line_from: Option<u64>,
+    /// Nodes whose record may be behind their presence.
+    heard: BTreeSet<Name>,
     /// When each silent node was first missed.
     missed: BTreeMap<Name, Duration>,
     /// Nodes whose calls were taken to have ended because they are silent.
@@ -64,6 +66,7 @@ impl Manager {
         let silent = catalog.nodes().filter(|node| catalog.presence(&node.name).is_none());
         let mut manager = Self {
             missed: silent.map(|node| (node.name.clone(), now)).collect(),
+            heard: catalog.presences().map(|presence| presence.name.clone()).collect(),
             catalog,
             node,
             name_prefix,
@@ -136,6 +139,7 @@ impl Manager {
             Key::Presence(node) => {
                 if self.catalog.presence(&node).is_some() {
                     self.missed.remove(&node);
+                    self.heard.insert(node);
                 } else {
                     self.missed.entry(node).or_insert(self.now);
                 }
@@ -147,12 +151,15 @@ impl Manager {
 
     /// Takes one step, whose changes belong in one transaction. False if there was none to take.
     pub fn step(&mut self) -> bool {
+        if self.enrol_node() {
+            return true;
+        }
         if let Some(id) = self.stale.pop_first() {
             self.reconcile_volume(id);
             self.reconcile_snapshot(id);
             return true;
         }
-        self.reconcile_nodes() || self.serve_line() || self.sweep_report()
+        self.readmit_node() || self.serve_line() || self.sweep_report()
     }
 
     /// The keys that have changed since the last call.
@@ -187,6 +194,7 @@ impl Manager {
             self.touched.insert(key);
         }
         self.notices.clear();
+        self.heard.extend(self.catalog.presences().map(|presence| presence.name.clone()));
         self.review_everything();
     }
 

@@ -7,7 +7,7 @@ use super::wording::listing;
 use super::{Manager, awaiting, nothing_to_do};
 use crate::limits;
 use crate::model::{
-    Accepted, Change, Goal, Key, Name, NodeRecord, NodeVerb, Presence, Record, Refusal, Standing, Unknown,
+    Accepted, Change, Goal, Key, Name, NodeRecord, NodeVerb, PluginStatus, Presence, Record, Refusal, Standing,
 };
 
 impl Manager {
@@ -55,25 +55,44 @@ impl Manager {
             return Err(format!("only node {name} has the data of {pinned}; remove or forget those first"));
         }
         self.missed.remove(name);
+        // One that found the cluster full may fit now.
+        self.heard.extend(self.catalog.presences().map(|presence| presence.name.clone()));
         let reports = self.catalog.all_reports().filter(|report| report.node == *name);
         self.leftovers.extend(reports.map(|report| Key::Report(report.subject, name.clone())));
         self.write(Change::Delete(Key::Node(name.clone())));
         Ok(Accepted::default())
     }
 
-    /// Lets in one node that is new, or that has cleaned up after its fence. False if there is none.
-    pub(super) fn reconcile_nodes(&mut self) -> bool {
+    /// Lets in one node that has cleaned up after its fence. False if there is none.
+    pub(super) fn readmit_node(&mut self) -> bool {
         let catalog = &self.catalog;
-        let is_due = |presence: &&Arc<Presence>| match catalog.node(&presence.name) {
-            Some(node) => {
-                (node.standing, node.fence) == (Standing::Returning, presence.cleaned)
-                    && catalog.count_on(&node.name, None) == 0
-            }
-            None => catalog.nodes().count() < limits::NODES,
+        // A detach that is still owed does not keep it out: it may have the only controller that can send it.
+        let has_cleaned = |presence: &Presence| {
+            catalog
+                .node(&presence.name)
+                .is_some_and(|it| (it.standing, it.fence) == (Standing::Returning, presence.cleaned))
         };
-        let Some(name) = catalog.presences().find(is_due).map(|presence| presence.name.clone()) else { return false };
-        let unknown = catalog.node(&name).map_or_else(Unknown::new, |node| node.unknown.clone());
-        self.put_node(NodeRecord { name, standing: Standing::Active, forced: false, fence: None, unknown });
+        let Some(presence) = catalog.presences().find(|presence| has_cleaned(presence)) else { return false };
+        let Some(node) = catalog.node(&presence.name) else { return false };
+        self.put_node(NodeRecord { standing: Standing::Active, forced: false, fence: None, ..(**node).clone() });
+        true
+    }
+
+    /// Gives a node that has spoken a record, and notes its controllers there. False if none has spoken.
+    pub(super) fn enrol_node(&mut self) -> bool {
+        let Some(name) = self.heard.pop_first() else { return false };
+        let Some(presence) = self.catalog.presence(&name) else { return true };
+        let mut node = match self.catalog.node(&name) {
+            Some(node) => (**node).clone(),
+            None if self.catalog.nodes().count() >= limits::NODES => return true,
+            None => NodeRecord::new(name),
+        };
+        let controls = |(plugin, status): &(&Name, &PluginStatus)| {
+            status.facts.as_ref().map_or(node.controllers.contains(*plugin), |facts| facts.controller.is_some())
+        };
+        let shared = presence.plugins.iter().filter(|(_, status)| self.catalog.clustered && !status.node_local);
+        node.controllers = shared.filter(controls).map(|(plugin, _)| plugin.clone()).collect();
+        self.put_node(node);
         true
     }
 

@@ -18,6 +18,8 @@ pub enum Obstacle {
     /// The consumer still has claims on the node that it must leave.
     Leaving(Name),
     TooManyClaims,
+    /// Two wants of one demand.
+    PathsOverlap(PathBuf, PathBuf),
     PathTaken {
         path: PathBuf,
         by: Name,
@@ -55,7 +57,7 @@ impl Obstacle {
     pub fn is_permanent(&self) -> bool {
         use Rule::*;
         match self {
-            Self::NoSuchNode(_) | Self::TooManyClaims => true,
+            Self::NoSuchNode(_) | Self::TooManyClaims | Self::PathsOverlap(..) => true,
             Self::Volume(_, rule) => {
                 matches!(rule, ReadOnlyVolume | ReadOnlyBlock | BlockAtPath | NeedsBind | AskedTwice | Pinned(_))
             }
@@ -85,6 +87,9 @@ impl fmt::Display for Obstacle {
             Self::NodeHalting(node) => write!(out, "node {node} is shutting down"),
             Self::Leaving(node) => write!(out, "the consumer has not left node {node} yet"),
             Self::TooManyClaims => write!(out, "a consumer can have {} claims on a node", limits::CLAIMS_PER_CONSUMER),
+            Self::PathsOverlap(one, other) => {
+                write!(out, "its paths {} and {} overlap; give each volume its own", one.display(), other.display())
+            }
             Self::PathTaken { path, by } => {
                 write!(out, "its path overlaps {}, where volume {by} is mounted", path.display())
             }

@@ -1,9 +1,12 @@
 //! What a plugin can do, put together from its instances on all nodes.
 
+use std::sync::Arc;
+
 use super::Catalog;
 use super::wording::{lacks, listing};
 use crate::model::{
-    ContentSource, Facts, Feature, Features, Life, Name, NodeService, Origin, PluginStatus, Refusal, VolumeSpec,
+    ContentSource, Facts, Feature, Features, Life, Name, NodeRecord, NodeService, Origin, PluginStatus, Refusal,
+    VolumeSpec,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -104,14 +107,15 @@ impl Catalog {
             controller: controlling.and_then(|facts| facts.controller),
             node: facts().find_map(|facts| facts.node.as_ref()).map(|node| node.features),
         };
-        let unseen = |name: &Name| match self.presence(name) {
+        let unseen = |node: &Arc<NodeRecord>| match self.presence(&node.name) {
+            _ if node.is_fenced() => node.controllers.contains(plugin),
             Some(presence) => presence.plugins.get(plugin).is_some_and(|status| status.facts.is_none()),
-            None => !self.is_fenced(name),
+            None => true,
         };
         let controller_elsewhere = profile.controller.is_none()
             && profile.plugin.has(Feature::ControllerService)
             && home.is_none()
-            && self.nodes().any(|node| unseen(&node.name));
+            && self.nodes().any(unseen);
         (!controller_elsewhere).then_some(profile)
     }
 

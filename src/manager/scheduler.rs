@@ -71,6 +71,7 @@ impl Catalog {
     }
 
     fn place_on(&self, node: &Name, demand: &Demand, held: &[Held]) -> Result<Vec<Arc<Volume>>, Obstacle> {
+        check_paths(&demand.wants)?;
         let matched = match_wants(&demand.wants, held);
         let is_kept = |held: &Option<Held>| held.is_some_and(|(_, claim)| claim.intent == Intent::Hold);
         if !matched.iter().all(is_kept) {
@@ -122,6 +123,14 @@ impl Catalog {
         }
         Err(Rule::Topology(node.clone(), service.topology.clone()))
     }
+}
+
+fn check_paths(wants: &[Want]) -> Result<(), Obstacle> {
+    let mut paths: Vec<_> = wants.iter().filter_map(|want| want.at.as_ref()).collect();
+    // Paths sort by component, so whatever lies in one comes right after it.
+    paths.sort_unstable();
+    let overlap = paths.windows(2).find(|pair| pair[1].starts_with(pair[0]));
+    overlap.map_or(Ok(()), |pair| Err(Obstacle::PathsOverlap(pair[0].clone(), pair[1].clone())))
 }
 
 /// Whether a node has every segment of a place. CSI compares keys without case.

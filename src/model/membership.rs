@@ -1,6 +1,6 @@
 //! Who the nodes are. A machine on its own is a cluster of one.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 
 use serde::{Deserialize, Serialize};
 
@@ -31,11 +31,19 @@ pub struct NodeRecord {
     /// Tells one fence from the next.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fence: Option<Id>,
+    /// The plugins whose controller it served when last heard of. Its fence must not read as their having none.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub controllers: BTreeSet<Name>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
 impl NodeRecord {
+    pub fn new(name: Name) -> Self {
+        let (controllers, unknown) = (BTreeSet::new(), Unknown::new());
+        Self { name, standing: Standing::Active, forced: false, fence: None, controllers, unknown }
+    }
+
     pub fn is_fenced(&self) -> bool {
         matches!(self.standing, Standing::Fenced | Standing::Returning)
     }

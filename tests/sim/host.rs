@@ -20,8 +20,12 @@ impl World {
                 Err(Failure::new(Op::Cover, Code::FailedPrecondition, Cause::Local, "the directory is not empty"))
             }
             HostWork::Cover { volume, bind } => {
-                let earlier = self.machines[node].covers.insert(text(&bind.path).into(), *volume);
-                require!(earlier.is_none_or(|earlier| earlier == *volume), "two claims at one path: {bind:?}");
+                let covers = &mut self.machines[node].covers;
+                let overlaps = |other: &str| bind.path.starts_with(other) || Path::new(other).starts_with(&bind.path);
+                let is_other = |path: &str, of: Id| (path, of) != (text(&bind.path), *volume);
+                let taken = covers.iter().any(|(path, of)| overlaps(path) && is_other(path, *of));
+                require!(!taken, "two claims at one path: {bind:?}");
+                covers.insert(text(&bind.path).into(), *volume);
                 Ok(Reply::Done)
             }
             HostWork::Uncover { volume, bind } => {
@@ -114,17 +118,18 @@ impl World {
         if !self.has_hook(&hook.consumer) {
             return Ok(Reply::NoHook);
         }
-        if self.strikes(Fault::HookFails) {
-            return Err(Failure::new(hook.op, Code::Unknown, Cause::Local, "exit status 1"));
+        // A hook that fails may have done its job first.
+        let fails = self.strikes(Fault::HookFails);
+        if !fails || self.dice.one_in(2) {
+            let mounted = hook.mounts.iter().filter_map(|(_, path)| self.mounts.at(node, text(path)));
+            let luns = mounted.map(|(lun, _)| lun).collect();
+            let running = &mut self.machines[node].running;
+            match hook.op {
+                Op::StartHook => running.insert(hook.consumer.clone(), luns),
+                _ => running.remove(&hook.consumer),
+            };
         }
-        let mounted = hook.mounts.iter().filter_map(|(_, path)| self.mounts.at(node, text(path)));
-        let luns = mounted.map(|(lun, _)| lun).collect();
-        let running = &mut self.machines[node].running;
-        match hook.op {
-            Op::StartHook => running.insert(hook.consumer.clone(), luns),
-            _ => running.remove(&hook.consumer),
-        };
-        Ok(Reply::Done)
+        if fails { Err(Failure::new(hook.op, Code::Unknown, Cause::Local, "exit status 1")) } else { Ok(Reply::Done) }
     }
 
     /// Whether the volume has lost a mount here, and no check has told the agent yet.

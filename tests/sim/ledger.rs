@@ -9,7 +9,7 @@ use crate::model::{
     Answer, Ask, Availability, ClaimState, Demand, ExternalId, Key, Name, NodeVerb, Patience, Phase, Record, Request,
     Source, Tenure, View, Volume,
 };
-use crate::mounts::{Kind, text};
+use crate::mounts::{Kind, Mount, text};
 use crate::plan::OWNER;
 use crate::world::World;
 
@@ -133,8 +133,9 @@ impl World {
         self.check_durable(node);
         if done {
             self.check_reported_mounts(node);
+            self.check_done(node, asked, &request);
             for promise in self.promises_of(node, &request) {
-                if self.stands(asked, &promise) {
+                if self.stands(asked, &promise, false) {
                     self.check_promise_now(&promise);
                     self.ledger.promises.push((asked, promise));
                 }
@@ -150,6 +151,38 @@ impl World {
                     matches!(stored, Some(Record::Volume(stored)) if Arc::ptr_eq(stored, volume) || stored == volume);
                 require!(same, "a request is acknowledged while volume {} is not durable", volume.name);
             }
+        }
+    }
+
+    /// What a command says that it has taken away or changed is so, unless another has raced it.
+    fn check_done(&self, node: usize, asked: u64, request: &Request) {
+        let is_alone = self.ledger.commands.iter().filter(|command| command.settled > asked).count() == 1;
+        if !is_alone || self.machines.iter().any(|machine| machine.declared.is_some()) {
+            return;
+        }
+        let view = self.view(node);
+        let lun = |name: &Name| view.volume(name).and_then(|volume| lun_of(volume));
+        let sound = |lun: &usize| self.array.luns.get(*lun).is_some_and(|lun| !lun.abandoned);
+        let mounts = |lun: usize| self.mounts.of(lun).iter().filter(|mount| !self.machines[mount.node].fenced);
+        match request {
+            Request::Unmount { consumer, node, volumes, .. } if volumes.is_empty() => {
+                let theirs = |mount: &Mount| {
+                    self.machines[mount.node].name == *node
+                        && matches!(&mount.kind, Kind::Bind { consumer: holder, .. } if holder == consumer)
+                };
+                let left = (0..self.array.luns.len()).filter(sound).flat_map(mounts).find(|mount| theirs(mount));
+                require!(left.is_none(), "an unmount is done that is not: {left:?}");
+            }
+            Request::Update { name, update } if update.availability == Some(Availability::Drain) => {
+                let is_up = |lun| mounts(lun).next().is_some() || !self.array.luns[lun].attached.is_empty();
+                require!(!lun(name).filter(sound).is_some_and(is_up), "a drain is done that is not: {name}");
+            }
+            Request::Modify { name, params } => {
+                let has =
+                    |lun: usize| params.iter().all(|(key, value)| self.array.luns[lun].params.get(key) == Some(value));
+                require!(lun(name).filter(sound).is_none_or(has), "a modification is done that is not: {name}");
+            }
+            _ => {}
         }
     }
 
@@ -189,8 +222,9 @@ impl World {
         self.ledger.commands.iter().filter(move |command| command.settled > time).filter_map(Command::request)
     }
 
-    /// Whether nobody has asked for anything that would rightly end the promise.
-    fn stands(&self, since: u64, promise: &Promised) -> bool {
+    /// Whether nobody has asked for anything that would rightly end the promise. A drain ends a claim without a
+    /// word from its consumer only if the mount has gone by itself.
+    fn stands(&self, since: u64, promise: &Promised, is_mounted: bool) -> bool {
         let ends = |request: &Request| match (promise, request) {
             (
                 Promised::Volume { name: ours, .. } | Promised::Size { name: ours, .. },
@@ -203,7 +237,7 @@ impl World {
             (Promised::Claim { volume, .. }, Request::Deregister { name, force: true }) => name == volume,
             (Promised::Claim { consumer, volume, .. }, Request::Update { name, update }) => {
                 let drains = name == volume && update.availability == Some(Availability::Drain);
-                drains && (update.force || self.has_hook(consumer))
+                drains && (update.force || self.has_hook(consumer) || !is_mounted)
             }
             (Promised::Claim { node, .. }, Request::Node { name, verb }) => name == node && *verb != NodeVerb::Activate,
             _ => false,
@@ -212,7 +246,14 @@ impl World {
             Promised::Claim { consumer, node, .. } => {
                 let machine = &self.machines[self.node_named(node)];
                 let runs = |consumer| machine.processes.iter().any(|(_, name)| name == consumer);
-                self.plan.fence_command || self.ledger.execs.contains(consumer) && !runs(consumer)
+                // A manifest that names the consumer may change the terms of its claims.
+                let redeclares = |command: &Command| {
+                    command.settled > since
+                        && matches!(&command.ask, Ask::Apply { manifest, .. } if manifest.consumers.contains_key(consumer))
+                };
+                (self.plan.fence_command && machine.was_fenced)
+                    || (self.ledger.execs.contains(consumer) && !runs(consumer))
+                    || self.ledger.commands.iter().any(redeclares)
             }
             _ => false,
         };
@@ -249,7 +290,7 @@ impl World {
     pub fn check_promises(&self) {
         let volumes = self.stored_volumes();
         let volume = |name: &Name| volumes.iter().find(|volume| volume.name == *name);
-        for (_, promise) in self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise)) {
+        for (_, promise) in self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise, false)) {
             let kept =
                 match promise {
                     Promised::Volume { name, lun } => volume(name)
@@ -315,7 +356,7 @@ impl World {
         let held = |(since, promise): &(u64, Promised)| {
             matches!(promise, Promised::Claim { consumer: holder, node, volume: name }
                 if (holder, node, name) == (consumer, &machine.name, volume))
-                && self.stands(*since, promise)
+                && self.stands(*since, promise, true)
         };
         require!(
             interrupted || !self.ledger.promises.iter().any(held),

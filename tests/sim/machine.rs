@@ -35,6 +35,7 @@ pub struct Machine {
     pub cut_off: bool,
     /// It was put out of the storage's reach, and the cluster has not taken it back yet.
     pub fenced: bool,
+    pub was_fenced: bool,
     pub covers: BTreeMap<Rc<str>, Id>,
     /// Staging and target paths that were made and not swept.
     pub directories: BTreeSet<Rc<str>>,
@@ -66,6 +67,7 @@ impl Machine {
             off: false,
             cut_off: false,
             fenced: false,
+            was_fenced: false,
             covers: BTreeMap::new(),
             directories: BTreeSet::new(),
             watched: BTreeMap::new(),

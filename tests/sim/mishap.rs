@@ -104,7 +104,7 @@ impl World {
     pub fn isolate(&mut self, node: usize, by_power: bool) {
         note!(self, node, "the node is {}", if by_power { "switched off" } else { "cut from the storage" });
         self.tally.fences += 1;
-        self.machines[node].fenced = true;
+        (self.machines[node].fenced, self.machines[node].was_fenced) = (true, true);
         if by_power {
             self.machines[node].off = true;
             self.cut_power(node, Duration::ZERO);

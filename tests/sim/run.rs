@@ -3,9 +3,13 @@
 use std::collections::BTreeSet;
 use std::time::Duration;
 
+use crate::array::number;
 use crate::ledger::lun_of;
-use crate::model::{Ask, ClaimState, Feature, Manifest, NodeVerb, Phase, Record, Request, Standing, View};
-use crate::plan::Mishap;
+use crate::model::{
+    Answer, Ask, ClaimState, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb, Patience, Phase,
+    Record, Request, Standing, View, Volume,
+};
+use crate::plan::{Mishap, zone};
 use crate::plugin::Instance;
 use crate::user::{PATIENT, Verb};
 use crate::world::World;
@@ -30,7 +34,12 @@ impl World {
 
     fn storm(&mut self) {
         // Most runs get their volumes in peace, so that the faults have something to work on.
-        self.stormy = self.dice.one_in(3);
+        let is_rough = self.dice.one_in(3);
+        // Nobody can know of a controller whose node has never joined.
+        if self.plan.products.iter().any(|product| product.controllers < self.plan.nodes) {
+            self.run_for(Duration::from_secs(1));
+        }
+        self.stormy = is_rough;
         self.run_for(Duration::from_millis(if self.plan.clustered { 60 } else { 1 }));
         for owner in 0..self.plan.volumes.len() {
             if !self.dice.one_in(6) {
@@ -131,8 +140,16 @@ impl World {
         self.run_for(LULL);
     }
 
-    fn is_destroyed(&self, volume: &crate::model::Volume) -> bool {
-        lun_of(volume).is_some_and(|lun| self.array.luns.get(lun).is_none_or(|lun| !lun.exists))
+    fn is_destroyed(&self, volume: &Volume) -> bool {
+        volume.external_id().is_some_and(|id| self.is_gone(id))
+    }
+
+    fn is_gone(&self, id: &ExternalId) -> bool {
+        number(id.as_str()).and_then(|lun| self.array.luns.get(lun)).is_none_or(|lun| !lun.exists)
+    }
+
+    fn has_lost_source(&self, volume: &Volume) -> bool {
+        matches!(&volume.source, Some(ContentSource::Volume(id)) if volume.provision.is_none() && self.is_gone(id))
     }
 
     /// What the manual tells an operator to do about a volume that shows a failure, and nothing else.
@@ -161,7 +178,7 @@ impl World {
         self.command_all(remounts);
     }
 
-    fn unmounts(&self, volume: &crate::model::Volume, assume_gone: bool) -> Vec<Request> {
+    fn unmounts(&self, volume: &Volume, assume_gone: bool) -> Vec<Request> {
         let unmount = |claim: &crate::model::Claim| Request::Unmount {
             consumer: claim.consumer.clone(),
             node: claim.node.clone(),
@@ -182,8 +199,8 @@ impl World {
         for volume in self.stored_volumes().iter().filter(|volume| !self.is_destroyed(volume)) {
             let activity = view.volume_activity(volume);
             let claims = view.claims(volume);
-            // The source of a copy may have been destroyed, and a volume may be too far from its node.
-            let waits = volume.life.phase == Phase::Creating && self.array.luns.iter().any(|lun| lun.abandoned);
+            // The source of a copy may have been destroyed.
+            let waits = self.array.luns.iter().any(|lun| lun.abandoned && !lun.exists) && volume.provision.is_none();
             let settled = matches!(volume.life.phase, Phase::Ready | Phase::Failed) || waits;
             require!(settled, "a volume is stuck: {} {} {activity:?}", volume.name, volume.life.phase);
             if volume.life.phase != Phase::Ready {
@@ -191,7 +208,10 @@ impl World {
             }
             for claim in &claims {
                 let waits = claim.state == ClaimState::Evicted && !self.has_hook(&claim.consumer);
-                require!(claim.state == ClaimState::Mounted || waits, "a claim is stuck: {claim:?} {activity:?}");
+                let places = volume.provision.as_ref().map_or(&[][..], |provision| &provision.topology);
+                let too_far = !places.is_empty() && !places.contains(&zone(self.node_named(&claim.node)));
+                let rests = claim.state == ClaimState::Mounted || (claim.state == ClaimState::Failed && too_far);
+                require!(rests || waits, "a claim is stuck: {claim:?} {activity:?}");
                 require!(!claim.consumer.as_str().starts_with("exec-"), "a claim outlives its command: {claim:?}");
             }
             let lun = lun_of(volume).map(|lun| &self.array.luns[lun]).filter(|lun| !lun.abandoned);
@@ -209,10 +229,45 @@ impl World {
             require!(!mounted || !owed, "a node expansion is forgotten: {}", volume.name);
         }
         drop(view);
+        (0..self.plan.nodes).for_each(|node| self.check_hooks_and_covers(node));
+        self.check_line();
         if self.dice.one_in(4) {
             let before = self.writes();
             self.run_for(LULL * 3);
             require!(self.writes() == before, "idle time writes to disk or etcd");
+        }
+    }
+
+    /// A consumer that has all that it asked for is running, and each path of a user's has something on it.
+    fn check_hooks_and_covers(&self, node: usize) {
+        let (view, machine) = (self.view(node), &self.machines[node]);
+        let claims: Vec<_> = view.volumes("").flat_map(|volume| view.claims(volume)).collect();
+        let claims = || claims.iter().filter(|claim| claim.node == machine.name);
+        for claim in claims() {
+            let (name, path) = (&claim.consumer, claim.path.as_deref().map_or("", crate::mounts::text));
+            require!(
+                !path.starts_with("/srv/") || machine.covers.contains_key(path),
+                "a path is not covered: {claim:?}"
+            );
+            let is_whole = claims().all(|other| other.consumer != *name || other.state == ClaimState::Mounted)
+                && view.queue().iter().all(|queued| queued.demand.consumer != *name);
+            let runs = machine.running.contains_key(name);
+            require!(runs || !is_whole || !self.has_hook(name), "a consumer is never started: {claim:?}");
+        }
+    }
+
+    /// Whoever is still in line has a reason to be.
+    fn check_line(&mut self) {
+        let waits = |record: &Record| match record {
+            Record::Queued(queued) => Some(Goal::Mounted { demand: queued.demand.clone(), batches: vec![queued.id] }),
+            _ => None,
+        };
+        for goal in self.stored().filter_map(waits).collect::<Vec<_>>() {
+            let client = self.ask(0, Ask::Await(vec![goal]), Patience { until_done: false, ..PATIENT });
+            self.run_for(Duration::from_secs(1));
+            let answer = &self.ledger.commands[client].answer;
+            let has_reason = matches!(answer, Some(Answer::Pending { step, .. }) if !step.contains("turn has come"));
+            require!(has_reason, "a demand that fits is left in line: {answer:?}");
         }
     }
 
@@ -235,11 +290,17 @@ impl World {
         );
         let volumes = self.stored_volumes();
         self.command_all(volumes.iter().flat_map(|volume| self.unmounts(volume, self.is_destroyed(volume))).collect());
-        // A copy holds its source, so there may be as many rounds as there are volumes.
-        for _ in 0..=self.plan.volumes.len() {
+        // A copy holds its source, so there may be rounds for each volume.
+        for _ in 0..2 * self.plan.volumes.len() + 2 {
             let removal = |record: &Record| match record {
                 Record::Snapshot(snapshot) => {
-                    Some(Request::DeleteSnapshot { name: snapshot.name.to_string(), forget: false })
+                    // A create whose source was destroyed cannot be replayed, and `--forget` is the way out.
+                    let is_lost = |member: &Member| member.source.as_ref().is_some_and(|id| self.is_gone(id));
+                    let is_stuck = snapshot.life.phase == Phase::Deleting && snapshot.members.iter().any(is_lost);
+                    Some(Request::DeleteSnapshot { name: snapshot.name.to_string(), forget: is_stuck })
+                }
+                Record::Volume(volume) if volume.life.phase == Phase::Deleting && self.has_lost_source(volume) => {
+                    Some(Request::Deregister { name: volume.name.clone(), force: true })
                 }
                 Record::Volume(volume) if self.can_delete(volume) => {
                     Some(Request::DeleteVolume { name: volume.name.clone() })
@@ -251,7 +312,7 @@ impl World {
         }
     }
 
-    fn can_delete(&self, volume: &crate::model::Volume) -> bool {
+    fn can_delete(&self, volume: &Volume) -> bool {
         self.plan.products.iter().any(|product| product.name == volume.spec.plugin && product.controller.is_some())
     }
 

@@ -6,7 +6,7 @@ use crate::array::external;
 use crate::engine::Event;
 use crate::model::{
     Ask, Availability, DeclaredConsumer, Demand, Manifest, Map, Name, NodeVerb, Origin, Page, Patience, Query, Request,
-    SecretRefs, Sharing, SizeRange, Source, Tenure, Unknown, Update, VolumeSpec, Want,
+    SecretRefs, Sharing, SizeRange, Source, Tenure, Unknown, Update, View, VolumeSpec, Want,
 };
 use crate::plan::named;
 use crate::world::World;
@@ -112,7 +112,7 @@ impl World {
             let (name, spec) = &self.plan.volumes[(first + offset) % self.plan.volumes.len()];
             let group = spec.group.clone().filter(|_| self.dice.one_in(3));
             let read_only = self.dice.one_in(4) != (spec.sharing == Sharing::ReadOnly);
-            let at = self.dice.one_in(5).then(|| self.dice.pick(&["/srv/a", "/srv/b"]).into());
+            let at = self.dice.one_in(5).then(|| self.dice.pick(&["/srv/a", "/srv/b", "/srv/c", "/srv/a/in"]).into());
             Want::new(group.map_or_else(|| Source::Volume(name.clone()), Source::Group), read_only, at)
         };
         (0..count).map(want).collect()
@@ -127,7 +127,7 @@ impl World {
             Verb::Restore if self.dice.one_in(2) => Origin::Snapshot(SNAPSHOTS[0].into()),
             Verb::Restore => Origin::Snapshot(format!("{}.{}", SNAPSHOTS[1], self.any_volume())),
             Verb::Clone => Origin::Volume(self.any_volume()),
-            Verb::Register if self.dice.one_in(5) => Origin::Registered {
+            Verb::Register if can_create && self.dice.one_in(5) => Origin::Registered {
                 external_id: external("lun/999".into()),
                 context: Map::new(),
                 topology: Vec::new(),
@@ -181,6 +181,16 @@ impl World {
         }
     }
 
+    /// Whatever `status` lists has a reason and a way out.
+    fn look_at_status(&self, node: usize) {
+        for problem in self.machines[node].agent.iter().flat_map(|agent| agent.view().problems()) {
+            require!(
+                !problem.reason.is_empty() && !problem.advice.is_empty(),
+                "a problem is not explained: {problem:?}"
+            );
+        }
+    }
+
     pub fn declare(&mut self, node: usize, manifest: Manifest) {
         self.machines[node].declared = Some(manifest.clone());
         self.deliver(self.caller(node), Event::Declared(Ok(manifest)));
@@ -202,7 +212,10 @@ impl World {
                 let goal = crate::model::Goal::ConsumerUp { consumer: self.any_consumer(), node: self.any_node_name() };
                 Ask::Await(vec![goal])
             }
-            Verb::Look => self.query(),
+            Verb::Look => {
+                self.look_at_status(node);
+                self.query()
+            }
             Verb::Shutdown => Ask::Shutdown,
             _ => match self.request(node, verb) {
                 Some(request) => Ask::Change(request),
