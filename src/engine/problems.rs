@@ -124,6 +124,9 @@ fn way_out(volume: &Volume, trouble: &Trouble) -> String {
         (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, Some(consumer)) => {
             format!("if it is gone for good, `berth unmount {name} --for {consumer} --assume-gone`")
         }
+        (Op::Detach, Code::NotFound, None) if volume.claims.is_empty() => {
+            format!("if it is gone for good, `berth volume deregister {name} --force`")
+        }
         _ => retry_advice(name, trouble),
     }
 }

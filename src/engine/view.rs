@@ -4,9 +4,25 @@ use std::sync::Arc;
 
 use super::Engine;
 use crate::model::{
-    Activity, ClaimStatus, Goal, Load, Name, NodeState, NodeStatus, PluginConfig, PluginStatus, Problem, Queued,
-    Snapshot, View, Volume,
+    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, Goal, Load, Name, NodeState, NodeStatus, PluginConfig,
+    PluginStatus, Problem, Queued, Snapshot, View, Volume,
 };
+
+impl Engine {
+    /// A node knows of its own lost mounts before etcd does, and while etcd is away.
+    fn claim_status(&self, volume: &Volume, claim: &Claim) -> ClaimStatus {
+        let mut status = self.role.catalog().claim_status(volume, claim);
+        if status.state == ClaimState::Mounted && claim.node == self.identity.node {
+            let latest = self.node.report(volume.id).and_then(|report| report.claim(claim.serial));
+            status.state = match latest.map(|report| &report.progress) {
+                Some(ClaimProgress::Mounted) => ClaimState::Mounted,
+                Some(ClaimProgress::Failed(_)) => ClaimState::Failed,
+                _ => ClaimState::Pending,
+            };
+        }
+        status
+    }
+}
 
 impl View for &Engine {
     fn node(&self) -> &Name {
@@ -26,7 +42,7 @@ impl View for &Engine {
     }
 
     fn claims(&self, volume: &Volume) -> Vec<ClaimStatus> {
-        volume.claims.iter().map(|claim| self.role.catalog().claim_status(volume, claim)).collect()
+        volume.claims.iter().map(|claim| self.claim_status(volume, claim)).collect()
     }
 
     fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus> {
@@ -36,7 +52,7 @@ impl View for &Engine {
             Goal::ConsumerUp { consumer, node } => catalog.claims_seen_from(node, consumer),
             _ => Vec::new(),
         });
-        held.map(|(volume, claim)| catalog.claim_status(volume, claim)).collect()
+        held.map(|(volume, claim)| self.claim_status(volume, claim)).collect()
     }
 
     fn snapshot(&self, name: &str) -> Option<&Arc<Snapshot>> {

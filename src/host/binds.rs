@@ -139,7 +139,7 @@ fn place(bind: &Bind) -> PathBuf {
 }
 
 /// Whether the target is a mount, rather than a device or a link.
-fn check_target(target: &Path, access: AccessType) -> Tried<bool> {
+pub fn check_target(target: &Path, access: AccessType) -> Tried<bool> {
     let belied =
         |what| Err(Fault::Belied(Op::Publish, format!("the plugin answered OK, but {} {what}", target.display())));
     let is_mount = paths::is_mounted(target)?;

@@ -143,7 +143,7 @@ fn op(step: &HostWork) -> Op {
         HostWork::Bind { .. } => Op::Bind,
         HostWork::Unbind { .. } => Op::Unbind,
         HostWork::Sweep { after, .. } => *after,
-        HostWork::Verify { .. } => Op::CheckMount,
+        HostWork::Inspect { .. } | HostWork::Verify { .. } => Op::CheckMount,
         HostWork::CheckProcess { .. } => Op::CheckProcess,
     }
 }
@@ -153,6 +153,7 @@ fn perform(binds: &Binds, step: &HostWork) -> Tried<Reply> {
         HostWork::Cover { volume, bind } => binds.cover(*volume, bind)?,
         HostWork::Uncover { volume, bind } => Cover::of(*volume, bind).lift()?,
         HostWork::Bind { volume, bind, target, access } => binds.bind(*volume, bind, target, *access)?,
+        HostWork::Inspect { target, access } => _ = binds::check_target(target, *access)?,
         HostWork::Unbind { volume, bind } => binds.unbind(*volume, bind)?,
         HostWork::Sweep { path, after } => binds::sweep(path, *after)?,
         HostWork::Verify { volume, binds: all } => return binds.verify(*volume, all).map(Reply::Lost),

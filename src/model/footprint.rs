@@ -79,6 +79,9 @@ pub struct Footprint {
 pub struct Started {
     pub consumer: Name,
     pub volumes: Vec<Id>,
+    /// It is void in any other boot too, even if a failing disk has kept it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub boot: Option<String>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

@@ -37,7 +37,7 @@ impl Work {
             Self::Host(HostWork::Uncover { .. }) => Op::Uncover,
             Self::Host(HostWork::Bind { .. }) => Op::Bind,
             Self::Host(HostWork::Unbind { .. }) => Op::Unbind,
-            Self::Host(HostWork::Sweep { .. } | HostWork::Verify { .. }) => Op::CheckMount,
+            Self::Host(HostWork::Inspect { .. } | HostWork::Sweep { .. } | HostWork::Verify { .. }) => Op::CheckMount,
             Self::Host(HostWork::CheckProcess { .. }) => Op::CheckProcess,
             Self::Hook(hook) => hook.op,
             Self::Fence(_) => Op::Fence,
@@ -223,6 +223,8 @@ pub enum HostWork {
     /// Shows `target` at the bind's path, in place of any stale bind, and watches both from then on.
     /// Fails as a [`Cause::BadReply`](super::Cause) of the publish if the plugin has put nothing at `target`.
     Bind { volume: Id, bind: Bind, target: PathBuf, access: AccessType },
+    /// Fails as [`Self::Bind`] would if the plugin has put nothing at `target`.
+    Inspect { target: PathBuf, access: AccessType },
     /// A plain `umount`, which fails while the consumer has files open. The cover stays.
     Unbind { volume: Id, bind: Bind },
     /// Removes a target or staging path, and its parent, if they are empty. Fails as a bad reply of `after` if

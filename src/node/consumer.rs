@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::pauses::Pause;
-use crate::model::{Hook, Id, Name, Op, Outcome, Random, Reply, Started, Trouble, Unknown};
+use crate::model::{Hook, Id, Name, Op, Outcome, Random, Reply, Started, Trouble};
 
 /// Where one of a consumer's volumes stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -50,6 +50,8 @@ pub struct Consumer {
     uses: Vec<Use>,
     state: State,
     pause: Option<Box<Pause>>,
+    /// A hook is to be run, so a later agent must not take it for started.
+    is_due: bool,
     pub busy: bool,
     pub queued: bool,
 }
@@ -66,7 +68,7 @@ impl Consumer {
 
     pub fn stored(&self) -> Option<Arc<Started>> {
         match &self.state {
-            State::Started { record, has_hook: true } => Some(Arc::clone(record)),
+            State::Started { record, has_hook: true } if !self.is_due => Some(Arc::clone(record)),
             _ => None,
         }
     }
@@ -124,6 +126,7 @@ impl Consumer {
             State::Started { record, .. } if record.volumes.iter().copied().eq(self.volumes()) => None,
             _ => is_complete.then_some(Op::StartHook),
         };
+        self.is_due = op.is_some();
         if self.trouble().is_some_and(|trouble| Some(trouble.failure.op) != op) {
             self.pause = None;
         }
@@ -139,25 +142,16 @@ impl Consumer {
         }
     }
 
-    /// `volumes` are those that the hook was told of.
-    pub fn finish(
-        &mut self,
-        hook: (&Name, Op),
-        volumes: Vec<Id>,
-        outcome: Outcome,
-        now: Duration,
-        random: &mut Random,
-    ) {
-        let (consumer, op) = hook;
-        self.busy = false;
+    /// `record` names the volumes that the hook was told of.
+    pub fn finish(&mut self, op: Op, record: Started, outcome: Outcome, now: Duration, random: &mut Random) {
+        (self.busy, self.is_due) = (false, false);
         match outcome {
             Ok(reply) => {
                 let has_hook = reply != Reply::NoHook;
-                let record = || Arc::new(Started { consumer: consumer.clone(), volumes, unknown: Unknown::new() });
                 self.state = if op == Op::StopHook {
                     State::Stopped { has_hook }
                 } else {
-                    State::Started { record: record(), has_hook }
+                    State::Started { record: Arc::new(record), has_hook }
                 };
                 self.pause = None;
             }

@@ -180,7 +180,7 @@ impl Node {
 
     fn settle_consumer(&mut self, name: &Name) {
         let Some(consumer) = self.consumers.get_mut(name) else { return };
-        let had_trouble = consumer.trouble().is_some();
+        let (had_trouble, was_stored) = (consumer.trouble().is_some(), consumer.stored().is_some());
         match consumer.next(self.in_line.contains(name)) {
             Some((_, from)) if from > self.now => self.timers.set(Timer::Consumer(name.clone()), from),
             Some(_) if !std::mem::replace(&mut consumer.queued, true) => self.hooks.ready.push_back(name.clone()),
@@ -189,8 +189,10 @@ impl Node {
         if had_trouble && consumer.trouble().is_none() {
             self.stale_sites.extend(consumer.volumes());
         }
+        if was_stored != (consumer.stored().is_some() && !consumer.is_spent()) {
+            self.unsaved.insert(Key::Started(name.clone()));
+        }
         if consumer.is_spent() {
-            self.unsaved.extend(consumer.stored().map(|_| Key::Started(name.clone())));
             self.consumers.remove(name);
             self.timers.cancel(&Timer::Consumer(name.clone()));
         }
@@ -261,7 +263,6 @@ impl Node {
         let consumer = self.consumers.get_mut(&name)?;
         consumer.queued = false;
         let (op, _) = consumer.next(self.in_line.contains(&name)).filter(|(_, from)| *from <= self.now)?;
-        self.outdated.extend(consumer.stored().map(|_| Key::Started(name.clone())));
         self.hooks.take_off(consumer.trouble().is_some());
         let (work, volumes) = (Work::Hook(consumer.begin(&name, op)), consumer.volumes().collect());
         Some(self.launch(Flight::Hook { consumer: name, op, volumes }, work))

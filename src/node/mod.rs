@@ -124,11 +124,13 @@ impl Node {
             missing_secrets: Vec::new(),
             presence_changed: true,
         };
+        let is_same_boot = records.iter().any(|it| matches!(it, Record::Identity(last) if last.boot == survey.boot));
         for record in records {
             if let Record::Footprint(footprint) = record {
                 let mounts = Mounts::restore(footprint, survey);
-                for consumer in mounts.mounted_consumers() {
-                    node.consumers.entry(consumer.clone()).or_default().may_be_running();
+                // Short of a reboot, a consumer runs on although its mount has gone.
+                for holder in mounts.holders.iter().filter(|holder| is_same_boot || holder.is_bound()) {
+                    node.consumers.entry(holder.bind.consumer.clone()).or_default().may_be_running();
                 }
                 node.site(footprint.volume).mounts = Some(mounts);
             }
@@ -136,7 +138,8 @@ impl Node {
         for record in records {
             if let Record::Started(started) = record {
                 let is_up = |id| node.sites.get(id).is_some_and(|site| site.is_mounted_for(&started.consumer));
-                let still_holds = started.volumes.iter().all(is_up);
+                let still_holds =
+                    started.volumes.iter().all(is_up) && started.boot.as_ref().is_none_or(|boot| *boot == survey.boot);
                 match node.consumers.get_mut(&started.consumer) {
                     Some(consumer) if still_holds => consumer.restore(started),
                     _ => drop(node.unsaved.insert(record.key())),

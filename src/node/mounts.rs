@@ -44,6 +44,8 @@ pub struct Mounts {
     /// A publish was answered with FAILED_PRECONDITION, and has had its one new stage.
     pub restaged: bool,
     pub suspect: bool,
+    /// The target that the mount table has shown since the last publish or node expansion.
+    pub inspected: Option<ReadOnly>,
     unknown: Unknown,
 }
 
@@ -69,6 +71,7 @@ impl Mounts {
             leniency: Leniency::Strict,
             restaged: false,
             suspect: false,
+            inspected: None,
             unknown: Unknown::new(),
         }
     }
@@ -133,10 +136,6 @@ impl Mounts {
 
     pub fn is_up(&self) -> bool {
         self.has_plugin_paths() || self.holders.iter().any(|holder| holder.bound != Effect::None)
-    }
-
-    pub fn mounted_consumers(&self) -> impl Iterator<Item = &Name> {
-        self.holders.iter().filter(|holder| holder.is_bound()).map(|holder| &holder.bind.consumer)
     }
 
     fn position(&self, consumer: &Name) -> Result<usize, usize> {

@@ -7,7 +7,9 @@ use super::dispatch::Flight;
 use super::outcomes::Verdict;
 use super::pauses::is_news;
 use super::step::Step;
-use crate::model::{Cause, Code, Failure, Happening, Id, Key, Name, Op, Outcome, PluginCall, Reply, WorkNews};
+use crate::model::{
+    Cause, Code, Failure, Happening, Id, Key, Name, Op, Outcome, PluginCall, Reply, Started, Unknown, WorkNews,
+};
 
 impl Node {
     pub fn hear(&mut self, news: WorkNews) {
@@ -92,7 +94,9 @@ impl Node {
         self.hooks.land();
         let Some(consumer) = self.consumers.get_mut(name) else { return };
         let has_run = outcome == Ok(Reply::Done);
-        consumer.finish((name, op), volumes, outcome, self.now, &mut self.random);
+        let boot = Some(self.machine.boot.clone());
+        let record = Started { consumer: name.clone(), volumes, boot, unknown: Unknown::new() };
+        consumer.finish(op, record, outcome, self.now, &mut self.random);
         let message = match consumer.trouble() {
             Some(trouble) => is_news(trouble).then(|| (Level::Warn, format!("{trouble}; trying again"))),
             None => has_run.then(|| (Level::Info, format!("its {op} has run"))),

@@ -30,6 +30,7 @@ impl Site {
         match step {
             Step::Unstage | Step::Unpublish(_) => mounts.doubt(step),
             Step::Verify => mounts.suspect = false,
+            Step::Publish(_) | Step::NodeExpand => mounts.inspected = None,
             _ => {}
         }
     }
@@ -74,6 +75,13 @@ impl Mounts {
             (Step::Unstage | Step::Unpublish(_), outcome) => self.finish_down(step, outcome),
             (Step::SweepStage, outcome) => self.finish_sweep(Step::Unstage, outcome),
             (Step::SweepTarget(read_only), outcome) => self.finish_sweep(Step::Unpublish(*read_only), outcome),
+            (Step::Inspect(read_only), Ok(_)) => {
+                self.inspected = Some(*read_only);
+                Verdict::Done
+            }
+            (Step::Inspect(read_only), Err(failure)) if failure.op == Op::Publish => {
+                self.find_hollow(*read_only, failure)
+            }
             (Step::Verify, Ok(Reply::Lost(lost))) => self.lose(lost),
             (_, Ok(_)) => Verdict::Done,
             (_, Err(failure)) => {

@@ -17,6 +17,8 @@ pub enum Step {
     Publish(ReadOnly),
     Unpublish(ReadOnly),
     SweepTarget(ReadOnly),
+    /// Checks a target that no bind vouches for yet.
+    Inspect(ReadOnly),
     NodeExpand,
     /// Checks that the binds are alive.
     Verify,

@@ -36,6 +36,9 @@ impl Site {
             Step::Stage => mounts.holders.iter().any(is_coming),
             Step::Publish(read_only) => mounts.holders_of(read_only).any(is_coming),
             Step::Unpublish(read_only) => mounts.target(read_only).is_some_and(|target| target.level == Level::Undone),
+            Step::NodeExpand => {
+                self.volume().is_some_and(|it| it.node_expansion.is_some()) && self.expansion_target().is_some()
+            }
             Step::Unstage => mounts.stage.as_ref().is_some_and(|stage| stage.level == Level::Undone),
             _ => false,
         }
@@ -77,8 +80,10 @@ impl Site {
                 _ => steps.push(Step::Stage),
             }
         }
-        if self.owed_expansion(around).is_some() && self.expansion_target().is_some() {
-            steps.push(Step::NodeExpand);
+        // Given a bare directory, a plugin would fail for ever, or grow the filesystem that the directory is on.
+        if let Some(target) = self.owed_expansion(around).and_then(|_| self.expansion_target()) {
+            let is_there = mounts.inspected == Some(target) || mounts.holders_of(target).any(Holder::is_mounted);
+            steps.push(if is_there { Step::NodeExpand } else { Step::Inspect(target) });
         }
     }
 

@@ -36,6 +36,12 @@ impl Site {
             Step::SweepTarget(read_only) => {
                 return Some(HostWork::Sweep { path: target_path(*read_only)?, after: Op::Unpublish });
             }
+            Step::Inspect(read_only) => {
+                return Some(HostWork::Inspect {
+                    target: target_path(*read_only)?,
+                    access: self.volume()?.spec.access,
+                });
+            }
             Step::Verify => {
                 let mounted = mounts.holders.iter().filter(|holder| holder.is_mounted());
                 let binds = mounted.filter_map(|it| Some((it.bind.clone(), target_path(it.bind.read_only_target)?)));

@@ -274,7 +274,8 @@ impl World {
                 }
                 return Ok(Reply::Expanded { size: lun.size, needs_node });
             }
-            Call::NodeExpand { size, .. } => {
+            Call::NodeExpand { size, target, .. } => {
+                self.mounts.at(node, text(&target.host)).ok_or(Code::NotFound)?;
                 if !product.controls(Feature::Expand) {
                     lun.size = lun.size.max(size.min);
                 }

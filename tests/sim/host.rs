@@ -13,6 +13,10 @@ fn passing(op: Op, message: &str) -> Outcome {
     Err(Failure::new(op, Code::Unavailable, Cause::Local, message))
 }
 
+fn hollow() -> Failure {
+    Failure::new(Op::Publish, Code::Ok, Cause::BadReply, "nothing is at the target")
+}
+
 impl World {
     pub fn do_host_work(&mut self, node: usize, work: &HostWork) -> Outcome {
         match work {
@@ -38,6 +42,9 @@ impl World {
             }
             HostWork::Bind { .. } if self.strikes(Fault::HostFails) => passing(Op::Bind, "out of memory"),
             HostWork::Bind { volume, bind, target, .. } => self.bind(node, *volume, bind, target),
+            HostWork::Inspect { target, .. } => {
+                self.mounts.at(node, text(target)).map(|_| Reply::Done).ok_or_else(hollow)
+            }
             HostWork::Unbind { bind, .. } => self.unbind(node, bind),
             HostWork::Sweep { path, after } => {
                 if self.mounts.at(node, text(path)).is_some() {
@@ -65,9 +72,7 @@ impl World {
     }
 
     fn bind(&mut self, node: usize, volume: Id, bind: &Bind, target: &Path) -> Outcome {
-        let Some((lun, source)) = self.mounts.at(node, text(target)) else {
-            return Err(Failure::new(Op::Publish, Code::Ok, Cause::BadReply, "nothing is at the target"));
-        };
+        let (lun, source) = self.mounts.at(node, text(target)).ok_or_else(hollow)?;
         require!(bind.direct != self.plan.can_bind, "a bind that ignores the right to mount: {bind:?}");
         require!(bind.read_only || !source.read_only, "a writer is given a read-only target");
         let kind = Kind::Bind { consumer: bind.consumer.clone(), volume, target: source.path.clone() };
@@ -101,7 +106,7 @@ impl World {
         let ours = matches!(&mount.kind, Kind::Bind { consumer, .. } if *consumer == bind.consumer);
         require!(ours, "umount of another consumer's bind: {mount:?}");
         if !mount.dead {
-            self.check_let_go(node, lun, &bind.consumer);
+            self.check_let_go(mount, lun, &bind.consumer);
         }
         if mount.busy {
             return passing(Op::Unbind, "files are open");

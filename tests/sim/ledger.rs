@@ -39,6 +39,8 @@ impl Command {
             (Ask::Change(request), None | Some(Answer::Done(_) | Answer::Pending { .. } | Answer::Unanswered(_))) => {
                 Some(request)
             }
+            // It was accepted, and a later one took its place.
+            (Ask::Change(request), Some(Answer::Refused(reason))) if reason.contains("meanwhile") => Some(request),
             _ => None,
         }
     }
@@ -337,8 +339,8 @@ impl World {
     }
 
     /// Called as a sound bind is about to be unmounted.
-    pub fn check_let_go(&self, node: usize, lun: usize, consumer: &Name) {
-        let machine = &self.machines[node];
+    pub fn check_let_go(&self, bind: &Mount, lun: usize, consumer: &Name) {
+        let (node, machine) = (bind.node, &self.machines[bind.node]);
         if !self.watchful || machine.fenced || self.array.luns[lun].abandoned {
             return;
         }
@@ -359,7 +361,7 @@ impl World {
                 && self.stands(*since, promise, true)
         };
         require!(
-            interrupted || !self.ledger.promises.iter().any(held),
+            interrupted || bind.orphaned || !self.ledger.promises.iter().any(held),
             "umount under a consumer that has not let go: {consumer}"
         );
     }

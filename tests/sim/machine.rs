@@ -36,6 +36,8 @@ pub struct Machine {
     /// It was put out of the storage's reach, and the cluster has not taken it back yet.
     pub fenced: bool,
     pub was_fenced: bool,
+    /// In this boot, an agent died with things that it had tried to store and could not.
+    pub lost_notes: bool,
     pub covers: BTreeMap<Rc<str>, Id>,
     /// Staging and target paths that were made and not swept.
     pub directories: BTreeSet<Rc<str>>,
@@ -68,6 +70,7 @@ impl Machine {
             cut_off: false,
             fenced: false,
             was_fenced: false,
+            lost_notes: false,
             covers: BTreeMap::new(),
             directories: BTreeSet::new(),
             watched: BTreeMap::new(),
@@ -83,6 +86,8 @@ pub struct Disk {
     pub records: BTreeMap<Key, Record>,
     pub full: bool,
     pub commits: u64,
+    /// An agent has lived on after a failed commit, and none has succeeded since.
+    behind: bool,
     encodes: bool,
 }
 
@@ -110,6 +115,7 @@ impl Store for Attempt<'_> {
             return Err("no space left on device".into());
         }
         self.disk.commits += 1;
+        self.disk.behind = false;
         for change in changes {
             match change {
                 Change::Put(record) => {
@@ -199,6 +205,7 @@ impl World {
         if machine.agent.take().is_some() {
             (machine.next_turn, machine.paused_until) = (NEVER, Duration::ZERO);
             machine.starts += 1;
+            machine.lost_notes |= machine.disk.behind;
             machine.watched.clear();
             machine.unsignalled.clear();
             machine.plugins.iter_mut().for_each(|instance| instance.connected = false);
@@ -218,6 +225,7 @@ impl World {
         self.array.luns.iter_mut().for_each(|lun| lun.forgotten.retain(|other| *other != node));
         let machine = &mut self.machines[node];
         machine.boots += 1;
+        machine.lost_notes = false;
         machine.covers.clear();
         machine.running.clear();
         machine.processes.clear();
@@ -255,6 +263,7 @@ impl World {
             if crashes {
                 return self.crash(node);
             }
+            self.machines[node].disk.behind |= fails;
         }
         if self.watchful && self.dice.one_in(4) {
             self.check_reported_mounts(node);

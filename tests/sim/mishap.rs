@@ -55,6 +55,9 @@ impl World {
             }
             Mishap::MountVanishes => {
                 self.mounts.remove(node, &path);
+                for mount in self.mounts.on_mut(lun, node) {
+                    mount.orphaned |= matches!(&mount.kind, Kind::Bind { target, .. } if *target == path);
+                }
                 self.lose(node, lun);
             }
             Mishap::MountDies => {

@@ -21,13 +21,15 @@ pub struct Mount {
     pub read_only: bool,
     /// Still in the table, but the process that served it is gone.
     pub dead: bool,
+    /// A bind whose target has vanished. It works, but its claim has failed.
+    pub orphaned: bool,
     /// Files are open in it.
     pub busy: bool,
 }
 
 impl Mount {
     pub fn new(node: usize, path: &Path, kind: Kind, read_only: bool) -> Self {
-        Self { node, path: text(path).into(), kind, read_only, dead: false, busy: false }
+        Self { node, path: text(path).into(), kind, read_only, dead: false, orphaned: false, busy: false }
     }
 
     pub fn is_bind(&self) -> bool {

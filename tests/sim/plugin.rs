@@ -178,7 +178,14 @@ impl World {
         require!(busy < self.plan.products[flight.product].max_calls, "more calls in flight than max_calls");
         let twice = flight.subject().is_some() && ours().any(|other| other.subject() == flight.subject());
         require!(!twice, "two calls in flight for one volume");
-        self.flights.iter().any(|other| other.overlaps(flight))
+        let deleted = match &flight.call {
+            Call::DeleteSnapshot { id } | Call::DeleteGroupSnapshot { id, .. } => {
+                self.array.shot(id, flight.caller.node)
+            }
+            _ => None,
+        };
+        let polls = |other: &Flight| deleted.is_some_and(|shot| self.array.shots[shot].request == other.call);
+        self.flights.iter().any(|other| other.overlaps(flight) || polls(other))
     }
 
     fn fate_of(&mut self, op: Op) -> Fate {
@@ -281,6 +288,10 @@ impl World {
             use Feature::*;
             let lost =
                 self.dice.pick(&[CreateVolume, CreateSnapshot, GroupSnapshot, Clone, Expand, Modify, AttachReadOnly]);
+            // With the node's half left, it would claim that the array need not grow.
+            if lost == Expand && self.plan.products[product].node.contains(&Expand) {
+                return;
+            }
             note!(self, node, "the plugin comes back without {lost}");
             let instance = &mut self.machines[node].plugins[product];
             instance.controller.iter_mut().for_each(|offered| offered.retain(|feature| *feature != lost));

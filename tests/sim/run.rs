@@ -148,8 +148,11 @@ impl World {
         number(id.as_str()).and_then(|lun| self.array.luns.get(lun)).is_none_or(|lun| !lun.exists)
     }
 
-    fn has_lost_source(&self, volume: &Volume) -> bool {
+    /// Whether the call that its removal needs can only get NOT_FOUND: a replayed clone, or a fenced node's detach.
+    fn is_beyond_reach(&self, volume: &Volume) -> bool {
         matches!(&volume.source, Some(ContentSource::Volume(id)) if volume.provision.is_none() && self.is_gone(id))
+            || (self.is_destroyed(volume)
+                && volume.attachments.iter().any(|it| self.machines[self.node_named(&it.node)].was_fenced))
     }
 
     /// What the manual tells an operator to do about a volume that shows a failure, and nothing else.
@@ -251,7 +254,7 @@ impl World {
             );
             let is_whole = claims().all(|other| other.consumer != *name || other.state == ClaimState::Mounted)
                 && view.queue().iter().all(|queued| queued.demand.consumer != *name);
-            let runs = machine.running.contains_key(name);
+            let runs = machine.running.contains_key(name) || machine.lost_notes;
             require!(runs || !is_whole || !self.has_hook(name), "a consumer is never started: {claim:?}");
         }
     }
@@ -299,7 +302,7 @@ impl World {
                     let is_stuck = snapshot.life.phase == Phase::Deleting && snapshot.members.iter().any(is_lost);
                     Some(Request::DeleteSnapshot { name: snapshot.name.to_string(), forget: is_stuck })
                 }
-                Record::Volume(volume) if volume.life.phase == Phase::Deleting && self.has_lost_source(volume) => {
+                Record::Volume(volume) if volume.life.phase == Phase::Deleting && self.is_beyond_reach(volume) => {
                     Some(Request::Deregister { name: volume.name.clone(), force: true })
                 }
                 Record::Volume(volume) if self.can_delete(volume) => {
@@ -330,7 +333,8 @@ impl World {
             );
             require!(lasting, "a record is left: {record:?}");
         }
-        let abandoned = self.array.luns.iter().any(|lun| lun.abandoned && lun.exists);
+        let mut requests = self.ledger.commands.iter().filter_map(|command| command.request());
+        let abandoned = requests.any(|request| matches!(request, Request::Deregister { force: true, .. }));
         for (index, lun) in self.array.luns.iter().enumerate() {
             let name = &self.plan.volumes[lun.owner].0;
             let forgets =
