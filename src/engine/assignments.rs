@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::manager::Catalog;
-use crate::model::{Id, Key, Name};
+use crate::model::{Id, Key, Name, Standing};
 use crate::node::{Node, Subject};
 
 #[derive(Default)]
@@ -40,6 +40,10 @@ impl Assignments {
             }
             Key::Node(name) if name == here => {
                 node.set_fence(catalog.node(name).filter(|record| record.is_fenced()).and_then(|record| record.fence));
+                // Its leftovers have failed for as long as it was cut from the storage.
+                if catalog.standing(name) == Standing::Returning {
+                    node.try_everything_again();
+                }
             }
             _ => {}
         }

@@ -66,7 +66,7 @@ impl Engine {
             let trouble = report.trouble.as_ref()?;
             let has_record = self.role.catalog().volume(report.subject).is_some_and(|it| it.concerns(&report.node));
             let name = self.node.name_of(report.subject).filter(|_| !has_record)?;
-            let advice = "stop what still uses it, or mend the plugin; its teardown is tried again by itself";
+            let advice = "stop what still uses it, mend the plugin, or reboot; its teardown is tried again by itself";
             Some(Problem::new(format!("volume {name}"), format!("left over on this node: {trouble}"), advice))
         })
     }

@@ -5,6 +5,7 @@ use super::mounts::explain;
 use super::scheduler::{Held, match_wants};
 use crate::model::{
     Activity, Availability, Claim, ClaimState, Demand, Goal, Id, Intent, Life, Name, Phase, Refusal, Standing, Volume,
+    Want,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -173,15 +174,16 @@ impl Catalog {
     }
 
     fn mounting(&self, demand: &Demand, batches: &[Id]) -> Progress {
-        let is_ours = |id: &Id| batches.contains(id);
-        let waiting = self
-            .queued_for(&demand.consumer)
-            .find(|it| is_ours(&it.id) || (it.proven && it.demand.node == demand.node));
+        if let Some(queued) = batches.iter().find_map(|id| self.queued(*id)) {
+            return Pending(queued.id);
+        }
+        let displaced = self.queued_for(&demand.consumer).find(|it| it.proven && it.demand.node == demand.node);
         let claims = self.claims_for(demand);
-        let held: Option<Vec<Held>> =
-            claims.iter().map(|it| it.filter(|(_, claim)| claim.intent == Intent::Hold)).collect();
-        match (held, waiting) {
-            (_, Some(queued)) if is_ours(&queued.id) => Pending(queued.id),
+        let answers = |claim: &Claim, want: &Want| {
+            claim.intent == Intent::Hold && (claim.want.read_only, &claim.want.at) == (want.read_only, &want.at)
+        };
+        let held = claims.iter().zip(&demand.wants).map(|(held, want)| held.filter(|(_, claim)| answers(claim, want)));
+        match (held.collect::<Option<Vec<Held>>>(), displaced) {
             (Some(held), _) => self.all_mounted(&held),
             (None, Some(queued)) => Pending(queued.id),
             (None, None) => {

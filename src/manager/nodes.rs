@@ -6,9 +6,7 @@ use std::time::Duration;
 use super::wording::listing;
 use super::{Manager, awaiting, nothing_to_do};
 use crate::limits;
-use crate::model::{
-    Accepted, Change, Goal, Key, Name, NodeRecord, NodeVerb, PluginStatus, Presence, Record, Refusal, Standing,
-};
+use crate::model::{Accepted, Change, Goal, Key, Name, NodeRecord, NodeVerb, Presence, Record, Refusal, Standing};
 
 impl Manager {
     pub(super) fn direct_node(&mut self, name: &Name, verb: NodeVerb) -> Result<Accepted, Refusal> {
@@ -87,11 +85,15 @@ impl Manager {
             None if self.catalog.nodes().count() >= limits::NODES => return true,
             None => NodeRecord::new(name),
         };
-        let controls = |(plugin, status): &(&Name, &PluginStatus)| {
-            status.facts.as_ref().map_or(node.controllers.contains(*plugin), |facts| facts.controller.is_some())
-        };
-        let shared = presence.plugins.iter().filter(|(_, status)| self.catalog.clustered && !status.node_local);
-        node.controllers = shared.filter(controls).map(|(plugin, _)| plugin.clone()).collect();
+        for (plugin, status) in presence.plugins.iter().filter(|_| self.catalog.clustered) {
+            match &status.facts {
+                Some(facts) if facts.controller.is_some() && !status.node_local => {
+                    node.controllers.insert(plugin.clone())
+                }
+                Some(_) => node.controllers.remove(plugin),
+                None => continue,
+            };
+        }
         self.put_node(node);
         true
     }

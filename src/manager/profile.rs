@@ -108,7 +108,8 @@ impl Catalog {
             node: facts().find_map(|facts| facts.node.as_ref()).map(|node| node.features),
         };
         let unseen = |node: &Arc<NodeRecord>| match self.presence(&node.name) {
-            _ if node.is_fenced() => node.controllers.contains(plugin),
+            _ if node.controllers.contains(plugin) => true,
+            _ if node.is_fenced() => false,
             Some(presence) => presence.plugins.get(plugin).is_some_and(|status| status.facts.is_none()),
             None => true,
         };

@@ -31,7 +31,7 @@ pub struct NodeRecord {
     /// Tells one fence from the next.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fence: Option<Id>,
-    /// The plugins whose controller it served when last heard of. Its fence must not read as their having none.
+    /// The plugins whose controller it served at their last handshake. Its absence must not read as their having none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub controllers: BTreeSet<Name>,
     #[serde(flatten)]

@@ -22,6 +22,8 @@ pub struct Holder {
     /// It is in the footprint, so steps may be taken for it.
     pub recorded: bool,
     pub bound: Effect,
+    /// An `umount` is in flight, so the bind cannot be relied on even if its claim has been revived.
+    pub unbinding: bool,
     pub covered: Effect,
     /// It was mounted, and its mount has died or vanished.
     pub lost: Option<Box<Trouble>>,
@@ -47,6 +49,7 @@ impl Holder {
             aim: Aim::Stay,
             recorded: false,
             bound: Effect::None,
+            unbinding: false,
             covered: Effect::None,
             lost: None,
             repair: false,
@@ -98,7 +101,7 @@ impl Holder {
     }
 
     pub fn is_mounted(&self) -> bool {
-        self.is_bound() && self.lost.is_none() && !self.repair
+        self.is_bound() && self.lost.is_none() && !self.repair && !self.unbinding
     }
 
     pub fn must_unbind(&self) -> bool {

@@ -193,6 +193,7 @@ impl Mounts {
         let volume = volume.filter(|_| machine.fence.is_none());
         let attachment = volume.and_then(|volume| volume.attachment(&machine.name));
         let is_ours = |attachment: &&Attachment| self.attachment.is_none_or(|id| id == attachment.id);
+        let has_successor = attachment.is_some_and(|attachment| !is_ours(&attachment));
         let attachment = attachment.filter(is_ours);
         // Leftovers belong to a volume that was taken away by a fence, and that may not exist any more.
         let leftovers = if machine.synced { Leniency::AssumeGone } else { Leniency::Strict };
@@ -210,6 +211,10 @@ impl Mounts {
             }
         }
         let mut growth = self.shrink(busy);
+        if has_successor && self.attachment.is_none() {
+            // The last of an earlier attachment has just gone, and no further event may come.
+            return growth.max(self.plan(volume, machine, plugin, busy));
+        }
         let Some(volume) = volume else { return growth };
         for claim in claims.values().filter(|claim| claim.intent != Intent::Release) {
             let config = plugin.map(|plugin| &plugin.config);

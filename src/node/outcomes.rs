@@ -30,6 +30,9 @@ impl Site {
         match step {
             Step::Unstage | Step::Unpublish(_) => mounts.doubt(step),
             Step::Verify => mounts.suspect = false,
+            Step::For(consumer, Chore::Unbind) => {
+                mounts.holder_mut(consumer).into_iter().for_each(|holder| holder.unbinding = true);
+            }
             Step::Publish(_) | Step::NodeExpand => mounts.inspected = None,
             _ => {}
         }
@@ -144,6 +147,7 @@ impl Mounts {
         let abandoned = self.leniency == Leniency::Abandon;
         let Some(holder) = self.holder_mut(consumer) else { return Verdict::Done };
         let step = Step::For(consumer.clone(), chore);
+        holder.unbinding = false;
         let reached = |effect: Effect| if outcome.is_ok() { Effect::Done } else { effect.max(Effect::Unknown) };
         match chore {
             Chore::Cover => holder.covered = reached(holder.covered),

@@ -51,7 +51,9 @@ pub fn is_news(trouble: &Trouble) -> bool {
     trouble.given_up || trouble.attempts == 1 || (trouble.attempts >= 8 && trouble.attempts.is_power_of_two())
 }
 
-/// The pauses of a site's steps, the latest to fail last.
+/// The pauses of a site's steps, in the order of their first failure.
+///
+/// A repeat keeps its place: two steps that fail in turn would otherwise change the report, and write it, each time.
 pub struct Pauses<K>(Vec<(K, Pause)>);
 
 impl<K> Default for Pauses<K> {
@@ -70,10 +72,11 @@ impl<K: PartialEq> Pauses<K> {
     }
 
     pub fn renew(&mut self, step: K) -> &mut Pause {
-        let pause = self.remove(&step).unwrap_or_default();
-        let last = self.0.len();
-        self.0.push((step, pause));
-        &mut self.0[last].1
+        let index = self.0.iter().position(|(key, _)| *key == step).unwrap_or_else(|| {
+            self.0.push((step, Pause::default()));
+            self.0.len() - 1
+        });
+        &mut self.0[index].1
     }
 
     pub fn remove(&mut self, step: &K) -> Option<Pause> {

@@ -64,11 +64,10 @@ impl Site {
         let consumer = &holder.bind.consumer;
         let is_stopped = || around.consumers.get(consumer).is_some_and(|it| it.was_stopped_by_hook());
         let has_ended = holder.command.as_ref().is_some_and(|command| command.ended);
-        let is_unbinding = matches!(&self.busy, Some((Step::For(name, Chore::Unbind), _)) if name == consumer);
         if has_ended || (holder.intent == Some(Intent::Evict) && (!holder.is_bound() || is_stopped())) {
             return ClaimProgress::LetGo;
         }
-        if holder.must_unbind() || is_unbinding {
+        if holder.must_unbind() || holder.unbinding {
             return ClaimProgress::Pending;
         }
         if holder.is_mounted() {

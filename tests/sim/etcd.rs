@@ -57,13 +57,17 @@ impl Etcd {
         self.records.get(key).map(|(record, ..)| record)
     }
 
-    fn admits(&self, transaction: &Transaction) -> bool {
-        let holds = |guard: &Guard| match guard {
+    fn holds(&self, guard: &Guard) -> bool {
+        match guard {
             Guard::Absent(key) => !self.records.contains_key(key),
             Guard::Unchanged(key, revision) => self.records.get(key).map_or(0, |entry| entry.1) == *revision,
-        };
+        }
+    }
+
+    fn admits(&self, transaction: &Transaction) -> bool {
         let mut leases = transaction.writes.iter().filter_map(|(_, lease)| *lease);
-        transaction.guards.iter().all(holds) && leases.all(|lease| self.leases.contains_key(&lease.0))
+        transaction.guards.iter().all(|guard| self.holds(guard))
+            && leases.all(|lease| self.leases.contains_key(&lease.0))
     }
 }
 
@@ -118,6 +122,9 @@ impl World {
                     self.write(caller.node, transaction.writes);
                     Commit::Done(self.etcd.revision)
                 } else {
+                    let is_deposed =
+                        |guard: &Guard| matches!(guard, Guard::Unchanged(Key::Leader, _)) && !self.etcd.holds(guard);
+                    self.tally.stale_writes += u64::from(transaction.guards.iter().any(is_deposed));
                     Commit::Rejected
                 };
                 // The answer and the watch race each other.
@@ -154,8 +161,10 @@ impl World {
             match &change {
                 Change::Put(record) => {
                     let record = if self.plan.encodes { round_trip(record) } else { record.clone() };
-                    if let Record::Node(node) = &record {
-                        self.note_standing(node);
+                    match &record {
+                        Record::Node(node) => self.note_standing(node),
+                        Record::Leader(_) => self.tally.elections += 1,
+                        _ => {}
                     }
                     self.etcd.records.insert(record.key(), (record, revision, lease));
                 }

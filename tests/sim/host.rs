@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::engine::Event;
 use crate::model::{Bind, Cause, Code, Failure, Hook, HostWork, Id, Name, Op, Outcome, Reply, WorkNews};
 use crate::mounts::{Kind, Mount, text};
-use crate::plan::Fault;
+use crate::plan::{Fault, Mishap};
 use crate::world::{Due, World};
 
 fn passing(op: Op, message: &str) -> Outcome {
@@ -83,9 +83,12 @@ impl World {
         } else {
             let covered = self.machines[node].covers.contains_key(&mount.path);
             require!(covered || !mount.path.starts_with("/srv/"), "a bind at the user's path has no cover under it");
-            if let Some((_, earlier)) = self.mounts.at(node, &mount.path) {
+            if let Some((of, earlier)) = self.mounts.at(node, &mount.path) {
                 let ours = matches!(&earlier.kind, Kind::Bind { volume: other, .. } if *other == volume);
-                require!(ours, "a bind replaces another volume's: {earlier:?}");
+                require!(ours || self.array.luns[of].abandoned, "a bind replaces another volume's: {earlier:?}");
+                if earlier.busy && !ours {
+                    return passing(Op::Bind, "files are open");
+                }
                 mount.busy = earlier.busy;
                 self.mounts.remove(node, &mount.path);
             }
@@ -122,6 +125,11 @@ impl World {
     pub fn run_hook(&mut self, node: usize, hook: &Hook) -> Outcome {
         if !self.has_hook(&hook.consumer) {
             return Ok(Reply::NoHook);
+        }
+        let may_vanish = |mishap| matches!(mishap, &(Mishap::MountVanishes | Mishap::VolumeDestroyed));
+        if hook.op == Op::StartHook && !self.plan.mishaps.iter().any(may_vanish) {
+            let missing = hook.mounts.iter().find(|(_, path)| self.mounts.at(node, text(path)).is_none());
+            require!(missing.is_none(), "a consumer is started without its volume: {missing:?}");
         }
         // A hook that fails may have done its job first.
         let fails = self.strikes(Fault::HookFails);

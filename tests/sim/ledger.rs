@@ -219,6 +219,10 @@ impl World {
         }
     }
 
+    pub fn has_abandoned(&self) -> bool {
+        self.requests_since(0).any(|request| matches!(request, Request::Deregister { force: true, .. }))
+    }
+
     /// The requests that may have been accepted after `time`.
     fn requests_since(&self, time: u64) -> impl Iterator<Item = &Request> {
         self.ledger.commands.iter().filter(move |command| command.settled > time).filter_map(Command::request)

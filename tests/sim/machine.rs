@@ -9,7 +9,7 @@ use crate::engine::{Action, ClusterSetup, Engine, Event, Setup};
 use crate::model::{
     Change, Id, Key, Manifest, Name, PluginConfig, Process, Record, Store, Survey, Task, Work, WorkNews,
 };
-use crate::mounts::text;
+use crate::mounts::{Kind, Mount, text};
 use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, SECRET, named};
 use crate::plugin::Instance;
 use crate::world::{Caller, Due, NEVER, World};
@@ -36,6 +36,9 @@ pub struct Machine {
     /// It was put out of the storage's reach, and the cluster has not taken it back yet.
     pub fenced: bool,
     pub was_fenced: bool,
+    pub was_wiped: bool,
+    /// Its config has lacked a plugin, so calls may be in flight that the agent no longer counts.
+    pub was_misconfigured: bool,
     /// In this boot, an agent died with things that it had tried to store and could not.
     pub lost_notes: bool,
     pub covers: BTreeMap<Rc<str>, Id>,
@@ -70,6 +73,8 @@ impl Machine {
             cut_off: false,
             fenced: false,
             was_fenced: false,
+            was_wiped: false,
+            was_misconfigured: false,
             lost_notes: false,
             covers: BTreeMap::new(),
             directories: BTreeSet::new(),
@@ -130,7 +135,7 @@ impl Store for Attempt<'_> {
 }
 
 impl World {
-    fn configs(&self) -> Vec<PluginConfig> {
+    pub fn configs(&self) -> Vec<PluginConfig> {
         let config = |product: &crate::plan::Product| {
             let mount_dir = PathBuf::from(format!("/run/{}", product.name));
             PluginConfig {
@@ -163,6 +168,12 @@ impl World {
                     dead.extend(mount.dead.then_some(lun));
                 }
             }
+        }
+        // An agent that finds a mount gone cannot know whether its consumer was ever started.
+        for (consumer, luns) in &mut machine.running {
+            let is_theirs =
+                |mount: &Mount| matches!(&mount.kind, Kind::Bind { consumer: holder, .. } if holder == consumer);
+            luns.retain(|lun| self.mounts.on(*lun, node).any(is_theirs));
         }
         dead.into_iter().for_each(|lun| self.lose(node, lun));
         survey

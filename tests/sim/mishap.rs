@@ -20,6 +20,21 @@ impl World {
             Mishap::Reboot => return self.cut_power(node, lasts),
             Mishap::Death => return self.cut_power(node, long),
             Mishap::PluginRestart => return self.restart_plugin(node, product),
+            Mishap::Amnesia => {
+                self.cut_power(node, lasts);
+                self.machines[node].was_wiped = true;
+                return self.machines[node].disk.records.clear();
+            }
+            Mishap::Reload => {
+                let mut configs = self.configs();
+                if self.dice.one_in(2) {
+                    configs.remove(product);
+                    self.machines[node].was_misconfigured = true;
+                } else {
+                    configs[product].probe_interval *= 2;
+                }
+                self.deliver(self.caller(node), Event::Configured(Ok(configs)));
+            }
             Mishap::FullDisk => machine.disk.full = true,
             Mishap::PluginUnwell => machine.plugins[product].well = false,
             Mishap::SecretLost => machine.has_secret = false,
@@ -85,6 +100,7 @@ impl World {
     pub fn relieve(&mut self, node: usize, mishap: Mishap) {
         let machine = &mut self.machines[node];
         match mishap {
+            Mishap::Reload => self.deliver(self.caller(node), Event::Configured(Ok(self.configs()))),
             Mishap::FullDisk => machine.disk.full = false,
             Mishap::PluginUnwell => machine.plugins.iter_mut().for_each(|instance| instance.well = true),
             Mishap::SecretLost if !std::mem::replace(&mut machine.has_secret, true) => {

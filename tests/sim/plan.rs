@@ -71,6 +71,10 @@ pub enum Mishap {
     FilesHeldOpen,
     SecretLost,
     VolumeDestroyed,
+    /// SIGHUP with a config that has changed, or that lacks a plugin for a while.
+    Reload,
+    /// A member of a cluster reboots with an empty state disk.
+    Amnesia,
     Partition,
     Pause,
     Death,
@@ -117,7 +121,8 @@ impl Product {
         use Feature::*;
         let mut product = Self::ordinary(name);
         let mut controller = dice.some_of(&[Attach, CreateSnapshot, GroupSnapshot, Clone, Expand, Modify], 3, 4);
-        controller.extend(dice.some_of(&[AttachReadOnly, ListVolumes, ListSnapshots, GetVolume, GetCapacity], 1, 2));
+        controller.extend(dice.some_of(&[AttachReadOnly, ListVolumes, GetVolume, GetCapacity], 1, 2));
+        controller.extend(dice.some_of(&[ListSnapshots, GetSnapshot], 1, 2));
         controller.push(CreateVolume);
         product.node = dice.some_of(&[Stage, Expand, Stats], 2, 3);
         if dice.one_in(3) {
@@ -234,11 +239,12 @@ impl Plan {
         plan.odds = std::array::from_fn(|_| if dice.below(8) < share { dice.pick(&[5, 10, 30]) } else { 0 });
         let local = [Crash, Reboot, FullDisk, PluginRestart, PluginUnwell, MountVanishes, MountDies, FilesHeldOpen];
         plan.mishaps = dice.some_of(&local, share, 8);
-        plan.mishaps.extend(dice.some_of(&[SecretLost, VolumeDestroyed], share, 24));
+        plan.mishaps.extend(dice.some_of(&[SecretLost, VolumeDestroyed, Reload], share, 24));
         plan.verbs = vec![Verb::Mount, Verb::Mount, Verb::Unmount, Verb::Create];
         plan.verbs.extend(dice.some_of(Verb::ON_ONE_MACHINE, 1, 3));
         if clustered {
             plan.mishaps.extend(dice.some_of(&[Partition, Pause, Death, WatchBreaks], 1, 2));
+            plan.mishaps.extend(dice.some_of(&[Amnesia], 1, 8));
             plan.verbs.extend(dice.some_of(Verb::ON_NODES, 2, 3));
         }
         plan.steps = 4 + dice.below(16);

@@ -153,6 +153,7 @@ impl World {
             require!(!takes_secrets || request.secrets == *wanted, "{op} lacks the volume's secrets");
         }
         self.tally.calls += 1;
+        self.tally.ops |= 1 << op as u32;
         if let Some(calls) = &mut self.calls {
             calls.push((self.now, op));
         }
@@ -175,9 +176,14 @@ impl World {
     fn is_locked(&self, flight: &Flight) -> bool {
         let ours = || self.flights.iter().filter(|other| other.awaited && other.caller == flight.caller);
         let busy = ours().filter(|other| other.product == flight.product).count();
-        require!(busy < self.plan.products[flight.product].max_calls, "more calls in flight than max_calls");
+        let has_room = busy < self.plan.products[flight.product].max_calls;
+        require!(
+            has_room || self.machines[flight.caller.node].was_misconfigured,
+            "more calls in flight than max_calls"
+        );
         let twice = flight.subject().is_some() && ours().any(|other| other.subject() == flight.subject());
-        require!(!twice, "two calls in flight for one volume");
+        // A record that is forgotten by force leaves its call behind, and a later one may be of the same volume.
+        require!(!twice || self.has_abandoned(), "two calls in flight for one volume");
         let deleted = match &flight.call {
             Call::DeleteSnapshot { id } | Call::DeleteGroupSnapshot { id, .. } => {
                 self.array.shot(id, flight.caller.node)
@@ -245,7 +251,10 @@ impl World {
             note!(self, node, "{op} of task {} lands: {:?}, {effect:?}", flight.task, flight.fate);
         }
         let outcome = match (flight.fate, effect) {
-            (Fate::WorksButSays(code), _) | (_, Err(code)) => status(op, code),
+            (Fate::WorksButSays(code), _) | (_, Err(code)) => {
+                self.tally.codes |= 1 << code as u32;
+                status(op, code)
+            }
             (Fate::Hollow, _) => Err(Failure::new(op, Code::Ok, Cause::BadReply, "hollow")),
             (_, Ok(reply)) => Ok(reply),
         };

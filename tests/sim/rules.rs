@@ -3,6 +3,7 @@
 use crate::array::{host_number, name_of, number, volume_of};
 use crate::model::{AccessMode, Call, Capability, ContentSource, Feature, Handle, Map, Op, SharedPath, Sharing};
 use crate::mounts::{Kind, Mount, text};
+use crate::plan::Mishap;
 use crate::plugin::{Flight, is_for_node};
 use crate::world::World;
 
@@ -155,7 +156,11 @@ impl World {
                 self.judge_handle(volume, index);
                 let node = host_number(node);
                 if let Some(earlier) = lun.attachment(node) {
-                    let same = (earlier.capability, earlier.read_only) == (volume.capability, *read_only);
+                    // A plugin that has stopped advertising PUBLISH_READONLY must be sent false.
+                    let may_differ =
+                        product.controls(Feature::AttachReadOnly) && self.plan.mishaps.contains(&Mishap::PluginRestart);
+                    let same =
+                        earlier.capability == volume.capability && (earlier.read_only == *read_only || may_differ);
                     require!(same, "a repeated attach differs from the first");
                 }
                 let reaches = lun.topology.is_empty() || lun.topology.contains(&crate::plan::zone(node));

@@ -109,6 +109,17 @@ impl World {
         };
         let names: Vec<_> = self.stored().filter_map(inactive).collect();
         self.command_all(names.into_iter().map(|name| Request::Node { name, verb: NodeVerb::Activate }).collect());
+        // A plugin does not unmount a volume that was deleted while its node was fenced. A reboot does.
+        for name in self.stored().filter_map(inactive).collect::<Vec<_>>() {
+            let node = self.node_named(&name);
+            let is_left = |lun: usize| !self.array.luns[lun].exists && self.mounts.on(lun, node).next().is_some();
+            if (0..self.array.luns.len()).any(is_left) {
+                self.cut_power(node, Duration::from_secs(1));
+                self.run_for(LULL);
+            }
+        }
+        let left_out = self.stored().find_map(inactive);
+        require!(left_out.is_none(), "a node is never let back in: {left_out:?}");
     }
 
     fn command_all(&mut self, requests: Vec<Request>) {
@@ -333,15 +344,14 @@ impl World {
             );
             require!(lasting, "a record is left: {record:?}");
         }
-        let mut requests = self.ledger.commands.iter().filter_map(|command| command.request());
-        let abandoned = requests.any(|request| matches!(request, Request::Deregister { force: true, .. }));
+        let abandoned = self.has_abandoned();
         for (index, lun) in self.array.luns.iter().enumerate() {
             let name = &self.plan.volumes[lun.owner].0;
             let forgets =
                 |request: &Request| matches!(request, Request::Deregister { name: other, .. } if other == name);
             let kept = || lun.kept || self.ledger.commands.iter().filter_map(|command| command.request()).any(forgets);
             require!(!lun.exists || kept(), "a volume is left on the array: {}", lun.id);
-            let excused = |mount: &&crate::mounts::Mount| lun.abandoned && !mount.is_bind();
+            let excused = |mount: &&crate::mounts::Mount| lun.abandoned && (abandoned || !mount.is_bind());
             let left = self.mounts.of(index).iter().find(|mount| !excused(mount));
             require!(left.is_none(), "a mount is left: {left:?}");
             require!(lun.attached.is_empty() || lun.abandoned, "an attachment is left on the array: {}", lun.id);
@@ -349,7 +359,8 @@ impl World {
         require!(!self.array.shots.iter().any(|shot| shot.exists), "a snapshot is left on the array");
         for machine in &self.machines {
             require!(machine.covers.is_empty(), "a cover is left: {:?}", machine.covers);
-            require!(machine.directories.is_empty() || abandoned, "a directory is left: {:?}", machine.directories);
+            let is_swept = machine.directories.is_empty() || abandoned || machine.was_wiped;
+            require!(is_swept, "a directory is left: {:?}", machine.directories);
         }
         require!(!self.ledger.commands.iter().any(|command| command.is_open()), "a command is never answered");
     }

@@ -112,7 +112,7 @@ fn obey(arguments: &[&str]) -> Result<String, String> {
         [kind @ ("single" | "cluster"), first, count, rest @ ..] if matches!(rest, [] | ["--keep-going"]) => {
             let (first, count, began) = (number(first)?, number(count)?, Instant::now());
             let tally = run_seeds(*kind == "cluster", first..first.saturating_add(count), !rest.is_empty())?;
-            Ok(format!("{count} seeds from {first} pass in {:.1?}: {tally:?}", began.elapsed()))
+            Ok(format!("{count} seeds from {first} pass in {:.1?}: {tally}", began.elapsed()))
         }
         ["scale", nodes, volumes] => {
             let (nodes, volumes) = (number(nodes)?.max(2) as usize, number(volumes)? as usize);
@@ -139,14 +139,17 @@ mod tests {
     #[test]
     fn one_machine_lives_through_the_first_seeds() {
         let tally = run_seeds(false, 0..1500, false).unwrap_or_else(|story| panic!("{story}"));
-        assert!(tally.mounts > 500 && tally.crashes > 500, "the seeds exercise too little: {tally:?}");
+        assert!(tally.mounts > 500 && tally.crashes > 500, "the seeds exercise too little: {tally}");
+        assert_eq!(tally.codes.count_ones() as usize, model::Code::ALL.len() - 1, "a code never comes back");
+        assert!(tally.ops.count_ones() >= 20, "too few kinds of call are sent: {tally}");
     }
 
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_the_first_seeds() {
         let tally = run_seeds(true, 0..300, false).unwrap_or_else(|story| panic!("{story}"));
-        assert!(tally.mounts > 50 && tally.fences > 50, "the seeds exercise too little: {tally:?}");
+        assert!(tally.mounts > 50 && tally.fences > 50, "the seeds exercise too little: {tally}");
+        assert!(tally.elections > 400 && tally.stale_writes > 0, "too few leaders are deposed: {tally}");
     }
 
     #[cfg(feature = "cluster")]

@@ -38,6 +38,7 @@ pub enum Verb {
     DrainNode,
     FenceNode,
     ActivateNode,
+    RemoveNode,
 }
 
 impl Verb {
@@ -69,7 +70,8 @@ impl Verb {
             Shutdown,
         ]
     };
-    pub const ON_NODES: &[Self] = &[Self::DrainNode, Self::FenceNode, Self::FenceNode, Self::ActivateNode];
+    pub const ON_NODES: &[Self] =
+        &[Self::DrainNode, Self::FenceNode, Self::FenceNode, Self::ActivateNode, Self::RemoveNode];
 }
 
 pub const PATIENT: Patience = Patience { timeout: Duration::from_secs(300), until_done: true };
@@ -171,12 +173,17 @@ impl World {
 
     fn query(&mut self) -> Ask {
         let plugin = self.plan.products[0].name.clone();
-        match self.dice.below(6) {
+        match self.dice.below(8) {
             0 => Ask::Read,
             1 => Ask::Glance,
             2 => Ask::Query(Query::Usage(self.any_volume())),
             3 => Ask::Query(Query::Volume(self.any_volume())),
             4 => Ask::Query(Query::Volumes { plugin, page: Page::default() }),
+            5 => Ask::Query(Query::Snapshot(named(self.dice.pick(&SNAPSHOTS)))),
+            6 => {
+                let (volume, secrets) = (Some(self.any_volume()), SecretRefs::new());
+                Ask::Query(Query::Snapshots { plugin, page: Page::default(), volume, secrets })
+            }
             _ => Ask::Query(Query::Capacity { plugin, params: Map::new(), topology: Map::new() }),
         }
     }
@@ -280,6 +287,14 @@ impl World {
                 let by_power = self.dice.one_in(2);
                 self.isolate(victim, by_power);
                 Request::Node { name: self.machines[victim].name.clone(), verb: NodeVerb::Fence }
+            }
+            Verb::RemoveNode => {
+                // Nobody can know of a controller whose node has been removed.
+                let is_spare = |node: usize| {
+                    self.plan.products.iter().all(|it| it.controllers >= self.plan.nodes || node >= it.controllers)
+                };
+                let off = (0..self.plan.nodes).find(|node| self.machines[*node].off && is_spare(*node))?;
+                Request::Node { name: self.machines[off].name.clone(), verb: NodeVerb::Remove }
             }
             Verb::ActivateNode => {
                 let patient = self.any_node();

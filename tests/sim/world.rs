@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+use std::fmt;
 use std::time::Duration;
 
 use crate::array::Array;
@@ -45,7 +46,13 @@ pub struct Tally {
     pub commands: u64,
     pub mounts: u64,
     pub fences: u64,
+    pub elections: u64,
+    /// Transactions of a deposed leader that etcd turned away.
+    pub stale_writes: u64,
     pub log_lines: u64,
+    /// One bit for each kind of call that was sent, and for each code that came back.
+    pub ops: u64,
+    pub codes: u32,
 }
 
 impl std::ops::AddAssign for Tally {
@@ -56,7 +63,23 @@ impl std::ops::AddAssign for Tally {
         self.commands += other.commands;
         self.mounts += other.mounts;
         self.fences += other.fences;
+        self.elections += other.elections;
+        self.stale_writes += other.stale_writes;
         self.log_lines += other.log_lines;
+        self.ops |= other.ops;
+        self.codes |= other.codes;
+    }
+}
+
+impl fmt::Display for Tally {
+    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+        let Self { commands, mounts, calls, crashes, elections, stale_writes, fences, .. } = self;
+        let (ops, codes) = (self.ops.count_ones(), self.codes.count_ones());
+        write!(out, "{commands} commands, {mounts} mounts, {calls} calls of {ops} kinds, {codes} error codes, ")?;
+        write!(
+            out,
+            "{crashes} crashes, {elections} elections, {stale_writes} writes of deposed leaders, {fences} fences"
+        )
     }
 }
 
