@@ -78,7 +78,7 @@ pub fn number(id: &str) -> Option<usize> {
 }
 
 pub fn host_number(id: &CsiNodeId) -> usize {
-    number(id.as_str()).unwrap_or_else(|| violated!("a node id that no plugin gave: {id}"))
+    number(&id.to_string()).unwrap_or_else(|| violated!("a node id that no plugin gave: {id}"))
 }
 
 pub fn external(id: String) -> ExternalId {
