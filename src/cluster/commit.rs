@@ -5,6 +5,7 @@ use std::time::Instant;
 use crossbeam_channel::Receiver;
 
 use super::etcd::Kind;
+use super::faults::Part;
 use super::keyspace::{Keyspace, encode};
 use super::link::Shared;
 use super::seal::fill_random;
@@ -23,7 +24,11 @@ pub fn run(link: &Shared, transactions: &Receiver<(u64, Transaction)>) {
 fn commit(link: &Shared, transaction: &Transaction) -> Result<Commit, String> {
     let request = request(&link.keyspace, transaction)?;
     let visit = link.route.proven(Instant::now() + limits::ETCD_CALL)?;
-    match visit.txn(&request, limits::ETCD_CALL) {
+    let answer = visit.txn(&request, limits::ETCD_CALL);
+    // The engine only tries again, so nothing else would tell of a database that is full.
+    let refusal = answer.as_ref().err().filter(|error| matches!(error.kind, Kind::Exhausted | Kind::Refused));
+    link.faults.set(Part::Writes, refusal.map(|error| format!("etcd refuses to write: {}", error.reason)));
+    match answer {
         Ok(answer) if answer.succeeded => Ok(Commit::Done(answer.header.revision)),
         Ok(_) => Ok(Commit::Rejected),
         Err(error) if error.kind == Kind::NoSuchLease => Ok(Commit::Rejected),

@@ -11,10 +11,11 @@ pub enum Part {
     Route,
     Records,
     Lease,
+    Writes,
 }
 
 pub struct Faults {
-    by_part: Mutex<[Option<String>; 3]>,
+    by_part: Mutex<[Option<String>; 4]>,
     sink: Sink,
 }
 

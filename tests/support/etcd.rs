@@ -73,6 +73,13 @@ impl Etcd {
         post(0, "kv/range", r#"{"key":"AA=="}"#)["header"]["revision"].as_str().unwrap().parse().unwrap()
     }
 
+    /// Raises or clears the alarm with which etcd refuses writes once its database is full.
+    pub fn set_full(&self, is_full: bool) {
+        let member = post(0, "kv/range", r#"{"key":"AA=="}"#)["header"]["member_id"].take();
+        let action = if is_full { "ACTIVATE" } else { "DEACTIVATE" };
+        post(0, "maintenance/alarm", &format!(r#"{{"action":"{action}","memberID":{member},"alarm":"NOSPACE"}}"#));
+    }
+
     /// Drops all history.
     pub fn compact(&self) {
         post(0, "kv/compaction", &format!(r#"{{"revision":{},"physical":true}}"#, self.revision()));

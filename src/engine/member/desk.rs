@@ -20,6 +20,8 @@ pub struct Desk {
     /// The lease and the revision that this agent last wrote its presence with.
     seat: Option<(Lease, i64)>,
     was_seated: bool,
+    /// The last presence under this node's name was another machine's.
+    has_twin: bool,
     /// The lease of a presence that is in the transaction on its way.
     seating: Option<Lease>,
     /// Subjects whose report in etcd may not be the node's latest.
@@ -33,11 +35,16 @@ impl Desk {
         self.seat.is_some() && self.seat == replica.presence.as_ref().map(|(_, revision)| (lease, *revision))
     }
 
-    /// An agent takes over from its own predecessor, once, and from nobody else.
+    /// An agent takes over from its own predecessor, once, and from nobody else. A twin that has fallen silent may
+    /// still be writing to its volumes.
     pub fn is_usurped(&self, replica: &Replica) -> bool {
-        replica.presence.as_ref().zip(self.presence.as_ref()).is_some_and(|((theirs, _), ours)| {
-            theirs.session != ours.session && (theirs.machine != ours.machine || self.was_seated)
-        })
+        let (catalog, name) = (&replica.catalog, &replica.name);
+        match replica.presence.as_ref().zip(self.presence.as_ref()) {
+            Some(((theirs, _), ours)) => {
+                theirs.session != ours.session && (theirs.machine != ours.machine || self.was_seated)
+            }
+            None => self.has_twin && catalog.count_on(name, None) > 0 && !catalog.is_fenced(name),
+        }
     }
 
     pub fn review(&mut self, subject: Id) {
@@ -47,6 +54,9 @@ impl Desk {
     /// A report that differs from etcd's by no more than a retry is shown on this node, and not written.
     pub fn listen(&mut self, node: &mut Node, replica: &mut Replica) {
         self.presence = node.take_presence().map(Arc::new).or(self.presence.take());
+        if let Some((theirs, _)) = &replica.presence {
+            self.has_twin = theirs.machine != node.machine().id;
+        }
         for (subject, report) in node.take_reports() {
             let written = replica.catalog.report(subject, &replica.name);
             match report.filter(|report| written.is_some_and(|written| written.is_like(report))) {

@@ -234,7 +234,7 @@ impl Role for Member {
             Some(fault) => (fault.clone(), "bring etcd back; mounts stay as they are, and work then goes on by itself"),
             None if self.desk.is_usurped(&self.replica) => (
                 format!("another agent is running as node {name}"),
-                "stop that one, or give each machine its own `node` and state_dir",
+                "give each machine its own `node` and state_dir; or stop that one for good, and restart this one",
             ),
             None if self.replica.revision == 0 || self.valid_lease().is_none() => {
                 ("etcd has not answered yet".into(), "see that etcd runs, and that this node can reach it")

@@ -33,7 +33,7 @@ struct Reign {
     carried: Option<Decision>,
 }
 
-/// One request or step of the manager's. It is never split between transactions.
+/// One request or step of the manager's. It is split only if it is a step that no transaction can hold.
 #[derive(Default)]
 struct Decision {
     batch: Batch,
@@ -137,7 +137,9 @@ impl Reign {
         let mut letters: Vec<_> = replica.letters.values().filter(is_open).collect();
         letters.sort_unstable_by_key(|(letter, revision)| (*revision, letter.number));
         let mut letters = letters.into_iter();
-        while let Some(mut decision) = self.decide(&replica.name, &mut letters) {
+        while !batch.is_oversized()
+            && let Some(mut decision) = self.decide(&replica.name, &mut letters)
+        {
             if !batch.has_room_for(&decision.batch) {
                 self.carried = Some(decision);
                 break;
@@ -146,7 +148,10 @@ impl Reign {
             bulletin.verdicts.append(&mut decision.bulletin.verdicts);
             bulletin.notices.append(&mut decision.bulletin.notices);
         }
-        if bulletin != Bulletin::default() {
+        // A step cannot be refused. Volumes are written before the line, so a successor would take it again.
+        if batch.is_oversized() && bulletin.verdicts.is_empty() {
+            self.carried = Some(Decision { batch: batch.split_off_excess(), bulletin });
+        } else if bulletin != Bulletin::default() {
             batch.write(Change::Put(Record::Bulletin(Arc::new(bulletin))), None);
         }
         batch

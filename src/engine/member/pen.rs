@@ -112,7 +112,18 @@ impl Batch {
     }
 
     pub fn is_oversized(&self) -> bool {
-        self.bytes > limits::TRANSACTION_BYTES
+        self.bytes > limits::TRANSACTION_BYTES || self.writes.len() > limits::TRANSACTION_WRITES
+    }
+
+    /// Keeps the first writes that fit one transaction, and gives the rest, under the same guards.
+    pub fn split_off_excess(&mut self) -> Self {
+        let mut rest = Self { guards: self.guards.clone(), ..Self::default() };
+        self.bytes = 0;
+        for (change, lease) in std::mem::take(&mut self.writes).into_values() {
+            let write = Self::of(change, lease);
+            if rest.is_empty() && self.has_room_for(&write) { self.absorb(write) } else { rest.absorb(write) }
+        }
+        rest
     }
 
     /// With no revision, the key must be absent.
