@@ -1,5 +1,7 @@
 //! Several agents on one real etcd and one array.
 
+mod strain;
+
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 use std::path::{Path, PathBuf};
@@ -161,7 +163,7 @@ fn fence_command_fences_only_by_succeeding() {
             n2.mount("db --for nfs --any-node");
             n1.cut_power(&[&san1]);
             until_equal(|| fs::read_to_string(&asked).unwrap_or_default(), "--outlet n1\n");
-            until(|| n2.ok("status").contains("fence_command"));
+            until(|| n2.ok("status").contains("fence command failed"));
             assert_eq!((states(&n2), teardown_calls(rig)), ("n1:down n2:ready".into(), vec![]));
 
             write(&works, "");
@@ -195,9 +197,15 @@ fn restarting_an_agent_is_no_reason_to_fence_it() {
 fn a_drain_is_done_only_after_the_detach() {
     isolated(|rig| {
         with_etcd(|etcd| {
-            let [(n1, san1), (n2, _san2)] = pair(rig, etcd, LONG, |_, _| {});
+            let runs = rig.root.join("runs");
+            let hook = |agent: &mut Agent, _: &Plugin| {
+                agent
+                    .hook("nfs", &format!("echo {} $1 >>{}", agent.dir.file_name().unwrap().display(), runs.display()));
+            };
+            let [(n1, san1), (n2, _san2)] = pair(rig, etcd, LONG, hook);
             n2.create("db");
             n2.mount("db --for nfs --any-node");
+            until(|| runs.exists());
             let unstage = san1.hold(rpc::UNSTAGE);
             let mut drain = n2.spawn("node drain n1");
             unstage.wait();
@@ -207,6 +215,7 @@ fn a_drain_is_done_only_after_the_detach() {
             drain.expect(0);
             assert!(!rig.array.only().attached.contains_key("initiator-1"));
             until_equal(|| places(&n1, "db"), "n2:mounted");
+            until_equal(|| read(&runs), "n1 start\nn1 stop\nn2 start\n");
         });
     });
 }
@@ -224,6 +233,8 @@ fn a_claim_whose_attach_failed_is_released_after_its_node_is_gone() {
             san1.heal();
             join(&mut n1);
             assert_eq!(n1.claims("db"), "app:pending");
+            until_equal(|| states(&n1), "n1:ready n2:down");
+            assert_has(&n1.fails(1, "node rm n2"), "node fence n2");
             n1.ok("node fence n2");
             n1.ok("node rm n2");
             n1.ok("volume rm db");
