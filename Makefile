@@ -46,7 +46,7 @@ ROUNDS ?= 200
 SEED ?= 1
 chaos: ## Break a cluster of three for ROUNDS rounds (FEATURES="--features tls" for mutual TLS)
 	@scripts/need build debug etcd:etcd-server ip:iproute2 $(if $(findstring tls,$(FEATURES)),openssl:openssl)
-	CI=true BERTH_CHAOS_ROUNDS=$(ROUNDS) BERTH_CHAOS_SEED=$(SEED) BERTH_CHAOS_REPORT=/dev/fd/9 \
+	CI=true BERTH_CHAOS_ROUNDS=$(ROUNDS) BERTH_CHAOS_SEED=$(SEED) BERTH_E2E_REPORT=/dev/fd/9 \
 		$(CARGO) test --locked $(FEATURES) --test e2e chaos:: 9>&1
 
 .PHONY: soak

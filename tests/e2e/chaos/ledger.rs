@@ -2,7 +2,6 @@
 
 use std::collections::BTreeMap;
 
-use super::Dice;
 use super::site::Site;
 use crate::harness::*;
 

@@ -8,8 +8,6 @@ mod network;
 mod site;
 
 use std::env;
-use std::fs::File;
-use std::io::Write;
 use std::sync::atomic::Ordering::SeqCst;
 use std::thread::sleep;
 use std::time::{Duration, Instant};
@@ -52,16 +50,6 @@ const FAULTS: [Fault; 9] = [
     Fault::PartEtcdLeaderFromPeers,
     Fault::Zombie,
 ];
-
-/// A linear congruential generator. The seed decides the requests and the pauses, but not how the races go.
-pub struct Dice(u64);
-
-impl Dice {
-    fn below(&mut self, bound: usize) -> usize {
-        self.0 = self.0.wrapping_mul(6_364_136_223_846_793_005).wrapping_add(1);
-        (self.0 >> 33) as usize % bound
-    }
-}
 
 struct Run<'a> {
     rig: &'a Rig,
@@ -286,12 +274,5 @@ impl Run<'_> {
                 "fence to mounted, {count} times: least {least:.0?}, median {median:.0?}, most {most:.0?}"
             ));
         }
-    }
-}
-
-/// The harness shows a test's own output only if it fails.
-fn report(line: &str) {
-    if let Some(path) = env::var_os("BERTH_CHAOS_REPORT") {
-        writeln!(File::options().append(true).create(true).open(path).unwrap(), "{line}").unwrap();
     }
 }

@@ -16,8 +16,6 @@ use crate::cluster::nodes;
 use crate::etcd;
 use crate::harness::*;
 
-const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
-
 pub struct Node {
     pub name: String,
     pub agent: Agent,
@@ -121,7 +119,7 @@ impl Member {
 impl Node {
     pub fn start(&mut self) {
         // The nodes share a kernel, and each must find the boot id that it last saw.
-        rustix::mount::mount_bind(self.agent.dir.join("boot"), BOOT_ID).unwrap();
+        set_boot_id(&self.agent.dir.join("boot"));
         self.machine.run(|| self.agent.start());
     }
 

@@ -138,7 +138,7 @@ impl Agent {
         let id = read("/proc/sys/kernel/random/uuid");
         let file = self.dir.join(format!("boot-{}", id.trim()));
         write(&file, &id);
-        rustix::mount::mount_bind(file, "/proc/sys/kernel/random/boot_id").unwrap();
+        super::set_boot_id(&file);
     }
 
     pub fn log(&self) -> String {

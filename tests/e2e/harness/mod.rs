@@ -162,6 +162,14 @@ pub fn mount_tmpfs(dir: &Path, size: &str) {
     mount("test", dir, "tmpfs", MountFlags::empty(), &*options).unwrap();
 }
 
+/// Has every process find this file's contents as the kernel's boot id.
+pub fn set_boot_id(file: &Path) {
+    const BOOT_ID: &str = "/proc/sys/kernel/random/boot_id";
+    rustix::mount::mount_bind(file, BOOT_ID).unwrap();
+    // Or the next one would also land on this file.
+    rustix::mount::mount_change(BOOT_ID, rustix::mount::MountPropagationFlags::PRIVATE).unwrap();
+}
+
 /// The mount points at or below `dir`, oldest first.
 pub fn mounts_under(dir: &Path) -> Vec<PathBuf> {
     let table = read("/proc/self/mountinfo");
