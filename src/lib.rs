@@ -2,6 +2,9 @@
 //!
 //! This crate is the `berth` program. Other programs drive a running agent through [`Client`].
 
+// The model, the manager and the node are the same with and without clustering. The default build finds dead code.
+#![cfg_attr(not(feature = "cluster"), allow(dead_code, unused_imports))]
+
 mod agent;
 mod api;
 mod cli;
