@@ -2,6 +2,7 @@
 
 mod rig;
 #[path = "../../../tests/support/etcd.rs"]
+#[allow(dead_code, reason = "the tests of whole clusters use the rest")]
 mod server;
 
 use std::slice;
