@@ -35,7 +35,6 @@ fn after_a_reboot_a_chosen_path_takes_no_write_until_its_volume_is_back() {
         berth.cut_power(&[&san]);
         san.stop();
         berth.start();
-        until(|| !mounts_under(&at).is_empty());
         assert_read_only(&at);
         san.start();
         berth.ok("wait --for app");
