@@ -74,9 +74,9 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
 }
 
 fn host_options(config: &Config) -> HostOptions {
+    let of_plugins = config.local.iter().map(|local| &local.dir).chain(config.plugins.iter().map(|it| &it.mount_dir));
     HostOptions {
-        run_dir: config.run_dir.clone(),
-        state_dir: config.state_dir.clone(),
+        reserved: [&config.run_dir, &config.state_dir].into_iter().chain(of_plugins).cloned().collect(),
         hooks_dir: config.hooks_dir.clone(),
         hook_timeout: config.hook_timeout,
         fence_command: config.cluster.as_ref().map(|cluster| cluster.fence_command.clone()).unwrap_or_default(),

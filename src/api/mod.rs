@@ -25,7 +25,7 @@ pub use connection::Connection;
 pub use error::{Error, ErrorKind};
 pub use events::EventLog;
 pub use server::{Server, serve};
-pub use waiting::{Waiting, Watcher};
+pub use waiting::{WORK_GOES_ON, Waiting, Watcher};
 
 use crate::csi::CallMetrics;
 use crate::host::Secrets;

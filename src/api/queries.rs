@@ -97,7 +97,7 @@ fn worse_of(usage: Outcome<pb::VolumeStats>, controller: Option<Condition>) -> O
         usage => usage?,
     };
     stats.condition = match (stats.abnormal, abnormal, stats.condition.take()) {
-        (true, true, Some(node)) => Some(format!("{message}; {node}")),
+        (true, true, Some(node)) if node != message => Some(format!("{message}; {node}")),
         (true, false, node) | (false, false, node @ Some(_)) => node,
         _ => Some(message).filter(|message| !message.is_empty()),
     };

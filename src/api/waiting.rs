@@ -10,6 +10,8 @@ use crate::limits;
 use crate::model::format_duration;
 use crate::proto::berth as pb;
 
+pub const WORK_GOES_ON: &str = "The work goes on. Repeat the command to wait for it, or see `berth status`.";
+
 /// How to wait for one change.
 pub struct Waiting<'a> {
     pub timeout: Duration,
@@ -93,7 +95,7 @@ impl Waiting<'_> {
 
     fn late(&self, operation: &pb::Operation) -> Error {
         ErrorKind::TimedOut.because(format!(
-            "not done within {}: {}\nThe work goes on. Repeat the command to wait for it, or see `berth status`.",
+            "not done within {}: {}\n{WORK_GOES_ON}",
             format_duration(self.timeout),
             progress(operation)
         ))

@@ -1,6 +1,6 @@
 //! `berth mount`, `unmount` and `wait`.
 
-use std::path::Path;
+use std::path::{Component, Path, PathBuf};
 
 use super::grammar::{Param, Verb};
 use super::invocation::NO_WAIT;
@@ -70,7 +70,14 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
 }
 
 fn absolute(at: &str) -> Result<String, Invalid> {
-    let path = std::path::absolute(Path::new(at)).map_err(|error| Invalid(error.to_string()))?;
+    let climbs = |part: &Component| matches!(part, Component::CurDir | Component::ParentDir);
+    // The way up from the working directory exists, so it can be resolved here; the agent takes no `..`.
+    let up: PathBuf = Path::new(at).components().take_while(climbs).collect();
+    let path = match Path::new(at).strip_prefix(&up) {
+        Ok(rest) if !up.as_os_str().is_empty() => up.canonicalize().map(|start| start.join(rest)),
+        _ => std::path::absolute(at),
+    };
+    let path = path.map_err(|error| Invalid(error.to_string()))?;
     path.into_os_string().into_string().map_err(|_| Invalid("the working directory's name is not UTF-8 text".into()))
 }
 

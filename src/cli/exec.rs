@@ -13,7 +13,7 @@ use std::process::{Child, Command, ExitStatus};
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
 use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -22,7 +22,7 @@ use super::claims::{WANTS, mount_request};
 use super::grammar::{Param, Verb};
 use super::output::{self, Progress};
 use super::{Invocation, Outcome, Stop};
-use crate::api::{Error, Waiting, rpc};
+use crate::api::{Error, WORK_GOES_ON, Waiting, rpc};
 use crate::host;
 use crate::model::Name;
 use crate::proto::berth as pb;
@@ -59,9 +59,13 @@ fn exec(given: &Invocation) -> Outcome {
     let status = claim(given, request, child.id())
         .and_then(|paths| supervise(&mut child, pipe, &paths).map_err(failed("watch the command")));
     let released = release(given, consumer, status.is_ok());
-    let status = status?;
+    let (status, was_interrupted) = status?;
     if let Err(error) = released {
         output::note(&format!("berth: the command has ended, but its volumes are not released yet: {error}"));
+    }
+    if was_interrupted && status.signal() == Some(SIGINT) {
+        // A shell ends its loop or script only if the command itself dies of Ctrl-C.
+        let _ = signal_hook::low_level::raise(SIGINT);
     }
     let status = status.code().or(status.signal().map(|signal| 128 + signal));
     Err(Stop::Status(status.and_then(|status| status.try_into().ok()).unwrap_or(u8::MAX)))
@@ -80,7 +84,11 @@ fn claim(given: &Invocation, mut request: pb::MountRequest, pid: u32) -> Result<
     let process = host::process(pid).map_err(Error::refused)?;
     request.process = Some(pb::Process { pid, start_ticks: process.started, ..Default::default() }).into();
     let sources = request.sources.len();
-    let claims = given.change(rpc::MOUNT, request)?.claims.into_iter();
+    let withdrawn = |mut error: Error| {
+        error.message = error.message.replace(WORK_GOES_ON, "The command was not run, and the request is withdrawn.");
+        error
+    };
+    let claims = given.change(rpc::MOUNT, request).map_err(withdrawn)?.claims.into_iter();
     let paths: Vec<_> = claims.filter_map(|claim| Some((claim.volume, claim.path?))).collect();
     if paths.len() != sources {
         return Err(Error::refused("the volumes were released before the command could start".into()));
@@ -88,21 +96,24 @@ fn claim(given: &Invocation, mut request: pb::MountRequest, pid: u32) -> Result<
     Ok(paths)
 }
 
-/// Opens the gate, and passes signals on until the command has ended.
-fn supervise(child: &mut Child, mut pipe: PipeWriter, paths: &[(String, String)]) -> io::Result<ExitStatus> {
+/// Opens the gate, and passes signals on until the command has ended. Also tells whether Ctrl-C was pressed.
+fn supervise(child: &mut Child, mut pipe: PipeWriter, paths: &[(String, String)]) -> io::Result<(ExitStatus, bool)> {
     let mut signals = SignalsInfo::<WithRawSiginfo>::new(FORWARDED.iter().chain(&[SIGCHLD]))?;
     // This fails only if the gate was killed, which its status tells.
     let _ = pipe.write_all(output::json(&paths).as_bytes());
     drop(pipe);
+    let mut was_interrupted = false;
     let status = loop {
         if let Some(status) = child.try_wait()? {
             break status;
         }
         for info in signals.wait() {
-            // The terminal has sent these to the command as well.
             let is_from_keyboard = info.si_code == libc::SI_KERNEL && [SIGINT, SIGQUIT].contains(&info.si_signo);
+            was_interrupted |= is_from_keyboard && info.si_signo == SIGINT;
+            // The terminal sends these to the whole process group, which the command may have left.
+            let has_had_it = is_from_keyboard && getpgid(Some(Pid::from_child(child))) == Ok(getpgrp());
             if let Some(signal) = Signal::from_named_raw(info.si_signo).filter(|signal| *signal != Signal::CHILD)
-                && !is_from_keyboard
+                && !has_had_it
             {
                 let _ = kill_process(Pid::from_child(child), signal);
             }
@@ -113,7 +124,7 @@ fn supervise(child: &mut Child, mut pipe: PipeWriter, paths: &[(String, String)]
         // SAFETY: the default action runs no code of ours.
         unsafe { libc::signal(signal, libc::SIG_DFL) };
     }
-    Ok(status)
+    Ok((status, was_interrupted))
 }
 
 /// The agent would notice the end by itself; asking lets the next command rely on the volumes being free.

@@ -68,7 +68,8 @@ fn prompt(question: &str, value: &mut Vec<u8>) -> io::Result<()> {
     tcsetattr(&stdin, OptionalActions::Flush, &usual)?;
     output::to_stderr("\n");
     value.truncate(read?);
-    if value.last() == Some(&CTRL_C) { Err(io::Error::other("interrupted")) } else { Ok(()) }
+    // Ctrl-D gives nothing at all, where an empty value gives a line ending.
+    if value.last().is_none_or(|last| *last == CTRL_C) { Err(io::Error::other("interrupted")) } else { Ok(()) }
 }
 
 fn list(given: &Invocation) -> Outcome {

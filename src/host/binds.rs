@@ -13,13 +13,12 @@ use crate::model::{AccessType, Bind, Id, Name, Op};
 
 pub struct Binds {
     pub watcher: Watcher,
-    pub run_dir: PathBuf,
-    pub state_dir: PathBuf,
+    pub reserved: Vec<PathBuf>,
 }
 
 impl Binds {
     pub fn cover(&self, volume: Id, bind: &Bind) -> Tried {
-        Cover::of(volume, bind).lay(&[&self.run_dir, &self.state_dir])
+        Cover::of(volume, bind).lay(&self.reserved)
     }
 
     pub fn bind(&self, volume: Id, bind: &Bind, target: &Path, access: AccessType) -> Tried {

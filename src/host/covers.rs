@@ -67,7 +67,7 @@ impl Cover {
     }
 
     /// Puts it in place, unless it is. `reserved` are directories that it may not overlap.
-    pub fn lay(&self, reserved: &[&Path]) -> Tried {
+    pub fn lay(&self, reserved: &[PathBuf]) -> Tried {
         let path = &self.path;
         if self.find()?.is_some() {
             return Ok(());

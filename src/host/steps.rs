@@ -15,8 +15,8 @@ use crate::model::{Footprint, HostWork, Op, Reply, Survey, Task, Work};
 
 #[derive(Clone, Debug)]
 pub struct HostOptions {
-    pub run_dir: PathBuf,
-    pub state_dir: PathBuf,
+    /// Directories that berth or a plugin removes things from. No claim's path may overlap one.
+    pub reserved: Vec<PathBuf>,
     pub hooks_dir: PathBuf,
     /// For the fence command too.
     pub hook_timeout: Duration,
@@ -37,10 +37,10 @@ pub struct Host {
 
 impl Host {
     pub fn new(options: HostOptions, sink: Sink) -> Self {
-        let (run_dir, state_dir) = (options.run_dir.clone(), options.state_dir.clone());
+        let reserved = options.reserved.clone();
         Self {
             options: Arc::new(options),
-            binds: Arc::new(Binds { watcher: Watcher::new(sink.clone()), run_dir, state_dir }),
+            binds: Arc::new(Binds { watcher: Watcher::new(sink.clone()), reserved }),
             sink,
             steps: Pool::new("host", limits::HOST_STEPS),
             programs: Pool::new("hook", limits::HOOKS),

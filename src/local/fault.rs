@@ -27,6 +27,7 @@ impl Fault {
         let code = match Errno::from_io_error(error) {
             Some(Errno::NOSPC | Errno::DQUOT) => RpcStatusCode::RESOURCE_EXHAUSTED,
             Some(Errno::FBIG) => RpcStatusCode::OUT_OF_RANGE,
+            Some(Errno::ACCESS) => RpcStatusCode::FAILED_PRECONDITION,
             _ => RpcStatusCode::INTERNAL,
         };
         Fault { code, message: format!("cannot {action} {}: {error}", path.display()) }

@@ -31,8 +31,12 @@ impl Filesystem {
     /// preallocation, so that comes afterwards.
     pub fn make(self, image: &Path) -> Result<()> {
         match self {
-            // Blocks of 4 KiB even when small, since the volume may grow; none set aside for root.
-            Filesystem::Ext4 => tools::run("mkfs.ext4", &["-q", "-F", "-b", "4096", "-m", "0"], &[image]),
+            // Blocks of 4 KiB even when small, since the volume may grow; none set aside for root. With meta_bg, growth
+            // never moves what exists: without it, resize2fs can wreck a filesystem that grows over a thousandfold.
+            Filesystem::Ext4 => {
+                let options = ["-q", "-F", "-b", "4096", "-m", "0", "-O", "meta_bg,^resize_inode"];
+                tools::run("mkfs.ext4", &options, &[image])
+            }
             Filesystem::Xfs => tools::run("mkfs.xfs", &["-q"], &[image]),
         }
     }

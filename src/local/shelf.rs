@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicU64, Ordering};
 use super::fault::{Context, Result, fault, if_present};
 use super::id::Id;
 use super::record::Record;
-use super::{files, tools};
+use super::{files, tools, tree};
 
 /// Between a group's id and a member's number, in the member's snapshot id.
 pub const MEMBER_SEPARATOR: char = '@';
@@ -137,7 +137,14 @@ impl Shelf {
 
     /// Frees what a crash left half made or half removed. No call may be running.
     pub fn sweep(&self) -> Result<()> {
-        for name in files::names(&self.scratch())? {
+        let leftovers = files::names(&self.scratch())?;
+        if !leftovers.is_empty()
+            && let Err(fault) = tree::require_no_mounts(&self.scratch())
+        {
+            log::warn!("local: scratch is not emptied: {}", fault.message);
+            return Ok(());
+        }
+        for name in leftovers {
             erase_or_warn(&self.scratch().join(name));
         }
         Ok(())

@@ -103,7 +103,7 @@ fn prepare_ext4(item: &mut Item, device: &LoopDevice, damaged: bool) -> Result<(
     if grow && tolerate(item, tools::find("resize2fs").map(drop)) {
         filesystem::grow_ext4(&device.path)?;
         device.sync()?;
-        note_growth(item)?;
+        note_growth(item);
     }
     Ok(())
 }
@@ -112,7 +112,7 @@ fn prepare_ext4(item: &mut Item, device: &LoopDevice, damaged: bool) -> Result<(
 fn settle_debts(item: &mut Item, filesystem: Filesystem, staging: &Path, device: &LoopDevice) -> Result<()> {
     if item.record.ownership_owed.is_set() {
         mem::take(&mut item.record.ownership_owed).apply(staging)?;
-        item.record.save(&item.place.0)?;
+        note_debt_paid(item);
     }
     if item.record.growth_owed() && filesystem.grows_mounted() {
         // NodeExpandVolume reports the failure, and the volume is usable meanwhile.
@@ -132,12 +132,18 @@ fn admit_group(top: &Path, access: &Access) -> Result<()> {
 
 fn grow(item: &mut Item, filesystem: Filesystem, point: &Path) -> Result<()> {
     filesystem.grow_mounted(point, item.record.size_bytes)?;
-    note_growth(item)
+    note_growth(item);
+    Ok(())
 }
 
-fn note_growth(item: &mut Item) -> Result<()> {
+fn note_growth(item: &mut Item) {
     item.record.filesystem_bytes = item.record.size_bytes;
-    item.record.save(&item.place.0)
+    note_debt_paid(item);
+}
+
+/// A full disk must not keep a preallocated volume from mounting. A debt that stays on record is only paid again.
+fn note_debt_paid(item: &Item) {
+    tolerate(item, item.record.save(&item.place.0));
 }
 
 /// Logs a failure that need not stop the mount. True if there was none.

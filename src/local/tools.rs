@@ -6,7 +6,9 @@ use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Command, Stdio};
 
-use super::fault::{Context, Result, fault};
+use grpcio::RpcStatusCode;
+
+use super::fault::{Context, Fault, Result, fault};
 use crate::limits::MESSAGE_BYTES;
 
 /// Init systems and `sudo` often leave these off `PATH`.
@@ -38,14 +40,18 @@ pub fn run(name: &str, options: &[&str], paths: &[&Path]) -> Result<()> {
 pub fn run_allowing(name: &str, options: &[&str], paths: &[&Path], highest: i32) -> Result<()> {
     let program = find(name)?;
     // A process group of its own, so that Ctrl-C on the agent does not stop a resize halfway.
-    let output = Command::new(&program).args(options).args(paths).stdin(Stdio::null()).process_group(0).output();
-    let output = output.context("run", &program)?;
+    let mut command = Command::new(&program);
+    command.args(options).args(paths).env("LC_ALL", "C").stdin(Stdio::null()).process_group(0);
+    let output = command.output().context("run", &program)?;
     if output.status.code().is_some_and(|code| code <= highest) {
         return Ok(());
     }
     let said: Vec<u8> = output.stderr.into_iter().chain(output.stdout).take(MESSAGE_BYTES / 2).collect();
     let said = String::from_utf8_lossy(&said).split_whitespace().collect::<Vec<_>>().join(" ");
-    Err(fault!(INTERNAL, "{name} failed ({}): {said}", output.status))
+    // Trying again would not help with that.
+    let code =
+        if said.contains("Permission denied") { RpcStatusCode::FAILED_PRECONDITION } else { RpcStatusCode::INTERNAL };
+    Err(Fault { code, message: format!("{name} failed ({}): {said}", output.status) })
 }
 
 #[cfg(test)]
@@ -57,6 +63,8 @@ mod tests {
         let script = ["-c", "echo no space >&2; exit 3"];
         assert_eq!(run("sh", &script, &[]).unwrap_err().message, "sh failed (exit status: 3): no space");
         assert_eq!(run_allowing("sh", &script, &[], 3), Ok(()));
+        let denied = run("sh", &["-c", "echo cp: x: Permission denied; exit 1"], &[]).unwrap_err();
+        assert_eq!(denied.code, RpcStatusCode::FAILED_PRECONDITION);
         assert!(run("mkfs.none", &[], &[]).unwrap_err().message.contains("mkfs.none is neither on PATH"));
     }
 }

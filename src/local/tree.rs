@@ -4,6 +4,8 @@ use std::fs::{self, File};
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
+use rustix::fs::Access;
+
 use super::fault::{Context, Result, fault, if_present};
 use super::id::fnv1a;
 use super::space::Space;
@@ -17,6 +19,7 @@ pub struct Survey {
     pub fingerprint: u128,
 }
 
+/// Leaves out what is in directories that this user cannot read.
 pub fn survey(root: &Path) -> Result<Survey> {
     let (mut survey, mut pending) = (Survey::default(), vec![root.to_owned()]);
     // Entries may vanish under the walk, since the volume may be in use.
@@ -25,7 +28,8 @@ pub fn survey(root: &Path) -> Result<Survey> {
         let state = [found.ino(), found.size(), found.ctime().cast_unsigned(), found.ctime_nsec().cast_unsigned()];
         survey.fingerprint = survey.fingerprint.wrapping_add(fnv1a(state.map(u64::to_le_bytes).as_flattened()));
         survey.bytes = survey.bytes.saturating_add(found.blocks().saturating_mul(512));
-        if found.is_dir() {
+        let is_readable = || rustix::fs::access(&path, Access::READ_OK | Access::EXEC_OK).is_ok();
+        if found.is_dir() && is_readable() {
             for entry in if_present(fs::read_dir(&path)).context("list", &path)?.into_iter().flatten() {
                 pending.push(entry.context("list", &path)?.path());
             }

@@ -54,13 +54,15 @@ pub fn create(plugin: &Plugin, request: CreateVolumeRequest) -> Result<CreateVol
 }
 
 fn difference(existing: &Record, wanted: &Record, range: &Range) -> Option<String> {
+    let sources = |record: &Record| (record.source_volume.clone(), record.source_snapshot.clone());
     if existing.name != wanted.name {
         Some(format!("it is spelled {:?}", existing.name))
     } else if !range.contains(existing.size_bytes) {
         Some(format!("its size is {}", format_size(existing.size_bytes)))
     } else if Params::parse(&existing.params) != Params::parse(&wanted.params) {
         Some("its params differ".into())
-    } else if existing.source_volume != wanted.source_volume || existing.source_snapshot != wanted.source_snapshot {
+    } else if ![(None, None), sources(existing)].contains(&sources(wanted)) {
+        // With no source named, a caller that has lost its records finds a copy again by its name.
         Some("its source differs".into())
     } else {
         None

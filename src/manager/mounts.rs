@@ -34,8 +34,7 @@ impl Manager {
         // The line is served in this same turn, so an empty list means that the demand is about to be granted.
         let can_wait = (obstacles.is_empty() && waiting.is_some()) || !reasons().all(Obstacle::is_permanent);
         if !can_wait || !(queue || obstacles.is_empty() || reasons().any(Obstacle::is_passing)) {
-            let advice =
-                if can_wait && !matches!(demand.tenure, Tenure::Process(_)) { "; --queue waits in line" } else { "" };
+            let advice = if can_wait && !demand.tenure.is_from_manifest() { "; --queue waits in line" } else { "" };
             return Err(format!("{}{advice}", explain(&obstacles)));
         }
         if waiting.is_none() && self.catalog.line_length() >= limits::QUEUED_MOUNTS {

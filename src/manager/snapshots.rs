@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::orders::{Tidings, Wanted};
 use super::profile::Profile;
 use super::volume_life::{fail, hear_of_failed_creation, refused_locally};
-use super::wording::{csi_name, listing, no_such_volume};
+use super::wording::{listing, no_such_volume, snapshot_csi_name};
 use super::{Manager, awaiting, nothing_to_do};
 use crate::limits;
 use crate::model::{
@@ -81,7 +81,7 @@ impl Manager {
         let snapshot = Snapshot {
             id,
             plugin: first.spec.plugin.clone(),
-            life: Life::new(csi_name(self.name_prefix.as_deref(), &name, id)?, first.life.home.clone()),
+            life: Life::new(snapshot_csi_name(self.name_prefix.as_deref(), &name, id), first.life.home.clone()),
             name,
             is_group,
             members: volumes.iter().map(member).collect(),

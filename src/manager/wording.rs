@@ -34,7 +34,7 @@ pub fn lacks(plugin: &Name, feature: Feature, needed_to: &str) -> Refusal {
 
 /// The name that a plugin is sent: only letters, digits, `_` and `-`, which is all that some take.
 pub fn csi_name(prefix: Option<&str>, name: &Name, id: Id) -> Result<String, Refusal> {
-    let Some(prefix) = prefix else { return Ok(format!("{}-{id}", name.as_str().replace('.', "-"))) };
+    let Some(prefix) = prefix else { return Ok(with_id(name, id)) };
     // With no id to tell them apart, different names must stay different.
     let sent = format!("{prefix}{}", name.as_str().replace('_', "__").replace('.', "_d"));
     if sent.len() > limits::CSI_STRING_BYTES {
@@ -45,6 +45,15 @@ pub fn csi_name(prefix: Option<&str>, name: &Name, id: Id) -> Result<String, Ref
         ));
     }
     Ok(sent)
+}
+
+/// Always with our id. By its name alone a plugin might find an older snapshot, and pass it off as the new one.
+pub fn snapshot_csi_name(prefix: Option<&str>, name: &Name, id: Id) -> String {
+    format!("{}{}", prefix.unwrap_or_default(), with_id(name, id))
+}
+
+fn with_id(name: &Name, id: Id) -> String {
+    format!("{}-{id}", name.as_str().replace('.', "-"))
 }
 
 #[cfg(test)]
@@ -59,6 +68,14 @@ mod tests {
     fn a_name_carries_our_id_unless_there_is_a_prefix() {
         assert_eq!(sent(None, "db.wal").unwrap(), "db-wal-00000000000000ab");
         assert_eq!(sent(Some("SN1-"), "db").unwrap(), "SN1-db");
+    }
+
+    #[test]
+    fn a_snapshot_carries_our_id_even_with_the_longest_prefix() {
+        let (prefix, name) = ("p".repeat(limits::NAME_PREFIX_BYTES), "n".repeat(limits::NAME_BYTES));
+        let sent = snapshot_csi_name(Some(&prefix), &name.parse().unwrap(), Id(0xab));
+        assert_eq!(sent, format!("{prefix}{name}-00000000000000ab"));
+        assert!(sent.len() <= limits::CSI_STRING_BYTES);
     }
 
     #[test]

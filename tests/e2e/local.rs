@@ -150,6 +150,43 @@ fn filesystems_grow_in_use_or_at_the_next_mount() {
 }
 
 #[test]
+fn a_small_ext4_keeps_its_files_when_it_grows_thousands_of_times_over() {
+    isolated(|rig| {
+        let Some(berth) = appliance(rig, "512m") else { return };
+        berth.ok("volume create db --size 8MiB --param thin=true");
+        write(berth.mount("db --for app").join("row"), "kept");
+        berth.ok("unmount --for app");
+        berth.ok("volume expand db --size 20GiB");
+        let path = berth.mount("db --for app");
+        assert!(filesystem_bytes(&path) > 16_000 * MIB);
+        assert_eq!(read(path.join("row")), "kept");
+    });
+}
+
+#[test]
+fn a_preallocated_volume_mounts_on_a_full_disk_whatever_it_is_owed() {
+    isolated(|rig| {
+        let Some(berth) = appliance(rig, "128m") else { return };
+        berth.ok("volume create db --size 16MiB --param owner=5");
+        berth.ok("volume expand db --size 48MiB");
+        sh(&rig.root, "cat /dev/zero >data/filler || :");
+        let path = berth.mount("db --for app");
+        assert_eq!(path.metadata().unwrap().uid(), 5);
+        assert!(filesystem_bytes(&path) > 24 * MIB);
+    });
+}
+
+#[test]
+fn no_claim_is_mounted_inside_the_data_directory() {
+    isolated(|rig| {
+        let Some(berth) = appliance(rig, "64m") else { return };
+        berth.ok("volume create db --size 8MiB");
+        let inside = rig.root.join("data/scratch");
+        assert_has(&berth.fails(1, &format!("mount db --for app --at {}", inside.display())), "overlaps");
+    });
+}
+
+#[test]
 fn a_block_device_grows_under_its_user_and_comes_back_after_a_crash() {
     isolated(|rig| {
         let Some(mut berth) = appliance(rig, "64m") else { return };
