@@ -83,9 +83,10 @@ impl Manager {
             return;
         }
         let claims = self.catalog.claims_of(&claim.consumer);
-        let others = claims.into_iter().filter(|(other, it)| other.id != volume && it.batch == claim.batch);
+        let falls = |it: &Claim| it.batch == claim.batch && !it.stands_alone && !it.tenure.is_from_manifest();
+        let others = claims.into_iter().filter(|(other, it)| other.id != volume && falls(it));
         for mut other in others.map(|(other, _)| (**other).clone()).collect::<Vec<_>>() {
-            other.claims.iter_mut().filter(|it| it.batch == claim.batch).for_each(|it| self.release(it));
+            other.claims.iter_mut().filter(|it| falls(it)).for_each(|it| self.release(it));
             self.put_volume(other);
         }
     }
@@ -105,10 +106,11 @@ impl Manager {
             (&other.node, other.movable, &other.tenure) == (&claim.node, claim.movable, &claim.tenure)
                 && (other.intent != Intent::Release || of.id == volume.id)
         });
+        let proven = fellows.clone().any(|(_, other)| other.proven);
         let wants =
             fellows.map(|(of, other)| Want { member: keeps(of).then_some(of.id), ..other.want.clone() }).collect();
         let (consumer, tenure) = (claim.consumer.clone(), claim.tenure.clone());
-        self.enqueue(Demand { consumer, node, wants, tenure, unknown: Unknown::new() }, claim.proven);
+        self.enqueue(Demand { consumer, node, wants, tenure, unknown: Unknown::new() }, proven || claim.proven);
     }
 
     pub(super) fn enqueue(&mut self, demand: Demand, proven: bool) -> Id {

@@ -59,8 +59,10 @@ impl Manager {
     /// Adds, revives or keeps each claim. Gives the batches that they belong to.
     fn grant(&mut self, demand: &Demand, placement: Placement, batch: Id, proven: bool) -> Vec<Id> {
         let Placement { node, volumes } = placement;
-        let ranks = self.catalog.claims_of(&demand.consumer).into_iter().map(|(_, claim)| claim.rank.saturating_add(1));
-        let first_rank = ranks.max().unwrap_or(0);
+        let held = self.catalog.claims_of(&demand.consumer);
+        let first_rank = held.iter().map(|(_, claim)| claim.rank.saturating_add(1)).max().unwrap_or(0);
+        let left_out = held.iter().filter(|(of, claim)| !claim.proven && volumes.iter().all(|it| it.id != of.id));
+        let undecided: Vec<Id> = left_out.map(|(_, claim)| claim.batch).collect();
         let mut batches = Vec::new();
         for ((want, volume), offset) in demand.wants.iter().zip(volumes).zip(0..) {
             let mut volume = (*volume).clone();
@@ -70,6 +72,7 @@ impl Manager {
                 want: Want { member: None, ..want.clone() },
                 serial: self.random.id(),
                 batch,
+                stands_alone: false,
                 rank: first_rank.saturating_add(offset),
                 intent: Intent::Hold,
                 forced: false,
@@ -78,14 +81,15 @@ impl Manager {
                 proven,
                 unknown: Unknown::new(),
             };
-            batches.push(self.hold(&mut volume, fresh));
+            batches.push(self.hold(&mut volume, fresh, &undecided));
             self.put_volume(volume);
         }
         batches.dedup();
         batches
     }
 
-    fn hold(&self, volume: &mut Volume, fresh: Claim) -> Id {
+    /// The `undecided` batches may yet fail on a volume that this request does not ask for.
+    fn hold(&self, volume: &mut Volume, fresh: Claim, undecided: &[Id]) -> Id {
         let position = volume.claims.iter().position(|it| it.consumer == fresh.consumer && it.node == fresh.node);
         let Some(index) = position else {
             // A new consumer should not be failed by a refusal that an earlier one met.
@@ -102,6 +106,7 @@ impl Manager {
         let claim = &mut volume.claims[index];
         if is_held {
             claim.movable |= fresh.movable;
+            claim.stands_alone |= undecided.contains(&claim.batch);
             if fresh.tenure.is_from_manifest() && !matches!(claim.tenure, Tenure::Declared(_)) {
                 claim.tenure = fresh.tenure;
             }

@@ -81,7 +81,8 @@ impl Manager {
         if let Some(Err(refusal)) = profile.map(|profile| profile.admit(&volume.spec)) {
             return self.drop_unmade(volume, refusal);
         }
-        if volume.mode.is_none() {
+        // A create that is tried anew after a plain refusal may have lost its source meanwhile.
+        if volume.mode.is_none() || (!volume.life.maybe_created && volume.life.orders.is_empty()) {
             let Some(profile) = profile else { return };
             match self.settle_source(volume) {
                 Ok(true) => volume.mode = Some(volume.spec.access_mode(profile.has_newer_modes())),

@@ -117,10 +117,11 @@ impl Manager {
             return Err(format!("volume {name} has failed, and its claims are still being undone; ask again"));
         }
         let may_exist = failed.life.maybe_created || !failed.life.orders.is_empty();
-        if may_exist && failed.life.csi_name == volume.life.csi_name {
-            // The two creates would name one volume, and only the first spec is sure to find it again.
+        // A name without our id can find data that was there before, which only `rm` may delete.
+        if may_exist && !failed.life.csi_name.ends_with(&failed.id.to_string()) {
             return Err(format!(
-                "volume {name} has failed, but may exist on its plugin; `berth volume rm {name}` first"
+                "volume {name} has failed, but may exist on its plugin; `berth volume rm {name}` deletes it there, and \
+                 `berth volume deregister {name} --force` leaves it"
             ));
         }
         for claim in &failed.claims {

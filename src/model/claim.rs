@@ -116,6 +116,9 @@ pub struct Claim {
     pub serial: Id,
     /// The request that made it. Its claims stand or fall together.
     pub batch: Id,
+    /// A request for less than its whole batch has asked for it too, so it does not fall with the others.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub stands_alone: bool,
     /// Its place among the consumer's claims.
     #[serde(default, skip_serializing_if = "is_default")]
     pub rank: u32,

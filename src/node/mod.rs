@@ -327,7 +327,10 @@ impl Node {
     /// The records that were assigned are durable, so what they no longer name can be forgotten.
     pub fn prune(&mut self) {
         for id in std::mem::take(&mut self.to_prune) {
-            if self.sites.get_mut(&id).is_some_and(|site| site.prune()) {
+            let Some(site) = self.sites.get_mut(&id) else { continue };
+            if site.confirm(&self.machine.name) {
+                self.stale_sites.insert(id);
+            } else if site.prune() {
                 self.sites.remove(&id);
                 self.timers.cancel(&Timer::Site(id));
             }

@@ -41,6 +41,8 @@ pub struct Mounts {
     /// In the order of their consumers' names.
     pub holders: Vec<Holder>,
     pub leniency: Leniency,
+    /// The operator's word to abandon the teardown is durable. Paths that are dropped on it cannot be had back.
+    pub may_abandon: bool,
     /// A publish was answered with FAILED_PRECONDITION, and has had its one new stage.
     pub restaged: bool,
     pub suspect: bool,
@@ -69,6 +71,7 @@ impl Mounts {
             targets: Vec::new(),
             holders: Vec::new(),
             leniency: Leniency::Strict,
+            may_abandon: false,
             restaged: false,
             suspect: false,
             inspected: None,
@@ -197,7 +200,8 @@ impl Mounts {
         let attachment = attachment.filter(is_ours);
         // Leftovers belong to a volume that was taken away by a fence, and that may not exist any more.
         let leftovers = if machine.synced { Leniency::AssumeGone } else { Leniency::Strict };
-        self.leniency = attachment.map_or(leftovers, |attachment| attachment.leniency);
+        let most = if self.may_abandon { Leniency::Abandon } else { Leniency::AssumeGone };
+        self.leniency = attachment.map_or(leftovers, |attachment| attachment.leniency).min(most);
         let published = attachment.filter(|it| it.state == AttachmentState::Published && !machine.halting);
         let claims = volume.into_iter().flat_map(|volume| volume.claims_on(&machine.name));
         let claims: BTreeMap<&Name, &Claim> = claims.map(|claim| (&claim.consumer, claim)).collect();

@@ -11,7 +11,9 @@ use super::mounts::{Growth, Level, Mounts};
 use super::pauses::Pauses;
 use super::plugin::Plugin;
 use super::step::Step;
-use crate::model::{AttachmentState, Effect, Feature, Id, Life, Name, Op, PluginCall, Report, Snapshot, Volume};
+use crate::model::{
+    AttachmentState, Effect, Feature, Id, Leniency, Life, Name, Op, PluginCall, Report, Snapshot, Volume,
+};
 
 /// An assignment is the record itself: whatever in it names this node is this node's to do.
 #[derive(Clone)]
@@ -156,6 +158,13 @@ impl Site {
         // The end of a teardown is stored before it is reported, so that a restart does not begin it again.
         let has_ended = (had_plugin_paths && !mounts.has_plugin_paths()) || !mounts.is_recorded();
         if growth == Growth::Shrunk && has_ended { Growth::Grown } else { growth }
+    }
+
+    /// The record is durable. True if that allows something new.
+    pub fn confirm(&mut self, node: &Name) -> bool {
+        let attachment = self.volume().and_then(|volume| volume.attachment(node));
+        let abandons = attachment.is_some_and(|attachment| attachment.leniency == Leniency::Abandon);
+        self.mounts.as_mut().is_some_and(|mounts| !std::mem::replace(&mut mounts.may_abandon, abandons) && abandons)
     }
 
     /// Forgets what the record no longer names. True if nothing is left.

@@ -29,12 +29,14 @@ pub struct Lun {
     pub attached: Vec<Attached>,
     /// Nodes whose plugin does not know of a stage that it has answered with OK.
     pub forgotten: Vec<usize>,
-    /// A user was told that it is ready, and nobody has asked to remove it.
-    pub precious: bool,
+    /// When a user who was told that it is ready had asked.
+    pub promised: Option<u64>,
+    /// The node that it was last published on.
+    last_node: Option<usize>,
     /// It may stay when its record goes.
     pub kept: bool,
-    /// The operator has given up on its teardown, or destroyed it by hand, so the order of calls is moot.
-    pub abandoned: bool,
+    /// It was deleted at the array's own console.
+    pub destroyed: bool,
 }
 
 pub struct Attached {
@@ -100,9 +102,10 @@ impl Array {
             params: Map::new(),
             attached: Vec::new(),
             forgotten: Vec::new(),
-            precious: false,
+            promised: None,
+            last_node: None,
             kept: false,
-            abandoned: false,
+            destroyed: false,
         });
         self.luns.last_mut().expect("just added")
     }
@@ -251,8 +254,8 @@ impl World {
         let product = &self.plan.products[flight.product];
         match &flight.call {
             Call::DeleteVolume { .. } => {
-                require!(!lun.precious, "data lost: {} is deleted, and nobody asked for that", lun.id);
                 lun.exists = false;
+                require!(!self.is_precious(index), "data lost: lun/{index} is deleted, and nobody asked for that");
             }
             Call::Attach { volume, node, read_only } => {
                 let node = host_number(node);
@@ -290,6 +293,7 @@ impl World {
                 if staging.is_some() && lun.forgotten.contains(&node) {
                     return Err(Code::FailedPrecondition);
                 }
+                self.tally.moves += u64::from(lun.last_node.replace(node).is_some_and(|last| last != node));
                 let mut mount = Mount::new(node, &target.host, Kind::Target, *read_only);
                 mount.dead = self.mounts.on(index, node).any(|mount| mount.kind == Kind::Staging && mount.dead);
                 self.mount_once(index, mount);

@@ -85,7 +85,7 @@ impl World {
             require!(covered || !mount.path.starts_with("/srv/"), "a bind at the user's path has no cover under it");
             if let Some((of, earlier)) = self.mounts.at(node, &mount.path) {
                 let ours = matches!(&earlier.kind, Kind::Bind { volume: other, .. } if *other == volume);
-                require!(ours || self.array.luns[of].abandoned, "a bind replaces another volume's: {earlier:?}");
+                require!(ours || self.is_moot(of), "a bind replaces another volume's: {earlier:?}");
                 if earlier.busy && !ours {
                     return passing(Op::Bind, "files are open");
                 }
@@ -95,6 +95,7 @@ impl World {
             self.mounts.add(lun, mount.clone());
             self.check_sharing(lun);
         }
+        self.tally.mounts += 1;
         self.machines[node].watched.insert(lun, volume);
         if mount.dead {
             self.lose(node, lun);

@@ -13,6 +13,9 @@ use crate::mounts::{Kind, Mount, text};
 use crate::plan::OWNER;
 use crate::world::World;
 
+/// Refusals of requests that had been accepted.
+const OVERTAKEN: [&str; 2] = ["meanwhile", "cannot delete volumes"];
+
 pub struct Command {
     pub node: usize,
     pub ask: Ask,
@@ -39,8 +42,9 @@ impl Command {
             (Ask::Change(request), None | Some(Answer::Done(_) | Answer::Pending { .. } | Answer::Unanswered(_))) => {
                 Some(request)
             }
-            // It was accepted, and a later one took its place.
-            (Ask::Change(request), Some(Answer::Refused(reason))) if reason.contains("meanwhile") => Some(request),
+            (Ask::Change(request), Some(Answer::Refused(reason))) if OVERTAKEN.iter().any(|it| reason.contains(it)) => {
+                Some(request)
+            }
             _ => None,
         }
     }
@@ -90,14 +94,6 @@ impl World {
 
     /// Returns the client's number.
     pub fn ask(&mut self, node: usize, ask: Ask, patience: Patience) -> usize {
-        if self.watchful
-            && let Ask::Change(Request::DeleteVolume { name } | Request::Deregister { name, .. }) = &ask
-        {
-            for lun in self.array.luns.iter_mut().filter(|lun| self.plan.volumes[lun.owner].0 == *name) {
-                lun.precious &= matches!(ask, Ask::Change(Request::Deregister { .. }));
-                lun.abandoned |= matches!(ask, Ask::Change(Request::Deregister { force: true, .. }));
-            }
-        }
         let (client, asked) = (self.ledger.commands.len(), self.serial());
         let hung_up = self.machines[node].agent.is_none();
         self.ledger.commands.push(Command { node, ask: ask.clone(), answer: None, hung_up, asked, settled: u64::MAX });
@@ -138,7 +134,7 @@ impl World {
             self.check_done(node, asked, &request);
             for promise in self.promises_of(node, &request) {
                 if self.stands(asked, &promise, false) {
-                    self.check_promise_now(&promise);
+                    self.check_promise_now(asked, &promise);
                     self.ledger.promises.push((asked, promise));
                 }
             }
@@ -164,7 +160,7 @@ impl World {
         }
         let view = self.view(node);
         let lun = |name: &Name| view.volume(name).and_then(|volume| lun_of(volume));
-        let sound = |lun: &usize| self.array.luns.get(*lun).is_some_and(|lun| !lun.abandoned);
+        let sound = |lun: &usize| *lun < self.array.luns.len() && !self.is_moot(*lun);
         let mounts = |lun: usize| self.mounts.of(lun).iter().filter(|mount| !self.machines[mount.node].fenced);
         match request {
             Request::Unmount { consumer, node, volumes, .. } if volumes.is_empty() => {
@@ -223,6 +219,22 @@ impl World {
         self.requests_since(0).any(|request| matches!(request, Request::Deregister { force: true, .. }))
     }
 
+    /// Whether nothing is demanded of the calls on this volume any more: it was destroyed, or given up by force.
+    pub fn is_moot(&self, lun: usize) -> bool {
+        let lun = &self.array.luns[lun];
+        let ours = &self.plan.volumes[lun.owner].0;
+        let abandons = |request: &Request| matches!(request, Request::Deregister { name, force: true } if name == ours);
+        lun.destroyed || (self.watchful && self.requests_since(0).any(abandons))
+    }
+
+    /// Whether a user was told that it is ready, and nobody has asked to delete it since.
+    pub fn is_precious(&self, lun: usize) -> bool {
+        let lun = &self.array.luns[lun];
+        let ours = &self.plan.volumes[lun.owner].0;
+        let deletes = |request: &Request| matches!(request, Request::DeleteVolume { name } if name == ours);
+        lun.promised.is_some_and(|since| !self.requests_since(since).any(deletes))
+    }
+
     /// The requests that may have been accepted after `time`.
     fn requests_since(&self, time: u64) -> impl Iterator<Item = &Request> {
         self.ledger.commands.iter().filter(move |command| command.settled > time).filter_map(Command::request)
@@ -270,12 +282,12 @@ impl World {
         name.as_str()[1..].parse().unwrap_or_else(|_| violated!("there is no node {name}"))
     }
 
-    fn check_promise_now(&mut self, promise: &Promised) {
+    fn check_promise_now(&mut self, asked: u64, promise: &Promised) {
         match promise {
             Promised::Volume { lun, .. } => {
-                let found = self.array.luns.get_mut(*lun).filter(|lun| lun.exists || lun.abandoned);
-                found.unwrap_or_else(|| violated!("a volume is ready that the array lacks: {promise:?}")).precious =
-                    true;
+                let found = self.array.luns.get_mut(*lun).filter(|lun| lun.exists || lun.destroyed);
+                found.unwrap_or_else(|| violated!("a volume is ready that the array lacks: {promise:?}")).promised =
+                    Some(asked);
             }
             Promised::Size { lun, bytes, .. } => {
                 let product = |lun: &crate::array::Lun| &self.plan.products[lun.product];
@@ -288,7 +300,7 @@ impl World {
                 let ready = self.array.shots.get(*shot).is_some_and(|shot| shot.exists && shot.cuts[0].ready);
                 require!(ready, "a snapshot is ready that the array lacks: {promise:?}");
             }
-            Promised::Claim { .. } => self.tally.mounts += 1,
+            Promised::Claim { .. } => {}
         }
     }
 
@@ -345,7 +357,7 @@ impl World {
     /// Called as a sound bind is about to be unmounted.
     pub fn check_let_go(&self, bind: &Mount, lun: usize, consumer: &Name) {
         let (node, machine) = (bind.node, &self.machines[bind.node]);
-        if !self.watchful || machine.fenced || self.array.luns[lun].abandoned {
+        if !self.watchful || machine.fenced || self.is_moot(lun) {
             return;
         }
         let volume = &self.plan.volumes[self.array.luns[lun].owner].0;

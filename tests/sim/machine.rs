@@ -311,9 +311,8 @@ impl World {
             }
             Action::Exit => {
                 let left = self.mounts.paths(caller.node);
-                let counts = |path: &Rc<str>| {
-                    self.mounts.at(caller.node, path).is_some_and(|(lun, _)| !self.array.luns[lun].abandoned)
-                };
+                let counts =
+                    |path: &Rc<str>| self.mounts.at(caller.node, path).is_some_and(|(lun, _)| !self.is_moot(lun));
                 require!(!left.iter().any(counts), "a shutdown is complete with mounts left: {left:?}");
                 let away = self.dice.span(Duration::from_secs(60));
                 self.cut_power(caller.node, away);

@@ -85,9 +85,9 @@ impl World {
 
     /// Someone deletes a volume at the array's own console, and clears away what the plugin had mounted.
     pub fn destroy(&mut self, lun: usize) {
-        let destroyed = &mut self.array.luns[lun];
-        (destroyed.exists, destroyed.abandoned) = (false, true);
-        destroyed.attached.clear();
+        let victim = &mut self.array.luns[lun];
+        (victim.exists, victim.destroyed) = (false, true);
+        victim.attached.clear();
         for node in 0..self.plan.nodes {
             let paths: Vec<_> =
                 self.mounts.on(lun, node).filter(|mount| !mount.is_bind()).map(|mount| mount.path.clone()).collect();

@@ -78,7 +78,7 @@ impl World {
             _ => {}
         }
         let lun = volume_of(call).and_then(|id| self.array.lun(id, node));
-        if let Some(lun) = lun.filter(|lun| !self.array.luns[*lun].abandoned) {
+        if let Some(lun) = lun.filter(|lun| !self.is_moot(*lun)) {
             self.judge_order(flight, lun);
         }
     }
@@ -228,7 +228,7 @@ impl World {
     /// Holds for every volume at every moment.
     pub fn check_sharing(&self, index: usize) {
         let lun = &self.array.luns[index];
-        if lun.abandoned {
+        if self.is_moot(index) {
             return;
         }
         let spec = &self.plan.volumes[lun.owner].1;

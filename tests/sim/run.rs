@@ -49,12 +49,19 @@ impl World {
         }
         let head_start = self.dice.pick(&[0, 100, 100]);
         self.run_for(Duration::from_millis(head_start));
+        if self.dice.one_in(2) {
+            self.type_command(Verb::Mount);
+            self.run_for(Duration::from_millis(head_start));
+        }
         self.stormy = true;
         for _ in 0..self.plan.steps {
             if !self.plan.mishaps.is_empty() && self.dice.one_in(4) {
                 let (node, mishap) = (self.any_node(), self.dice.pick(&self.plan.mishaps));
                 self.befall(node, mishap);
             } else {
+                // A command that finds no agent tests nothing.
+                let answers = |world: &Self| world.machines.iter().any(|machine| machine.agent.is_some());
+                self.run_until(Duration::from_secs(60), answers);
                 let verb = self.dice.pick(&self.plan.verbs);
                 self.type_command(verb);
             }
@@ -171,7 +178,7 @@ impl World {
         note!(self, 0, "=== the operator takes the ways out");
         let mut requests = Vec::new();
         for volume in self.stored_volumes() {
-            if self.is_destroyed(&volume) || lun_of(&volume).is_some_and(|lun| self.array.luns[lun].abandoned) {
+            if self.is_destroyed(&volume) || lun_of(&volume).is_some_and(|lun| self.is_moot(lun)) {
                 requests.extend(self.unmounts(&volume, true));
             }
         }
@@ -214,7 +221,7 @@ impl World {
             let activity = view.volume_activity(volume);
             let claims = view.claims(volume);
             // The source of a copy may have been destroyed.
-            let waits = self.array.luns.iter().any(|lun| lun.abandoned && !lun.exists) && volume.provision.is_none();
+            let waits = self.array.luns.iter().any(|lun| lun.destroyed) && volume.provision.is_none();
             let settled = matches!(volume.life.phase, Phase::Ready | Phase::Failed) || waits;
             require!(settled, "a volume is stuck: {} {} {activity:?}", volume.name, volume.life.phase);
             if volume.life.phase != Phase::Ready {
@@ -228,7 +235,7 @@ impl World {
                 require!(rests || waits, "a claim is stuck: {claim:?} {activity:?}");
                 require!(!claim.consumer.as_str().starts_with("exec-"), "a claim outlives its command: {claim:?}");
             }
-            let lun = lun_of(volume).map(|lun| &self.array.luns[lun]).filter(|lun| !lun.abandoned);
+            let lun = lun_of(volume).filter(|lun| !self.is_moot(*lun)).map(|lun| &self.array.luns[lun]);
             let Some(lun) = lun else { continue };
             let claimed = |node: usize| claims.iter().any(|claim| claim.node == self.machines[node].name);
             let mounted = self.mounts.of(lun_of(volume).unwrap_or_default()).iter().map(|mount| mount.node);
@@ -260,7 +267,7 @@ impl World {
         for claim in claims() {
             let (name, path) = (&claim.consumer, claim.path.as_deref().map_or("", crate::mounts::text));
             require!(
-                !path.starts_with("/srv/") || machine.covers.contains_key(path),
+                !path.starts_with("/srv/") || machine.covers.contains_key(path) || claim.state == ClaimState::Releasing,
                 "a path is not covered: {claim:?}"
             );
             let is_whole = claims().all(|other| other.consumer != *name || other.state == ClaimState::Mounted)
@@ -351,10 +358,10 @@ impl World {
                 |request: &Request| matches!(request, Request::Deregister { name: other, .. } if other == name);
             let kept = || lun.kept || self.ledger.commands.iter().filter_map(|command| command.request()).any(forgets);
             require!(!lun.exists || kept(), "a volume is left on the array: {}", lun.id);
-            let excused = |mount: &&crate::mounts::Mount| lun.abandoned && (abandoned || !mount.is_bind());
+            let excused = |mount: &&crate::mounts::Mount| self.is_moot(index) && (abandoned || !mount.is_bind());
             let left = self.mounts.of(index).iter().find(|mount| !excused(mount));
             require!(left.is_none(), "a mount is left: {left:?}");
-            require!(lun.attached.is_empty() || lun.abandoned, "an attachment is left on the array: {}", lun.id);
+            require!(lun.attached.is_empty() || self.is_moot(index), "an attachment is left on the array: {}", lun.id);
         }
         require!(!self.array.shots.iter().any(|shot| shot.exists), "a snapshot is left on the array");
         for machine in &self.machines {

@@ -148,7 +148,7 @@ mod tests {
     #[test]
     fn a_cluster_lives_through_the_first_seeds() {
         let tally = run_seeds(true, 0..300, false).unwrap_or_else(|story| panic!("{story}"));
-        assert!(tally.mounts > 50 && tally.fences > 50, "the seeds exercise too little: {tally}");
+        assert!(tally.mounts > 50 && tally.fences > 50 && tally.moves > 20, "the seeds exercise too little: {tally}");
         assert!(tally.elections > 400 && tally.stale_writes > 0, "too few leaders are deposed: {tally}");
     }
 

@@ -107,13 +107,26 @@ impl World {
         self.machines[node].name.clone()
     }
 
+    /// Mostly a consumer that has a claim, and its node: commands that miss test little.
+    fn any_holder(&mut self) -> Option<(Name, Name)> {
+        let volumes = self.stored_volumes();
+        let claims = volumes.iter().flat_map(|volume| &volume.claims).filter(|claim| claim.tenure == Tenure::Command);
+        let holders: Vec<_> = claims.map(|claim| (claim.consumer.clone(), claim.node.clone())).collect();
+        (!holders.is_empty() && !self.dice.one_in(4)).then(|| self.dice.pick(&holders))
+    }
+
+    /// Mostly a node that has a claim.
+    fn busy_node(&mut self) -> usize {
+        self.any_holder().map(|(_, node)| self.node_named(&node)).unwrap_or_else(|| self.any_node())
+    }
+
     fn wants(&mut self) -> Vec<Want> {
         let count = self.dice.pick(&[1, 1, 1, 2]).min(self.plan.volumes.len());
         let first = self.dice.below(self.plan.volumes.len());
         let want = |offset: usize| {
             let (name, spec) = &self.plan.volumes[(first + offset) % self.plan.volumes.len()];
             let group = spec.group.clone().filter(|_| self.dice.one_in(3));
-            let read_only = self.dice.one_in(4) != (spec.sharing == Sharing::ReadOnly);
+            let read_only = self.dice.one_in(6) != (spec.sharing == Sharing::ReadOnly);
             let at = self.dice.one_in(5).then(|| self.dice.pick(&["/srv/a", "/srv/b", "/srv/c", "/srv/a/in"]).into());
             Want::new(group.map_or_else(|| Source::Volume(name.clone()), Source::Group), read_only, at)
         };
@@ -205,7 +218,9 @@ impl World {
 
     /// Types one command on some node.
     pub fn type_command(&mut self, verb: Verb) {
-        let node = self.any_node();
+        let first = self.any_node();
+        let mut nodes = (first..self.plan.nodes).chain(0..first);
+        let node = nodes.find(|node| self.machines[*node].agent.is_some()).unwrap_or(first);
         let ask = match verb {
             Verb::Declare => {
                 let manifest = self.manifest(named("nfs"));
@@ -242,8 +257,8 @@ impl World {
             Verb::Remove => Request::DeleteVolume { name },
             Verb::Deregister => Request::Deregister { name, force: self.dice.one_in(4) },
             Verb::Mount => {
-                let on = (!self.plan.clustered || !self.dice.one_in(3)).then(|| self.any_node_name());
-                Request::Mount { demand: demand(self.any_consumer(), on, self.wants()), queue: self.dice.one_in(3) }
+                let on = (!self.plan.clustered || self.dice.one_in(2)).then(|| self.any_node_name());
+                Request::Mount { demand: demand(self.any_consumer(), on, self.wants()), queue: self.dice.one_in(2) }
             }
             Verb::Exec if !self.machines[node].off => {
                 let consumer = named(&format!("exec-{}", self.ledger.commands.len()));
@@ -251,12 +266,11 @@ impl World {
                 demand.tenure = self.start_process(node, consumer);
                 Request::Mount { demand, queue: self.dice.one_in(4) }
             }
-            Verb::Unmount | Verb::AssumeGone => Request::Unmount {
-                consumer: self.any_consumer(),
-                node: self.any_node_name(),
-                volumes: if self.dice.one_in(3) { vec![name] } else { Vec::new() },
-                assume_gone: verb == Verb::AssumeGone,
-            },
+            Verb::Unmount | Verb::AssumeGone => {
+                let (consumer, node) = self.any_holder().unwrap_or_else(|| (self.any_consumer(), self.any_node_name()));
+                let volumes = if self.dice.one_in(3) { vec![name] } else { Vec::new() };
+                Request::Unmount { consumer, node, volumes, assume_gone: verb == Verb::AssumeGone }
+            }
             Verb::Availability => {
                 let wanted = self.dice.pick(Availability::ALL);
                 availability(name, wanted, wanted == Availability::Drain && self.dice.one_in(3))
@@ -280,10 +294,14 @@ impl World {
             }
             Verb::RemoveSnapshot => Request::DeleteSnapshot { name: self.dice.pick(&SNAPSHOTS).into(), forget: false },
             Verb::DrainNode => {
-                Request::Node { name: self.any_node_name(), verb: NodeVerb::Drain { force: self.dice.one_in(3) } }
+                let node = self.busy_node();
+                Request::Node {
+                    name: self.machines[node].name.clone(),
+                    verb: NodeVerb::Drain { force: self.dice.one_in(3) },
+                }
             }
             Verb::FenceNode => {
-                let victim = (node + 1 + self.dice.below(self.plan.nodes - 1)) % self.plan.nodes;
+                let victim = Some(self.busy_node()).filter(|victim| *victim != node)?;
                 let by_power = self.dice.one_in(2);
                 self.isolate(victim, by_power);
                 Request::Node { name: self.machines[victim].name.clone(), verb: NodeVerb::Fence }

@@ -45,6 +45,8 @@ pub struct Tally {
     pub crashes: u64,
     pub commands: u64,
     pub mounts: u64,
+    /// Publishes on another node than the last.
+    pub moves: u64,
     pub fences: u64,
     pub elections: u64,
     /// Transactions of a deposed leader that etcd turned away.
@@ -62,6 +64,7 @@ impl std::ops::AddAssign for Tally {
         self.crashes += other.crashes;
         self.commands += other.commands;
         self.mounts += other.mounts;
+        self.moves += other.moves;
         self.fences += other.fences;
         self.elections += other.elections;
         self.stale_writes += other.stale_writes;
@@ -73,12 +76,12 @@ impl std::ops::AddAssign for Tally {
 
 impl fmt::Display for Tally {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        let Self { commands, mounts, calls, crashes, elections, stale_writes, fences, .. } = self;
+        let Self { commands, mounts, calls, crashes, elections, stale_writes, fences, moves, .. } = self;
         let (ops, codes) = (self.ops.count_ones(), self.codes.count_ones());
         write!(out, "{commands} commands, {mounts} mounts, {calls} calls of {ops} kinds, {codes} error codes, ")?;
         write!(
             out,
-            "{crashes} crashes, {elections} elections, {stale_writes} writes of deposed leaders, {fences} fences"
+            "{crashes} crashes, {elections} elections, {stale_writes} stale writes, {fences} fences, {moves} moves"
         )
     }
 }
