@@ -175,21 +175,28 @@ fn a_drain_waits_for_the_consumer_and_then_for_every_step_down() {
 #[test]
 fn every_order_of_unmount_drain_and_remove_converges() {
     isolated(|rig| {
-        let (berth, _san) = rig.usual();
+        let (berth, san) = rig.usual();
         let lines = ["unmount V --for V", "volume update V --availability drain", "volume rm V"];
-        for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
-            let name = order.map(|index| index.to_string()).concat();
+        let orders = [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]];
+        // The teardown ends either before the next command or after the last.
+        for (order, is_slow) in orders.into_iter().flat_map(|order| [(order, false), (order, true)]) {
+            let name = format!("{}-{is_slow}", order.map(|index| index.to_string()).concat());
             berth.create(&name);
             berth.mount(&format!("{name} --for {name}"));
-            let codes =
-                order.map(|index| berth.spawn(&(lines[index].replace('V', &name) + " --no-wait")).finish().code);
+            let hold = is_slow.then(|| san.hold(rpc::UNPUBLISH));
+            let codes = order.map(|index| {
+                let flag = if index == 0 && !is_slow { "" } else { " --no-wait" };
+                berth.spawn(&(lines[index].replace('V', &name) + flag)).finish().code
+            });
+            hold.inspect(|hold| hold.release());
             let place = |line| order.iter().position(|index| *index == line).unwrap();
-            let is_removed = place(0) < place(2);
+            // A claim that is being released is still a claim.
+            let is_removed = place(0) < place(2) && !is_slow;
             assert_eq!((codes[place(0)], codes[place(2)]), (Some(0), Some(i32::from(!is_removed))), "{name}");
             until(|| if is_removed { !berth.volumes().contains(&name) } else { berth.is_down(&name) });
         }
         let array = rig.array.lock();
-        assert!(array.volumes.len() == 3 && array.volumes.values().all(Volume::is_idle));
+        assert!(array.volumes.len() == 9 && array.volumes.values().all(Volume::is_idle));
     });
 }
 
