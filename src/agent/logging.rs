@@ -48,6 +48,11 @@ impl Log {
         // env_logger only filters. Even its empty writes would wait for the lock on stderr.
         builder.target(env_logger::Target::Pipe(Box::new(io::sink())));
         builder.try_init().map_err(|error| format!("cannot start logging: {error}"))?;
+        // gRPC would write to stderr itself, at each failed TLS handshake. It takes its own level from ours, once.
+        let level = log::max_level();
+        log::set_max_level(LevelFilter::Error);
+        grpcio::redirect_log();
+        log::set_max_level(level);
         Ok(log)
     }
 

@@ -20,6 +20,10 @@ impl Dialer {
         Ok(Self { env, credentials: tls.map(Credentials::read).transpose()? })
     }
 
+    pub fn is_secure(&self) -> bool {
+        self.credentials.is_some()
+    }
+
     /// The connection is made by the first call.
     pub fn dial(&self, address: &str) -> Member {
         let mut builder = ChannelBuilder::new(self.env.clone())

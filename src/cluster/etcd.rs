@@ -64,6 +64,9 @@ impl From<grpcio::Error> for Error {
             }
             _ => Kind::Unreachable,
         };
+        if status.message().contains("CERTIFICATE_VERIFY_FAILED") {
+            return Self::unreachable("its certificate is not signed by ca_file, or is not valid by this node's clock");
+        }
         // gRPC wraps the cause of a failed connection in words of its own.
         let cause = status.message().split_once("last error: ").map(|(_, cause)| cause);
         let cause = cause.map(|cause| cause.splitn(3, ": ").last().unwrap_or(cause));

@@ -175,6 +175,11 @@ impl Route {
         let members: Vec<_> = members
             .map(|(address, why)| format!("{address} ({})", why.as_deref().unwrap_or("no answer yet")))
             .collect();
-        format!("etcd cannot be used at {}; check that it runs, has a quorum and can be reached", members.join(", "))
+        // A server that rejects a certificate only hangs up.
+        let trust = if self.dialer.is_secure() { ", and that it trusts this node's cert_file" } else { "" };
+        format!(
+            "etcd cannot be used at {}; check that it runs, has a quorum and can be reached{trust}",
+            members.join(", ")
+        )
     }
 }

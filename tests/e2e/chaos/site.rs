@@ -1,7 +1,5 @@
 //! Three agents and three etcd members, each on a machine of its own, and one storage array.
 
-use std::fs;
-use std::path::{Path, PathBuf};
 use std::process::{Child, Command};
 use std::sync::Arc;
 use std::sync::atomic::{AtomicU64, Ordering::SeqCst};
@@ -13,6 +11,7 @@ use protobuf::Message;
 
 use super::network::Machine;
 use crate::cluster::nodes;
+use crate::cluster::tls::Certificates;
 use crate::etcd;
 use crate::harness::*;
 
@@ -41,7 +40,8 @@ pub struct Site {
 impl Site {
     pub fn build(rig: &Rig) -> Self {
         let machines: Vec<_> = (1..=3).map(Machine::new).collect();
-        let tls = cfg!(feature = "tls").then(|| certificates(&rig.root, &machines));
+        let addresses: Vec<_> = machines.iter().map(|machine| machine.address.as_str()).collect();
+        let tls = cfg!(feature = "tls").then(|| Certificates::make(&rig.root.join("tls"), &addresses));
         let scheme = if tls.is_some() { "https" } else { "http" };
         let urls: Vec<_> = machines.iter().map(|machine| format!("{scheme}://{}:2379", machine.address)).collect();
         let peers: Vec<_> = machines.iter().map(|machine| format!("{}:2380", machine.address)).collect();
@@ -50,10 +50,7 @@ impl Site {
             command.arg(format!("--listen-metrics-urls=http://{}:2381", machine.address));
             // Often enough that a node which was cut off finds its place in the history gone.
             command.args(["--auto-compaction-mode=periodic", "--auto-compaction-retention=2s"]);
-            if let Some([authority, certificate, key]) = &tls {
-                command.arg("--client-cert-auth").arg("--trusted-ca-file").arg(authority);
-                command.arg("--cert-file").arg(certificate).arg("--key-file").arg(key);
-            }
+            tls.iter().for_each(|tls| tls.serve(&mut command));
             Member { process: machine.run(|| command.spawn().unwrap()), command, machine }
         };
         let members = machines.into_iter().enumerate().map(member).collect();
@@ -66,10 +63,7 @@ impl Site {
             agent.set("plugins.san", "timeout", "20s");
             agent.set("cluster", "etcd", urls.iter().cycle().skip(number).take(3).collect::<Vec<_>>());
             match &tls {
-                Some(files) => ["ca_file", "cert_file", "key_file"]
-                    .iter()
-                    .zip(files)
-                    .for_each(|(key, file)| agent.set("cluster", key, file)),
+                Some(tls) => tls.present(&mut agent),
                 None => agent.set("cluster", "insecure", true),
             }
             let mut node = Node { name, agent, plugin, machine: Machine::new(10 + number), calls: Arc::default() };
@@ -155,20 +149,4 @@ impl Node {
             proceed()
         });
     }
-}
-
-/// A throwaway authority, and a certificate and key that serve both etcd and its clients.
-fn certificates(dir: &Path, servers: &[Machine]) -> [PathBuf; 3] {
-    let names: Vec<_> = servers.iter().map(|machine| format!("IP:{}", machine.address)).collect();
-    let signed = format!(
-        "-subj /CN=chaos -keyout key.pem -out cert.pem -CA ca.pem -CAkey ca-key.pem \
-         -addext basicConstraints=CA:false -addext subjectAltName={}",
-        names.join(",")
-    );
-    for arguments in ["-subj /CN=authority -keyout ca-key.pem -out ca.pem", &signed] {
-        let common = "req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -days 2".split(' ');
-        let made = Command::new("openssl").args(common).args(arguments.split_whitespace()).current_dir(dir).output();
-        assert!(made.as_ref().is_ok_and(|made| made.status.success()), "{made:?}");
-    }
-    ["ca.pem", "cert.pem", "key.pem"].map(|name| fs::canonicalize(dir.join(name)).unwrap())
 }

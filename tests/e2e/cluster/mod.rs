@@ -1,6 +1,7 @@
 //! Several agents on one real etcd and one array.
 
 mod strain;
+pub mod tls;
 
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
