@@ -27,9 +27,11 @@ fn the_example_nas_serves_backs_up_and_restores() {
         script("serve", &["sh", "-c", "echo monday > letter"]);
         assert_eq!(fs::metadata("/srv/share/letter").unwrap().uid(), 1000);
 
-        let nested = format!("exec group:scratch -- sh -c 'echo $BERTH_VOLUME_1; {BERTH} exec group:scratch -- env'");
-        let said = berth.ok(&nested);
-        assert!(said.starts_with("scratch-1\n") && said.contains("BERTH_VOLUME_1=scratch-2\n"), "{said}");
+        let inner = format!("{BERTH} exec group:scratch -- printenv BERTH_VOLUME_1");
+        let said = berth.ok(&format!("exec group:scratch -- sh -c 'printenv BERTH_VOLUME_1; {inner}'"));
+        let mut members: Vec<&str> = said.lines().collect();
+        members.sort_unstable();
+        assert_eq!(members, ["scratch-1", "scratch-2"]);
 
         script("nightly", &[]);
         assert_has(&berth.ok("exec backups -- sh -c 'tar -xOf $BERTH_PATH/share-?.tar ./letter'"), "monday");

@@ -103,6 +103,14 @@ impl World {
     }
 
     fn bring_nodes_back(&mut self) {
+        // A machine that lost its state cannot tell its former self from a twin, and asks for a restart.
+        for node in 0..self.plan.nodes {
+            let mut problems = self.machines[node].agent.iter().flat_map(|agent| agent.view().problems());
+            if self.machines[node].was_wiped && problems.any(|problem| problem.advice.ends_with("restart this agent")) {
+                self.kill_agent(node, Duration::from_secs(1));
+                self.run_for(LULL);
+            }
+        }
         // A fence command may strike a node that is just coming back, once for each other node.
         for _ in 0..self.plan.nodes + 1 {
             if self.machines.iter().any(|machine| machine.off || machine.cut_off) {

@@ -232,6 +232,10 @@ impl Role for Member {
                 "restore etcd or mend [cluster], and restart the agent; or `berth shutdown` to start afresh",
             ),
             Some(fault) => (fault.clone(), "bring etcd back; mounts stay as they are, and work then goes on by itself"),
+            None if self.desk.is_usurped(&self.replica) && self.replica.presence.is_none() => (
+                format!("an agent with another state_dir ran as node {name}, and may still be writing to its volumes"),
+                "if that machine is off, or was this one before it lost its state, restart this agent",
+            ),
             None if self.desk.is_usurped(&self.replica) => (
                 format!("another agent is running as node {name}"),
                 "give each machine its own `node` and state_dir; or stop that one for good, and restart this one",
