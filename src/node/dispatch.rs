@@ -120,7 +120,7 @@ impl Node {
         let mut pauses = std::mem::take(&mut site.pauses);
         pauses.retain(|step| steps.contains(step) || site.is_between_tries(step));
         site.pauses = pauses;
-        let ends = steps.iter().filter_map(|step| site.pauses.get(step)?.end());
+        let ends = steps.iter().filter_map(|step| site.due(step));
         match ends.filter(|end| *end > self.now).min() {
             Some(end) => self.timers.set(Timer::Site(site.id), end),
             None => self.timers.cancel(&Timer::Site(site.id)),
@@ -156,8 +156,7 @@ impl Node {
             Step::Order(order) => self.now >= self.orders_until || site.sources(*order).iter().any(is_taken),
             _ => false,
         };
-        let is_due =
-            |step: &Step| site.pauses.get(step).is_none_or(|pause| pause.end().is_some_and(|end| end <= self.now));
+        let is_due = |step: &Step| site.due(step).is_some_and(|due| due <= self.now);
         let mut held_back = false;
         let chosen = steps.into_iter().filter(is_due).find_map(|step| {
             let waits = must_wait(&step);

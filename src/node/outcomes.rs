@@ -29,7 +29,7 @@ impl Site {
         let Some(mounts) = &mut self.mounts else { return };
         match step {
             Step::Unstage | Step::Unpublish(_) => mounts.doubt(step),
-            Step::Verify => mounts.suspect = false,
+            Step::Verify => (mounts.suspect, mounts.inspected) = (false, None),
             Step::For(consumer, Chore::Unbind) => {
                 mounts.holder_mut(consumer).into_iter().for_each(|holder| holder.unbinding = true);
             }

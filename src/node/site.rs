@@ -2,13 +2,14 @@
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
+use std::time::Duration;
 
 use super::Machine;
 use super::consumer::Consumer;
 use super::dispatch::Queue;
 use super::errands::Run;
 use super::mounts::{Growth, Level, Mounts};
-use super::pauses::Pauses;
+use super::pauses::{Pause, Pauses};
 use super::plugin::Plugin;
 use super::step::Step;
 use crate::model::{
@@ -120,6 +121,13 @@ impl Site {
         let is_leaving = state == Some(AttachmentState::PendingNodeUnpublish);
         self.forgotten = is_leaving && (self.forgotten || (inherited && self.mounts.is_none()));
         again
+    }
+
+    /// From when a step may be taken. `None` if it was refused for good.
+    pub fn due(&self, step: &Step) -> Option<Duration> {
+        let own = self.pauses.get(step).map_or(Some(Duration::ZERO), Pause::end)?;
+        // What a look at the target finds would be stale by the end of the expansion's pause.
+        if matches!(step, Step::Inspect(_)) { Some(own.max(self.due(&Step::NodeExpand)?)) } else { Some(own) }
     }
 
     pub fn wake(&mut self, repair: bool) {

@@ -300,6 +300,10 @@ impl World {
             }
             Call::Unstage { staging: path, .. } | Call::Unpublish { target: path, .. } => {
                 self.mounts.remove(node, text(&path.host));
+                // With no bind to go by, a later agent takes the target for a claim's mount until the watcher speaks.
+                if !self.plan.can_bind && !self.is_alive(flight.caller) {
+                    self.lose(node, index);
+                }
             }
             _ => {}
         }

@@ -14,7 +14,7 @@ use crate::plan::OWNER;
 use crate::world::World;
 
 /// Refusals of requests that had been accepted.
-const OVERTAKEN: [&str; 2] = ["meanwhile", "cannot delete volumes"];
+const OVERTAKEN: [&str; 3] = ["meanwhile", "cannot delete volumes", "is not mounted for"];
 
 pub struct Command {
     pub node: usize,

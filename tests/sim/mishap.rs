@@ -98,6 +98,10 @@ impl World {
     }
 
     pub fn relieve(&mut self, node: usize, mishap: Mishap) {
+        // A paused agent must get the mended config after the broken one.
+        if let (Mishap::Reload, Some(left)) = (mishap, self.pause_left(node)) {
+            return self.schedule(left + Duration::from_millis(1), Due::Relief(node, mishap));
+        }
         let machine = &mut self.machines[node];
         match mishap {
             Mishap::Reload => self.deliver(self.caller(node), Event::Configured(Ok(self.configs()))),
