@@ -23,6 +23,7 @@ fn main() -> Result<()> {
     println!("cargo::rustc-env=BERTH_COMMIT={}", commit().as_deref().unwrap_or("unknown"));
     // See `__wrap_gpr_cpu_num_cores` in src/agent/process.rs.
     println!("cargo::rustc-link-arg-bins=-Wl,--wrap=gpr_cpu_num_cores");
+    drop_unwind_tables()?;
 
     let out = PathBuf::from(env::var("OUT_DIR")?);
     let generated = out.join("generated");
@@ -51,6 +52,19 @@ fn main() -> Result<()> {
         writeln!(index, "#[path = {file:?}]\npub mod {module};")?;
     }
     Ok(fs::write(out.join("proto.rs"), index)?)
+}
+
+/// A panic aborts and gRPC catches no exception, so only a debugger would read these 900 KiB.
+fn drop_unwind_tables() -> Result<()> {
+    const SCRIPT: &str = "packaging/no-unwind-tables.ld";
+    println!("cargo::rerun-if-changed={SCRIPT}");
+    let is_for_shipping = env::var("PROFILE")? == "release" && env::var("DEBUG")? == "false";
+    // These linkers do not know the script's INSERT.
+    let flags = env::var("CARGO_ENCODED_RUSTFLAGS").unwrap_or_default();
+    if is_for_shipping && !["mold", "gold", "wild"].iter().any(|linker| flags.contains(linker)) {
+        println!("cargo::rustc-link-arg-bins=-T{}", fs::canonicalize(SCRIPT)?.display());
+    }
+    Ok(())
 }
 
 /// Gives the control API ordered maps, and lets `--json` print its replies as they are.

@@ -13,7 +13,7 @@ FLAVOR := $(TRIPLE)$(if $(STATIC),-static)
 # Cargo gives static and dynamic builds the same path, so each is copied to one of its own.
 OUT := $(CARGO_TARGET_DIR)/berth/$(FLAVOR)
 MANUAL := $(CARGO_TARGET_DIR)/berth/manual
-SOURCES := Cargo.toml Cargo.lock .cargo/config.toml build.rs $(shell find src proto -type f 2>/dev/null)
+SOURCES := Cargo.toml Cargo.lock .cargo/config.toml build.rs packaging/no-unwind-tables.ld $(shell find src proto -type f 2>/dev/null)
 
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
 TARGET_CXX_DRIVER := $(if $(TARGET),$(subst -unknown,,$(TARGET))-g++,$(CXX))

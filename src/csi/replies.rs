@@ -63,7 +63,7 @@ pub fn provision(volume: MessageField<pb::Volume>) -> Tried<Provision> {
     Ok(Provision {
         external_id: id(&volume.volume_id, "volume_id")?,
         size: amount(volume.capacity_bytes, "capacity_bytes")?,
-        context: context(volume.volume_context, "volume_context")?,
+        context: context(volume.volume_context, "volume_context")?.into(),
         topology: places.into_iter().map(|place| place.segments.into_iter().collect()).collect(),
         unknown: Unknown::new(),
     })

@@ -99,9 +99,9 @@ impl Binds {
 /// What to watch for a bind. Only a target that is a mount can be seen to go.
 pub fn watched(bind: &Bind, mounted_target: Option<&Path>) -> Watched {
     Watched {
-        bind: (!bind.direct).then(|| place(bind)),
+        bind: (!bind.direct).then(|| place(bind).into_os_string().into()),
         covered: bind.covered,
-        target: mounted_target.map(paths::resolve_parent),
+        target: mounted_target.map(|target| paths::resolve_parent(target).into_os_string().into()),
     }
 }
 

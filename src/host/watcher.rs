@@ -1,11 +1,11 @@
 //! Notices mounts that vanish or die. It only raises suspicion; a `Verify` step finds out.
 
 use std::collections::{BTreeMap, BTreeSet, HashMap};
-use std::ffi::{OsStr, OsString};
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
 use std::os::fd::OwnedFd;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::sync::{Arc, Weak};
 use std::thread;
 use std::time::Duration;
@@ -28,15 +28,15 @@ const TABLE: &str = "/proc/self/mountinfo";
 /// The mount points that one claim depends on, as the table spells them.
 #[derive(Debug)]
 pub struct Watched {
-    pub bind: Option<PathBuf>,
+    pub bind: Option<Arc<OsStr>>,
     pub covered: bool,
-    pub target: Option<PathBuf>,
+    pub target: Option<Arc<OsStr>>,
 }
 
 impl Watched {
-    fn points(&self) -> impl Iterator<Item = (&OsStr, bool)> {
-        let bind = self.bind.iter().map(|bind| (bind.as_os_str(), self.covered));
-        bind.chain(self.target.iter().map(|target| (target.as_os_str(), false)))
+    fn points(&self) -> impl Iterator<Item = (&Arc<OsStr>, bool)> {
+        let bind = self.bind.iter().map(|bind| (bind, self.covered));
+        bind.chain(self.target.iter().map(|target| (target, false)))
     }
 }
 
@@ -59,7 +59,7 @@ struct Point {
 #[derive(Default)]
 struct List {
     claims: BTreeMap<(Id, Name), Watched>,
-    points: HashMap<OsString, Point>,
+    points: HashMap<Arc<OsStr>, Point>,
     reading: u64,
 }
 
@@ -67,7 +67,7 @@ impl List {
     fn add(&mut self, volume: Id, consumer: &Name, watched: Watched) {
         self.remove(volume, consumer);
         for (path, covered) in watched.points() {
-            let point = self.points.entry(path.into()).or_default();
+            let point = self.points.entry(path.clone()).or_default();
             // A reading that is under way may have passed it already.
             *point = Point { volume, claims: point.claims + 1, covered, seen: self.reading, ..Point::default() };
         }
@@ -106,7 +106,7 @@ impl List {
     }
 
     /// One path for each filesystem of each volume that can die.
-    fn mortals(&self) -> BTreeMap<(Id, (u32, u32)), OsString> {
+    fn mortals(&self) -> BTreeMap<(Id, (u32, u32)), Arc<OsStr>> {
         let mortal = self.points.iter().filter(|(_, point)| point.mortal == Some(true) && !point.reported);
         mortal.map(|(path, point)| ((point.volume, point.device), path.clone())).collect()
     }
@@ -238,7 +238,8 @@ mod tests {
     use super::*;
 
     fn claim(list: &mut List, consumer: &str, covered: bool) {
-        let watched = Watched { bind: Some(format!("/{consumer}").into()), covered, target: Some("/target".into()) };
+        let point = |name: &str| Some(OsStr::new(&format!("/{name}")).into());
+        let watched = Watched { bind: point(consumer), covered, target: point("target") };
         list.add(Id(7), &consumer.parse().unwrap(), watched);
     }
 

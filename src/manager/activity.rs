@@ -7,8 +7,8 @@ use super::obstacle::Obstacle;
 use super::volume_life::refused_locally;
 use super::wording::listing;
 use crate::model::{
-    Activity, AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, Errand, Id, Intent, Life, Name, Op,
-    OrderProgress, Phase, Report, Snapshot, Trouble, Volume, printable,
+    Activity, AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, Errand, Feature, Id, Intent, Life, Name,
+    Op, OrderProgress, Phase, Report, Snapshot, Trouble, Volume, printable,
 };
 
 impl Catalog {
@@ -120,6 +120,9 @@ impl Catalog {
                     format!("waiting for {evicted} to let go")
                 }
                 Some(hindrance) => hindrance,
+                None if volume.life.maybe_deleted && volume.life.orders.is_empty() => {
+                    format!("waiting for plugin {} to advertise {} again", volume.spec.plugin, Feature::CreateVolume)
+                }
                 None => self.present_step(volume.id, source),
             }
         });

@@ -5,7 +5,8 @@ use super::orders::{Tidings, Wanted};
 use super::profile::Profile;
 use crate::model::AttachmentState::{PendingNodeUnpublish, PendingPublish, PendingUnpublish, Published};
 use crate::model::{
-    Attachment, AttachmentState, Effect, Errand, Feature, Intent, Leniency, Map, Name, Phase, Reply, Unknown, Volume,
+    Attachment, AttachmentState, Context, Effect, Errand, Feature, Intent, Leniency, Name, Phase, Reply, Unknown,
+    Volume,
 };
 
 impl Manager {
@@ -16,10 +17,10 @@ impl Manager {
         };
         match (&tidings.errand, tidings.reply) {
             (Errand::Attach(_), Some(Reply::Attached(context))) => {
-                (attachment.attach, attachment.context) = (Effect::Done, context);
+                (attachment.attach, attachment.context) = (Effect::Done, context.into());
             }
             (Errand::Attach(_), _) => attachment.attach = attachment.attach.max(tidings.effect.min(Effect::Unknown)),
-            (_, Some(_)) => (attachment.attach, attachment.context) = (Effect::None, Map::new()),
+            (_, Some(_)) => (attachment.attach, attachment.context) = (Effect::None, Context::default()),
             (_, None) => {}
         }
     }
@@ -125,7 +126,7 @@ impl Manager {
                     serial: self.random.id(),
                     csi_node: None,
                     attach: Effect::None,
-                    context: Map::new(),
+                    context: Context::default(),
                     leniency: Leniency::Strict,
                     remount: false,
                     unknown: Unknown::new(),

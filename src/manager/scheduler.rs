@@ -81,17 +81,49 @@ impl Catalog {
             return Err(Obstacle::TooManyClaims);
         }
         let mut chosen: Vec<Option<&Arc<Volume>>> = matched.iter().map(|held| held.map(|(volume, _)| volume)).collect();
+        let is_movable = |(want, held): (&Want, &Option<Held>)| held.is_none() && self.named_by(want).is_none();
+        let movable: Vec<bool> = demand.wants.iter().zip(&matched).map(is_movable).collect();
         let named_first = [true, false].into_iter().flat_map(|named| {
             demand.wants.iter().enumerate().filter(move |(_, want)| self.named_by(want).is_some() == named)
         });
         for (index, want) in named_first {
             let trial = Trial { catalog: self, node, demand, want, held, chosen: &chosen };
-            chosen[index] = Some(match matched[index] {
+            match matched[index] {
                 Some((volume, claim)) => trial.keep(volume, claim)?,
-                None => trial.choose()?,
-            });
+                None => self.seat(node, demand, held, index, &mut chosen, &mut movable.clone())?,
+            }
         }
         Ok(chosen.into_iter().flatten().cloned().collect())
+    }
+
+    /// Finds a volume for one want. A want on other terms gives up its member of a group, if another will do for it.
+    fn seat<'a>(
+        &'a self,
+        node: &Name,
+        demand: &Demand,
+        held: &[Held],
+        index: usize,
+        chosen: &mut [Option<&'a Arc<Volume>>],
+        movable: &mut [bool],
+    ) -> Result<(), Obstacle> {
+        let want = &demand.wants[index];
+        let obstacle = match (Trial { catalog: self, node, demand, want, held, chosen }).choose() {
+            Err(obstacle @ Obstacle::Group(..)) => obstacle,
+            choice => return choice.map(|volume| chosen[index] = Some(volume)),
+        };
+        let terms = |want: &Want| (want.read_only, want.at.is_some());
+        let is_rival = |(_, other): &(usize, &Want)| other.source == want.source && terms(other) != terms(want);
+        for (rival, _) in demand.wants.iter().enumerate().filter(is_rival) {
+            let Some(volume) = chosen[rival].take_if(|_| movable[rival]) else { continue };
+            if (Trial { catalog: self, node, demand, want, held, chosen }).check(volume).is_ok() {
+                (chosen[index], movable[rival]) = (Some(volume), false);
+                if self.seat(node, demand, held, rival, chosen, movable).is_ok() {
+                    return Ok(());
+                }
+            }
+            (chosen[index], chosen[rival]) = (None, Some(volume));
+        }
+        Err(obstacle)
     }
 
     /// `None` if any member of a group will do.
@@ -149,7 +181,7 @@ struct Trial<'a, 'b> {
 }
 
 impl<'a> Trial<'a, '_> {
-    fn keep<'v>(&self, volume: &'v Arc<Volume>, claim: &Claim) -> Result<&'v Arc<Volume>, Obstacle> {
+    fn keep(&self, volume: &Arc<Volume>, claim: &Claim) -> Result<(), Obstacle> {
         let verdict = if (claim.want.read_only, &claim.want.at) != (self.want.read_only, &self.want.at) {
             Err(Rule::OtherTerms)
         } else if claim.intent == Intent::Hold {
@@ -157,7 +189,7 @@ impl<'a> Trial<'a, '_> {
         } else {
             self.check_open(volume)
         };
-        verdict.map(|()| volume).map_err(|rule| Obstacle::Volume(Arc::clone(volume), rule))
+        verdict.map_err(|rule| Obstacle::Volume(Arc::clone(volume), rule))
     }
 
     fn choose(&self) -> Result<&'a Arc<Volume>, Obstacle> {

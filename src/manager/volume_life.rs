@@ -44,7 +44,7 @@ impl Manager {
                 volume.life.phase = Phase::Deleting;
                 volume.life.forget = true;
             }
-            Errand::Delete => {}
+            Errand::Delete => volume.life.maybe_deleted |= tidings.effect >= Effect::Unknown,
             Errand::Attach(_) | Errand::Detach(_) => self.hear_of_attachment(volume, tidings),
             Errand::Expand(_) | Errand::Modify(_) => self.hear_of_wish(volume, tidings),
         }
@@ -136,7 +136,7 @@ impl Manager {
         };
         if profile.is_none_or(|profile| profile.controls(Feature::CreateVolume)) {
             wanted.push((errand, Some(Feature::CreateVolume)));
-        } else if volume.life.orders.is_empty() {
+        } else if volume.life.orders.is_empty() && !volume.life.maybe_deleted {
             let refusal = cannot_delete(volume);
             self.notify(volume.id, refusal.clone());
             volume.life.phase = if volume.provision.is_some() { Phase::Ready } else { Phase::Creating };
@@ -185,7 +185,7 @@ pub fn cannot_delete(volume: &Volume) -> Refusal {
 
 fn adopt(volume: &mut Volume) {
     if let Origin::Registered { external_id, context, topology } = volume.spec.origin.clone() {
-        let size = volume.spec.size.min;
+        let (size, context) = (volume.spec.size.min, context.into());
         volume.provision = Some(Provision { external_id, size, context, topology, unknown: Unknown::new() });
         volume.life.phase = Phase::Ready;
     }

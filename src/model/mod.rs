@@ -1,6 +1,7 @@
 //! The words that every layer shares: specs, records, messages and units. No I/O, and no decisions about state.
 
 mod claim;
+mod context;
 mod failure;
 mod footprint;
 mod id;
@@ -24,6 +25,7 @@ mod wire;
 mod words;
 
 pub use claim::*;
+pub use context::*;
 pub use failure::*;
 pub use footprint::*;
 pub use id::*;

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::words::words;
 use super::{
-    AccessMode, Capability, Claim, ContentSource, CsiNodeId, ExternalId, Id, Map, Name, Order, SizeRange, Trouble,
-    Unknown, VolumeSpec, is_default,
+    AccessMode, Capability, Claim, ContentSource, Context, CsiNodeId, ExternalId, Id, Map, Name, Order, SizeRange,
+    Trouble, Unknown, VolumeSpec, is_default,
 };
 
 words! {
@@ -72,7 +72,7 @@ pub struct Provision {
     /// Zero if the plugin does not say.
     pub size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub context: Map,
+    pub context: Context,
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology: Vec<Map>,
     #[serde(flatten)]
@@ -94,7 +94,7 @@ pub struct Attachment {
     #[serde(default, skip_serializing_if = "is_default")]
     pub attach: Effect,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub context: Map,
+    pub context: Context,
     #[serde(default, skip_serializing_if = "is_default")]
     pub leniency: Leniency,
     /// Goes all the way down although it has claims, which then bring it up again.
@@ -131,6 +131,9 @@ pub struct Life {
     /// A create may have taken effect unseen, so it must be replayed to learn the id before the record can go.
     #[serde(default, skip_serializing_if = "is_default")]
     pub maybe_created: bool,
+    /// A delete may have taken effect unseen, so it can never be called ready again.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub maybe_deleted: bool,
     /// While deleting: only the record goes, and the data stays.
     #[serde(default, skip_serializing_if = "is_default")]
     pub forget: bool,
@@ -155,6 +158,7 @@ impl Life {
             phase: Phase::Creating,
             csi_name,
             maybe_created: false,
+            maybe_deleted: false,
             forget: false,
             failure: None,
             home,

@@ -71,7 +71,7 @@ impl Site {
     fn node_call(&self, mounts: &Mounts, step: &Step, around: &Surroundings) -> Option<PluginCall> {
         let staging = staging_path(mounts, around)?;
         let target = |read_only| Some(mounts.target(read_only)?.place.path.clone());
-        let publish_context = || Some(self.volume()?.attachment(&around.machine.name)?.context.clone());
+        let publish_context = || Some(self.volume()?.attachment(&around.machine.name)?.context.to_map());
         let volume = || handle(self.volume()?);
         let call = match *step {
             Step::Stage => Call::Stage { volume: volume()?, publish_context: publish_context()?, staging: staging? },
@@ -114,7 +114,7 @@ pub fn handle(volume: &Volume) -> Option<Handle> {
     let provision = volume.provision.as_ref()?;
     Some(Handle {
         id: provision.external_id.clone(),
-        context: provision.context.clone(),
+        context: provision.context.to_map(),
         capability: volume.capability(),
     })
 }

@@ -243,7 +243,7 @@ impl World {
         Ok(Reply::Provisioned(Provision {
             external_id: lun.id.clone(),
             size: lun.size,
-            context: lun.context(),
+            context: lun.context().into(),
             topology: lun.topology.clone(),
             unknown: Unknown::new(),
         }))

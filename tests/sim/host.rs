@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::engine::Event;
-use crate::model::{Bind, Cause, Code, Failure, Hook, HostWork, Id, Name, Op, Outcome, Reply, WorkNews};
+use crate::model::{Bind, Cause, Claim, Code, Failure, Hook, HostWork, Id, Intent, Name, Op, Outcome, Reply, WorkNews};
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::{Fault, Mishap};
 use crate::world::{Due, World};
@@ -35,7 +35,13 @@ impl World {
             HostWork::Uncover { volume, bind } => {
                 let path = text(&bind.path);
                 if self.machines[node].covers.get(path) == Some(volume) {
-                    require!(self.mounts.at(node, path).is_none(), "a cover is removed from under its bind");
+                    if let Some((lun, bind)) = self.mounts.at(node, path) {
+                        require!(self.is_moot(lun), "a cover is removed from under its bind");
+                        if bind.busy {
+                            return passing(Op::Uncover, "files are open");
+                        }
+                        self.mounts.remove(node, path);
+                    }
                     self.machines[node].covers.remove(path);
                 }
                 Ok(Reply::Done)
@@ -78,6 +84,10 @@ impl World {
         let kind = Kind::Bind { consumer: bind.consumer.clone(), volume, target: source.path.clone() };
         let mut mount = Mount::new(node, &bind.path, kind, bind.read_only);
         mount.dead = source.dead;
+        // A claim that ended while its bind was being made never reads as mounted.
+        let is_held = |claim: &Claim| claim.consumer == bind.consumer && claim.intent == Intent::Hold;
+        let name = &self.machines[node].name;
+        mount.orphaned = !self.stored_volumes().iter().any(|it| it.id == volume && it.claims_on(name).any(is_held));
         if bind.direct {
             require!(bind.read_only == source.read_only, "a reader is handed a writable target");
         } else {

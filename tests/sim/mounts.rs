@@ -21,7 +21,7 @@ pub struct Mount {
     pub read_only: bool,
     /// Still in the table, but the process that served it is gone.
     pub dead: bool,
-    /// A bind whose target has vanished. It works, but its claim has failed.
+    /// A bind that works, but whose claim has failed with its target, or ended while it was made.
     pub orphaned: bool,
     /// Files are open in it.
     pub busy: bool,

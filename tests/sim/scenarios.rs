@@ -3,13 +3,14 @@
 use std::time::Duration;
 
 use crate::model::{
-    Answer, AttachmentState, Availability, ClaimState, Code, Name, Op, PluginState, Request, Scope, Sharing, View,
+    Answer, AttachmentState, Availability, ClaimState, Code, Feature, Name, Op, Phase, PluginState, Request, Scope,
+    Sharing, View, Want,
 };
 use crate::plan::{Consumer, Plan, Product, named};
 use crate::plugin::Fate;
 use crate::run::LULL;
 use crate::stage::{SECOND, mount};
-use crate::user::{PATIENT, Verb, availability, unmount_all};
+use crate::user::{PATIENT, Verb, availability, demand, unmount_all};
 use crate::world::World;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -292,5 +293,48 @@ fn a_silent_node_keeps_its_volume_until_it_is_fenced_and_cleans_up_when_it_retur
         world.succeed(Request::Node { name: named("n1"), verb: NodeVerb::Activate });
         assert_eq!(world.take_calls(), [Op::Unpublish, Op::Unstage]);
         assert_eq!(world.mounts.paths(1), []);
+    });
+}
+
+#[test]
+fn a_reader_leaves_a_group_s_only_writable_member_to_the_writer() {
+    let mut plan = Plan::quiet(1);
+    plan.add_volume("db", Scope::Single, Sharing::All).group = Some(named("pool"));
+    plan.add_volume("logs", Scope::Single, Sharing::ReadOnly).group = Some(named("pool"));
+    tell(plan, |world| {
+        let create = world.create(1, Verb::Create);
+        world.succeed(create);
+        let ask = |consumer, source: &str, terms: &[bool]| {
+            let wants = terms.iter().map(|read_only| Want::new(source.parse().unwrap(), *read_only, None)).collect();
+            Request::Mount { demand: demand(named(consumer), Some(named("n0")), wants), queue: false }
+        };
+        // With `logs` in use, `db` is the first choice of both.
+        world.succeed(ask("smb", "logs", &[true]));
+        world.succeed(ask("pg", "group:pool", &[true, false]));
+        let view = world.view(0);
+        assert!(!view.volume(&db()).unwrap().claims[0].want.read_only);
+    });
+}
+
+#[test]
+fn a_volume_whose_delete_may_have_landed_is_never_ready_again() {
+    tell(plan(1), |world| {
+        world.script = vec![(Op::DeleteVolume, Fate::WorksButSays(Code::Unavailable), u64::MAX)];
+        world.begin(Request::DeleteVolume { name: db() });
+        world.run_for(SECOND);
+        world.stop_plugin(0, 0, SECOND);
+        let whole = world.machines[0].plugins[0].controller.clone();
+        world.machines[0].plugins[0].controller.as_mut().unwrap().retain(|it| *it != Feature::CreateVolume);
+        world.run_for(LULL);
+        let volume = world.stored_volumes().remove(0);
+        assert_eq!(volume.life.phase, Phase::Deleting);
+        let step = world.view(0).volume_activity(&volume).step;
+        assert!(step.as_ref().is_some_and(|step| step.contains("CREATE_DELETE_VOLUME")), "{step:?}");
+
+        world.script.clear();
+        world.stop_plugin(0, 0, SECOND);
+        world.machines[0].plugins[0].controller = whole;
+        world.run_for(LULL);
+        assert!(world.stored_volumes().is_empty());
     });
 }
