@@ -201,7 +201,7 @@ pub const API_THREADS: usize = 4;
 /// Requests that wait for those threads; above 200 clients at once.
 pub const API_JOBS: usize = 256;
 /// Records on one page of a list, which the engine stops for.
-pub const PAGE_ENTRIES: usize = 200;
+pub const PAGE_ENTRIES: usize = 100;
 /// Records that one page of a filtered list looks at.
 pub const PAGE_SCAN: usize = 5000;
 /// A page ends early at this size, well below the 4 MiB that gRPC clients take.

@@ -11,6 +11,7 @@ mod process;
 mod start;
 
 pub use built_in::serve_local;
+pub use process::limit_arenas;
 pub use start::{check_state, run};
 
 /// Starts a thread that nobody joins.

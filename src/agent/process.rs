@@ -15,7 +15,7 @@ use crate::model::{Invalid, Name};
 
 /// Runs `job` as the whole of this process, which ends with status 0 unless `job` fails.
 pub fn run(job: Box<dyn FnOnce(Signals) -> Result<(), String>>) -> Result<(), String> {
-    tune();
+    allow_more_files();
     // With SIGXFSZ caught, a limit on file size is a failed write like any other.
     let signals =
         Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ]).map_err(|error| format!("cannot catch signals: {error}"))?;
@@ -25,13 +25,16 @@ pub fn run(job: Box<dyn FnOnce(Signals) -> Result<(), String>>) -> Result<(), St
     outcome.map(|()| exit_now())
 }
 
-/// Before the first thread starts.
-fn tune() {
+/// Must come before the first thread, which reading a config starts already.
+pub fn limit_arenas() {
     #[cfg(target_env = "gnu")]
     // SAFETY: `mallopt` takes two integers and only changes the allocator's settings.
     unsafe {
         libc::mallopt(libc::M_ARENA_MAX, MALLOC_ARENAS);
     }
+}
+
+fn allow_more_files() {
     let mut files = getrlimit(Resource::Nofile);
     if files.current.is_some_and(|current| current < OPEN_FILES) {
         files.current = Some(files.maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES)));

@@ -94,6 +94,7 @@ pub fn command_line() -> clap::Command {
 
 /// Runs the `berth` program with this process's arguments.
 pub fn main() -> ExitCode {
+    crate::agent::limit_arenas();
     match exec::gate().unwrap_or_else(dispatch) {
         Ok(()) => ExitCode::SUCCESS,
         Err(Stop::Status(status)) => status.into(),
