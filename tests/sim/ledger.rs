@@ -215,6 +215,10 @@ impl World {
         }
     }
 
+    pub fn has_deregistered(&self) -> bool {
+        self.requests_since(0).any(|request| matches!(request, Request::Deregister { .. }))
+    }
+
     pub fn has_abandoned(&self) -> bool {
         self.requests_since(0).any(|request| matches!(request, Request::Deregister { force: true, .. }))
     }

@@ -182,8 +182,8 @@ impl World {
             "more calls in flight than max_calls"
         );
         let twice = flight.subject().is_some() && ours().any(|other| other.subject() == flight.subject());
-        // A record that is forgotten by force leaves its call behind, and a later one may be of the same volume.
-        require!(!twice || self.has_abandoned(), "two calls in flight for one volume");
+        // A record that is forgotten leaves its call behind, and a later one may be of the same volume.
+        require!(!twice || self.has_deregistered(), "two calls in flight for one volume");
         let deleted = match &flight.call {
             Call::DeleteSnapshot { id } | Call::DeleteGroupSnapshot { id, .. } => {
                 self.array.shot(id, flight.caller.node)

@@ -372,8 +372,10 @@ impl World {
             require!(lun.attached.is_empty() || self.is_moot(index), "an attachment is left on the array: {}", lun.id);
         }
         require!(!self.array.shots.iter().any(|shot| shot.exists), "a snapshot is left on the array");
-        for machine in &self.machines {
-            require!(machine.covers.is_empty(), "a cover is left: {:?}", machine.covers);
+        for (node, machine) in self.machines.iter().enumerate() {
+            // A cover stays under a bind that was abandoned with files open.
+            let is_buried = |path: &str| abandoned && self.mounts.at(node, path).is_some();
+            require!(machine.covers.keys().all(|path| is_buried(path)), "a cover is left: {:?}", machine.covers);
             let is_swept = machine.directories.is_empty() || abandoned || machine.was_wiped;
             require!(is_swept, "a directory is left: {:?}", machine.directories);
         }
