@@ -31,7 +31,7 @@ impl Alone {
         }
         let mut assignments = Assignments::default();
         assignments.hand_over_all(manager.catalog(), node);
-        node.allow_orders_until(Now::MAX);
+        node.trust_records_until(Now::MAX);
         let mut alone = Self { name, manager, assignments, verdicts: Vec::new() };
         alone.exchange(node, &mut Digest::default());
         Ok(alone)

@@ -153,7 +153,8 @@ impl Node {
             |id: &Id| self.locked.contains(id) || self.sites.get(id).is_some_and(|other| other.busy.is_some());
         let must_wait = |step: &Step| match step {
             _ if self.locked.contains(&site.id) => true,
-            Step::Order(order) => self.now >= self.orders_until || site.sources(*order).iter().any(is_taken),
+            Step::Order(order) => self.now >= self.trusted_until || site.sources(*order).iter().any(is_taken),
+            Step::Stage | Step::Publish(_) | Step::NodeExpand => self.now >= self.trusted_until,
             _ => false,
         };
         let is_due = |step: &Step| site.due(step).is_some_and(|due| due <= self.now);

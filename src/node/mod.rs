@@ -81,8 +81,8 @@ pub struct Node {
     locked: BTreeSet<Id>,
     /// Sites whose step waits for such a lock, or for the lease.
     held_back: BTreeSet<Id>,
-    /// Controller calls may start until then: a node whose lease may have lapsed could have been replaced.
-    orders_until: Duration,
+    /// Calls that touch the storage may start until then: a node whose lease has lapsed may have been fenced.
+    trusted_until: Duration,
     /// Records that must be stored before their site goes on.
     unsaved: BTreeSet<Key>,
     /// Records that have only shrunk. They wait for a commit that happens anyway.
@@ -115,7 +115,7 @@ impl Node {
             last_task: 0,
             locked: BTreeSet::new(),
             held_back: BTreeSet::new(),
-            orders_until: Duration::ZERO,
+            trusted_until: Duration::ZERO,
             unsaved: BTreeSet::new(),
             outdated: BTreeSet::new(),
             reports: BTreeMap::new(),
@@ -213,8 +213,8 @@ impl Node {
         }
     }
 
-    pub fn allow_orders_until(&mut self, until: Duration) {
-        self.orders_until = until;
+    pub fn trust_records_until(&mut self, until: Duration) {
+        self.trusted_until = until;
         self.stale_sites.append(&mut self.held_back);
     }
 

@@ -1,7 +1,7 @@
 //! What CSI demands of a caller, and what sharing allows. Judged by the array and the mount tables alone.
 
 use crate::array::{host_number, name_of, number, volume_of};
-use crate::model::{AccessMode, Call, Capability, ContentSource, Feature, Handle, Map, Op, SharedPath, Sharing};
+use crate::model::{AccessMode, Call, Capability, ContentSource, Feature, Handle, Key, Map, Op, SharedPath, Sharing};
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::Mishap;
 use crate::plugin::{Flight, is_for_node};
@@ -215,6 +215,8 @@ impl World {
     }
 
     fn judge_node_call(&self, flight: &Flight, volume: &Handle, context: &Map, path: &SharedPath, index: usize) {
+        let presence = Key::Presence(self.machines[flight.caller.node].name.clone());
+        require!(!self.plan.clustered || self.etcd.get(&presence).is_some(), "a node that is down brings a volume up");
         self.judge_handle(volume, index);
         let product = &self.plan.products[flight.product];
         match self.array.luns[index].attachment(flight.caller.node) {

@@ -6,8 +6,8 @@ use std::time::Duration;
 use crate::array::number;
 use crate::ledger::lun_of;
 use crate::model::{
-    Answer, Ask, ClaimState, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb, Patience, Phase,
-    Record, Request, Standing, View, Volume,
+    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb,
+    Patience, Phase, Record, Request, Standing, View, Volume,
 };
 use crate::plan::{Mishap, zone};
 use crate::plugin::Instance;
@@ -192,6 +192,11 @@ impl World {
         }
         self.command_all(requests);
         let view = self.view(0);
+        for trouble in view.volumes("").filter_map(|volume| view.volume_activity(volume).trouble) {
+            let passes = [Code::Unavailable, Code::DeadlineExceeded, Code::Aborted].contains(&trouble.failure.code);
+            let is_sent = trouble.failure.cause == Cause::Status;
+            require!(!(trouble.given_up && passes && is_sent), "a passing failure is given up: {trouble}");
+        }
         let given_up =
             |volume: &&std::sync::Arc<_>| view.volume_activity(volume).trouble.is_some_and(|trouble| trouble.given_up);
         let retries =

@@ -46,7 +46,7 @@ pub struct Member {
     is_estranged: bool,
     lease: Option<(Lease, Now)>,
     fault: Option<String>,
-    orders_until: Now,
+    trusted_until: Now,
     random: Random,
     now: Now,
 }
@@ -66,7 +66,7 @@ impl Member {
             is_estranged: false,
             lease: None,
             fault: None,
-            orders_until: Now::ZERO,
+            trusted_until: Now::ZERO,
             random: Random(seed),
             now: Now::ZERO,
             name,
@@ -191,9 +191,9 @@ impl Role for Member {
                 self.assignments.hand_over(&self.replica.catalog, node, &key);
             }
         }
-        let orders_until = self.lease.filter(|_| is_seated).map_or(Now::ZERO, |(_, until)| until);
-        if std::mem::replace(&mut self.orders_until, orders_until) != orders_until {
-            node.allow_orders_until(orders_until);
+        let trusted_until = self.lease.filter(|_| is_seated).map_or(Now::ZERO, |(_, until)| until);
+        if std::mem::replace(&mut self.trusted_until, trusted_until) != trusted_until {
+            node.trust_records_until(trusted_until);
         }
         node.settle();
     }
