@@ -173,11 +173,11 @@ fn submit(name: &str, mut task: Value, volumes: Value) -> Result<()> {
     request("PUT", "/v1/jobs", &json!({ "Job": { "ID": name, "TaskGroups": [group] } })).map(drop)
 }
 
-/// Waits by blocking queries, which cost Nomad nothing until something changes.
+/// Waits by blocking queries. They are short, so that a change which wakes none does not count against Nomad.
 fn follow(path: &str, condition: impl Fn(&Value) -> bool) -> Result<()> {
-    let (mut index, deadline) = (0, Instant::now() + PATIENCE / 5);
+    let (mut index, deadline) = (0, Instant::now() + PATIENCE / 10);
     while Instant::now() < deadline {
-        let (state, seen) = request("GET", &format!("{path}?index={index}&wait=1s"), &Value::Null)?;
+        let (state, seen) = request("GET", &format!("{path}?index={index}&wait=10ms"), &Value::Null)?;
         if condition(&state) {
             return Ok(());
         }

@@ -19,14 +19,19 @@ use crate::{Bench, Result};
 const SYNC_CALLS: &str = "trace=fsync,fdatasync,sync,syncfs,sync_file_range,msync";
 
 pub fn latency(bench: &Bench) -> Result<()> {
+    // A failure of Nomad's costs only its own column.
+    let mut nomad = Ok(None);
     for kind in Kind::available(bench) {
         let row = against_floor(bench, &kind.start(bench)?.socket, kind.name())?;
         match kind {
-            Kind::Real { command } => row.nomad(in_nomad(bench, command)?).ratio_at_most(1.15).print(),
+            Kind::Real { command } => {
+                nomad = in_nomad(bench, command);
+                row.nomad(nomad.as_ref().ok().copied().flatten()).ratio_at_most(1.15).print();
+            }
             Kind::Noop => row.print(),
         }
     }
-    Ok(())
+    nomad.map(drop)
 }
 
 pub fn on_running_plugin(bench: &Bench, socket: &Path) -> Result<()> {
