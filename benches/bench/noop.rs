@@ -6,7 +6,10 @@ use std::fs;
 use std::path::Path;
 use std::sync::Arc;
 
-use grpcio::{Environment, RpcContext, RpcStatus, RpcStatusCode, Server, ServerBuilder, ServerCredentials, UnarySink};
+use grpcio::{
+    Environment, RpcContext, RpcStatus, RpcStatusCode, Server, ServerBuilder, ServerCredentials, UnarySink,
+    UnarySinkResult,
+};
 use parking_lot::Mutex;
 use rustix::mount::{UnmountFlags, mount_bind, unmount};
 
@@ -33,14 +36,18 @@ pub fn serve(socket: &Path) -> Result<Server> {
     Ok(server)
 }
 
+/// An answer that is dropped before it has left cancels its call.
+fn see_off(context: &RpcContext, answer: UnarySinkResult) {
+    context.spawn(async move { drop(answer.await) });
+}
+
 /// Methods that answer with what their block makes of the request and an empty response.
 macro_rules! answer {
     ($($method:ident($request:tt: $Request:ty, $response:tt: $Response:ty) $fill:block)*) => {$(
-        fn $method(&mut self, _: RpcContext, $request: $Request, sink: UnarySink<$Response>) {
+        fn $method(&mut self, context: RpcContext, $request: $Request, sink: UnarySink<$Response>) {
             let mut response = <$Response>::default();
             let fill = |$response: &mut $Response| -> Result<()> { $fill; Ok(()) };
-            // An answer is on its way once it is made; the future only tells when it has left.
-            drop(match fill(&mut response) {
+            see_off(&context, match fill(&mut response) {
                 Ok(()) => sink.success(response),
                 Err(error) => sink.fail(RpcStatus::with_message(RpcStatusCode::INTERNAL, error.to_string())),
             });
@@ -63,13 +70,18 @@ impl Identity for Noop {
 }
 
 impl Controller for Noop {
-    fn create_volume(&mut self, _: RpcContext, request: CreateVolumeRequest, sink: UnarySink<CreateVolumeResponse>) {
+    fn create_volume(
+        &mut self,
+        context: RpcContext,
+        request: CreateVolumeRequest,
+        sink: UnarySink<CreateVolumeResponse>,
+    ) {
         if request.parameters.contains_key(HANG) {
             return self.hung.lock().push(sink);
         }
         let capacity_bytes = request.capacity_range.required_bytes;
         let volume = Volume { volume_id: request.name, capacity_bytes, ..Default::default() };
-        drop(sink.success(CreateVolumeResponse { volume: Some(volume).into(), ..Default::default() }));
+        see_off(&context, sink.success(CreateVolumeResponse { volume: Some(volume).into(), ..Default::default() }));
     }
 
     answer! {
