@@ -54,7 +54,9 @@ impl<'a> Kind<'a> {
 pub fn write_script(dir: &Path, command: &str) -> Result<PathBuf> {
     let script = dir.join("plugin");
     fs::create_dir(dir.join("data"))?;
-    fs::write(&script, format!("#!/bin/sh\nexport DATA_DIR=\"${{0%/*}}/data\"\nexec {command}\n"))?;
+    // Nomad gives a task without logs nowhere to write.
+    let setup = r#"export DATA_DIR="${0%/*}/data"; exec >>"${0%/*}/plugin.log" 2>&1"#;
+    fs::write(&script, format!("#!/bin/sh\n{setup}\nexec {command}\n"))?;
     fs::set_permissions(&script, fs::Permissions::from_mode(0o755))?;
     Ok(script)
 }
