@@ -23,6 +23,8 @@ pub struct Nomad {
     dir: PathBuf,
     /// What a claim's task runs.
     sleep: PathBuf,
+    /// How many there have been. Each sleeps for a time of its own, which tells its process from the others.
+    tasks: u32,
     earlier_groups: Vec<PathBuf>,
 }
 
@@ -33,7 +35,7 @@ impl Nomad {
         let (dir, sleep) = (bench.new_dir()?, find_program("sleep").ok_or("no sleep on the PATH")?);
         fs::write(dir.join("nomad.json"), config(&dir, &sleep)?.to_string())?;
         let earlier_groups = control_groups();
-        Ok(Some(Self { process: launch(&program, &dir)?, program, dir, sleep, earlier_groups }))
+        Ok(Some(Self { process: launch(&program, &dir)?, program, dir, sleep, tasks: 0, earlier_groups }))
     }
 
     /// The time from the start of the process to its first answer from its records.
@@ -57,9 +59,9 @@ impl Nomad {
         self.process.until(Duration::from_millis(100), || get("/v1/plugin/csi/bench").is_ok_and(is_healthy))
     }
 
-    pub fn lifecycle(&self, name: &str) -> Result<()> {
+    pub fn lifecycle(&mut self, name: &str) -> Result<()> {
         self.bring_up(name)?;
-        request("DELETE", &format!("/v1/job/{name}?purge=true"), &Value::Null)?;
+        request("DELETE", &format!("/v1/job/{name}"), &Value::Null)?;
         let is_empty = |claims: &Value| claims.as_object().is_none_or(|claims| claims.is_empty());
         let is_free = |volume: &Value| is_empty(&volume["WriteAllocs"]) && is_empty(&volume["ReadAllocs"]);
         follow(&format!("/v1/volume/csi/{name}"), is_free)?;
@@ -67,22 +69,28 @@ impl Nomad {
     }
 
     /// Creates a volume and mounts it, which in Nomad takes a running task.
-    pub fn bring_up(&self, name: &str) -> Result<()> {
+    pub fn bring_up(&mut self, name: &str) -> Result<()> {
         let (access, attachment) = ("single-node-writer", "file-system");
         let volume = json!({
             "ID": name, "Name": name, "PluginID": "bench", "RequestedCapacityMin": VOLUME_BYTES,
             "RequestedCapabilities": [{ "AccessMode": access, "AttachmentMode": attachment }],
         });
         request("PUT", &format!("/v1/volume/csi/{name}/create"), &json!({ "Volumes": [volume] }))?;
+        self.tasks += 1;
+        let seconds = (3600 + self.tasks).to_string();
         let task = json!({
             "Driver": "exec",
             // As the first process of a namespace, sleep would ignore SIGTERM.
-            "Config": { "command": self.sleep, "args": ["3600"], "pid_mode": "host" },
+            "Config": { "command": self.sleep, "args": [&seconds], "pid_mode": "host" },
             "VolumeMounts": [{ "Volume": "data", "Destination": "/data" }],
         });
         let claim = json!({ "Type": "csi", "Source": name, "AccessMode": access, "AttachmentMode": attachment });
         submit(name, task, json!({ "data": claim }))?;
-        follow(&format!("/v1/job/{name}/allocations"), |tasks| tasks[0]["ClientStatus"] == "running")
+        // Nomad's API would tell of the start up to a second late.
+        let command = format!("{}\0{seconds}\0", self.sleep.display());
+        let is_task =
+            |process: fs::DirEntry| fs::read(process.path().join("cmdline")).is_ok_and(|it| it == command.as_bytes());
+        self.process.until(POLL, || fs::read_dir("/proc").into_iter().flatten().flatten().any(is_task))
     }
 }
 
