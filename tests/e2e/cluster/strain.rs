@@ -57,6 +57,7 @@ fn work_goes_on_without_one_member_of_etcd_and_waits_without_two() {
         let path = n2.mount("db --for app");
         etcd.kill(1);
         assert_has(&n2.await_problem("quorum"), &etcd.addresses()[1]);
+        n1.await_problem("quorum");
         assert_has(&n1.fails(4, "volume create late --plugin san --timeout 1s"), "etcd");
         assert!(mounts_under(&rig.root).contains(&path));
         etcd.resume();
@@ -145,7 +146,7 @@ fn a_second_machine_with_a_nodes_name_takes_none_of_its_volumes() {
             twin.await_problem("another agent");
             n2.signal(Signal::STOP);
             until_equal(|| states(&n1), "n1:ready n2:down");
-            assert_has(&twin.fails(4, "wait --for app --timeout 3s"), "another agent");
+            assert_has(&twin.fails(4, "wait --for app --timeout 3s"), "as node n2");
             n2.signal(Signal::CONT);
             n2.ok("wait --for app");
             assert_eq!(rig.array.count(rpc::STAGE), 1);
