@@ -141,8 +141,11 @@ mod tests {
             for _ in 0..300 {
                 let key = random.next_u32() % 24;
                 let span = random.next_u64() >> (63 - random.next_u32() % (1 + u32::from(seed) % 64));
-                let either_way =
-                    if random.next_u32() % 8 == 0 { now.saturating_sub(span) } else { now.saturating_add(span) };
+                let either_way = if random.next_u32().is_multiple_of(8) {
+                    now.saturating_sub(span)
+                } else {
+                    now.saturating_add(span)
+                };
                 match random.next_u32() % 6 {
                     0..=2 => {
                         wheel.set(key, Duration::from_millis(either_way));

@@ -46,7 +46,7 @@ impl Rig {
         if !can_attach || unsafe { libc::unshare(libc::CLONE_NEWNS | libc::CLONE_NEWNET) } != 0 {
             assert!(std::env::var_os("CI").is_none_or(|ci| ci != "true"), "this test needs root and loop devices");
             let test = std::thread::current().name().unwrap_or_default().to_owned();
-            writeln!(io::stderr(), "NOT RUN: {test}: it needs root and loop devices").unwrap();
+            io::stderr().write_all(format!("NOT RUN: {test}: it needs root and loop devices\n").as_bytes()).unwrap();
             return None;
         }
         let mut rig = Rig::new(None);
