@@ -88,5 +88,5 @@ aarch64-test: aarch64 ## Run a volume's life with the Arm binary, under qemu-use
 	    "$(CARGO_TARGET_DIR)/berth/aarch64-unknown-linux-gnu$(if $(STATIC),-static)/berth"
 
 appliance-test: $(if $(BERTH),,static) ## Boot an image in QEMU and cut its power (ROUNDS=50)
-	@scripts/need qemu mkfs.ext4:e2fsprogs
+	@scripts/need qemu mkfs.ext4:e2fsprogs e2fsck:e2fsprogs
 	tests/appliance/run "$(or $(BERTH),$(CARGO_TARGET_DIR)/berth/$(TRIPLE)-static/berth)" "$(CARGO_TARGET_DIR)/appliance"
