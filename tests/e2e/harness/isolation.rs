@@ -29,8 +29,12 @@ pub fn isolated<F: FnOnce(&Rig)>(test: F) {
 /// Says that a test cannot run here, which under `CI=true` is a failure. The test then returns.
 pub fn cannot_run(why: &str) {
     assert!(env::var("CI").as_deref() != Ok("true"), "this test cannot run: {why}");
-    // Straight to the descriptor, past the capture of test output.
-    let _ = writeln!(io::stderr(), "NOT RUN: {}: {why}", std::thread::current().name().unwrap_or_default());
+    announce(&format!("NOT RUN: {}: {why}", std::thread::current().name().unwrap_or_default()));
+}
+
+/// Goes past the capture of test output, and in one write, so that another test's line cannot split it.
+fn announce(line: &str) {
+    let _ = io::stderr().write_all(format!("{line}\n").as_bytes());
 }
 
 fn unshare() -> Command {
@@ -57,7 +61,7 @@ fn run_inner(name: &str) {
     }
     let said = String::from_utf8_lossy(&[ended.stdout, ended.stderr].concat()).into_owned();
     assert!(ended.status.success() && said.contains(" 1 passed"), "{said}");
-    said.lines().filter(|line| line.contains("NOT RUN")).for_each(|line| _ = writeln!(io::stderr(), "{line}"));
+    said.lines().filter(|line| line.contains("NOT RUN")).for_each(announce);
 }
 
 /// The loop devices that are attached to files of the test with this directory.
