@@ -64,4 +64,4 @@ bench: ## Measure berth beside a bare gRPC client and Nomad, as root (ARGS=--hel
 	"$(CARGO_TARGET_DIR)/release/examples/bench" $(ARGS)
 
 include packaging/firmware.mk
-include tests/sim/sim.mk
+include $(wildcard tests/*/*.mk)
