@@ -116,6 +116,10 @@ pub const CONTEXT_BYTES: usize = 64 << 10;
 pub const SCRUB_ANYWHERE_BYTES: usize = 4;
 /// Mounts piled on one path. We make one; a pile that never ends is somebody mounting against us.
 pub const STACKED_MOUNTS: usize = 64;
+/// Readings of a mount table that changes under each, before Linux 5.8.
+pub const TABLE_READS: usize = 50;
+/// A path that holds only empty directories, up to this many, counts as empty. berth leaves one for each `--at`.
+pub const EMPTY_DIRECTORIES: usize = 4096;
 /// The least and the most time between two reads of a changing mount table.
 pub const TABLE_PAUSE: std::ops::Range<Duration> = Duration::from_millis(200)..Duration::from_secs(5);
 /// Within those bounds, the pause is this many times the processor time of the last read.
@@ -280,6 +284,10 @@ pub const SNAPSHOT_POLL_CAP: Duration = Duration::from_secs(30);
 pub const UNBIND_PAUSE_CAP: Duration = Duration::from_secs(5);
 /// How soon the end of an `exec` command is noticed if `berth exec` itself was killed.
 pub const PROCESS_CHECK_PAUSE: Duration = Duration::from_millis(500);
+/// The same while it still waits in line, where it holds nothing.
+pub const QUEUED_PROCESS_CHECK_PAUSE: Duration = Duration::from_secs(2);
+/// Failed commits in a row after which a shutdown stops waiting for the state disk. They take about a second.
+pub const COMMITS_BEFORE_SHUTDOWN: u32 = 4;
 /// How soon work goes on once a full state disk has room again.
 pub const COMMIT_PAUSE_CAP: Duration = Duration::from_secs(2);
 /// etcd takes 128 operations in a transaction unless it is told otherwise.

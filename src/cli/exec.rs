@@ -84,6 +84,8 @@ fn claim(given: &Invocation, mut request: pb::MountRequest, pid: u32) -> Result<
     let process = host::process(pid).map_err(Error::refused)?;
     request.process = Some(pb::Process { pid, start_ticks: process.started, ..Default::default() }).into();
     let sources = request.sources.len();
+    let consumer = request.consumer.clone();
+    let is_covered = request.sources.iter().any(|source| source.at.is_some());
     let withdrawn = |mut error: Error| {
         error.message = error.message.replace(WORK_GOES_ON, "The command was not run, and the request is withdrawn.");
         error
@@ -92,6 +94,13 @@ fn claim(given: &Invocation, mut request: pb::MountRequest, pid: u32) -> Result<
     let paths: Vec<_> = claims.filter_map(|claim| Some((claim.volume, claim.path?))).collect();
     if paths.len() != sources {
         return Err(Error::refused("the volumes were released before the command could start".into()));
+    }
+    if let Some((volume, path)) = paths.iter().find(|(_, path)| !host::is_visible(path.as_ref(), &consumer, is_covered))
+    {
+        return Err(Error::refused(format!(
+            "the command was not run, because volume {volume} does not show at {path} in this mount namespace. Run \
+             berth exec in the agent's, as with `nsenter -m -t PID`, or let mounts propagate into this one (rslave)"
+        )));
     }
     Ok(paths)
 }

@@ -8,7 +8,7 @@ use super::digest::{Digest, News};
 use super::role::Role;
 use super::{Action, Now};
 use crate::manager::{Catalog, Manager};
-use crate::model::{Accepted, Change, Id, Key, Name, NodeVerb, Record, Refusal, Request};
+use crate::model::{Accepted, Change, CommitError, Id, Key, Name, NodeVerb, Record, Refusal, Request};
 use crate::node::Node;
 
 pub struct Alone {
@@ -113,7 +113,7 @@ impl Role for Alone {
         digest.news.extend(self.verdicts.drain(..).map(|(client, verdict)| (client, News::Verdict(verdict))));
     }
 
-    fn roll_back(&mut self, reason: &str, node: &mut Node, digest: &mut Digest) -> BTreeSet<Id> {
+    fn roll_back(&mut self, error: &CommitError, node: &mut Node, digest: &mut Digest) -> BTreeSet<Id> {
         let subject = |change: &Change| match change.key() {
             Key::Volume(id) | Key::Snapshot(id) => Some(id),
             _ => None,
@@ -121,7 +121,7 @@ impl Role for Alone {
         let unstored = self.manager.changes().iter().filter_map(subject).collect();
         self.manager.roll_back();
         self.exchange(node, digest);
-        digest.news.extend(self.verdicts.drain(..).map(|(client, _)| (client, News::Unstored(reason.to_owned()))));
+        digest.news.extend(self.verdicts.drain(..).map(|(client, _)| (client, News::Unstored(error.clone()))));
         unstored
     }
 

@@ -46,7 +46,9 @@ impl Engine {
         match &mut client.stage {
             Stage::Finished(answer) => Some(std::mem::replace(answer, Answer::Done(Accepted::default()))),
             Stage::Working(watch) => self.check(watch, must_answer),
-            Stage::Halting if has_halted => Some(Answer::Done(Accepted::default())),
+            Stage::Halting if has_halted => {
+                Some(Answer::Done(Accepted { goals: Vec::new(), notes: self.halt_notes() }))
+            }
             Stage::Halting => must_answer.then(|| self.halting()),
             _ if !is_late => None,
             stage => {
@@ -84,11 +86,21 @@ impl Engine {
         Answer::Pending { accepted, step: outage.or(disk).or(step).unwrap_or_default(), trouble }
     }
 
-    /// Without etcd nothing can be detached, and the power is about to go anyway.
+    /// Without etcd or the state disk nothing can be detached, and the power is about to go anyway.
     fn has_halted(&self) -> bool {
+        let disk_is_dead = self.disk_fault.as_ref().is_some_and(|it| it.attempts >= limits::COMMITS_BEFORE_SHUTDOWN);
         self.node.machine().halting
             && self.node.still_up().is_none()
-            && (self.role.outage().is_some() || self.role.catalog().progress(&self.halted()) == Progress::Done)
+            && (self.role.outage().is_some() || disk_is_dead || self.is_detached())
+    }
+
+    fn is_detached(&self) -> bool {
+        self.role.catalog().progress(&self.halted()) == Progress::Done
+    }
+
+    fn halt_notes(&self) -> Vec<String> {
+        let fault = self.disk_fault.as_ref().filter(|_| !self.is_detached());
+        Vec::from_iter(fault.map(|fault| format!("the volumes are unmounted, but not detached: {}", fault.reason)))
     }
 
     fn halting(&self) -> Answer {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use super::digest::News;
 use super::{Engine, Now};
 use crate::limits;
-use crate::model::{Accepted, Answer, Ask, Goal, Id, Patience, Query, Refusal, Request};
+use crate::model::{Accepted, Answer, Ask, CommitError, Goal, Id, Patience, Query, Refusal, Request};
 use crate::timer::Wheel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -16,6 +16,8 @@ pub enum Asker {
     Peer(Id),
     /// This node's `volumes_dir`.
     Manifests,
+    /// The engine itself, which needs no answer.
+    Engine,
 }
 
 pub struct Client {
@@ -98,6 +100,9 @@ impl Engine {
     pub(super) fn serve_clients(&mut self) {
         self.hear_news();
         self.follow_manifests();
+        for queued in self.queued_commands.take_ended() {
+            self.clients.arrive(Asker::Engine, Ask::Change(Request::Dequeue(queued)), None, self.now);
+        }
         for (letter, query) in std::mem::take(&mut self.digest.questions) {
             let patience = Patience { timeout: limits::QUESTION_TIMEOUT, until_done: true };
             self.clients.arrive(Asker::Peer(letter), Ask::Query(query), Some(patience), self.now);
@@ -175,9 +180,15 @@ impl Tally {
                 self.accepted.notes.append(&mut accepted.notes);
             }
             News::Verdict(Err(refusal)) => self.refusals.push(refusal),
-            News::Unstored(reason) => {
-                let refusal =
-                    format!("{reason}; nothing was changed. Free space there or mend the disk, and ask again");
+            News::Unstored(CommitError { reason, may_be_stored }) => {
+                let outcome = match may_be_stored {
+                    true => {
+                        "the request is dropped, but may still be carried out if the agent is restarted before the \
+                             disk works again"
+                    }
+                    false => "nothing was changed",
+                };
+                let refusal = format!("{reason}; {outcome}. Free space there or mend the disk, and ask again");
                 self.mishap = Some(Box::new(Answer::Refused(refusal)));
             }
             News::Lost => {

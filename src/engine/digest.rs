@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::narration::narrate;
 use crate::manager::Catalog;
-use crate::model::{Accepted, Finding, Happening, Id, Key, Notice, Query, Record, Refusal, SecretRefs};
+use crate::model::{Accepted, CommitError, Finding, Happening, Id, Key, Notice, Query, Record, Refusal, SecretRefs};
 
 #[derive(Default)]
 pub struct Digest {
@@ -25,8 +25,8 @@ pub struct Digest {
 pub enum News {
     CaughtUp,
     Verdict(Result<Accepted, Refusal>),
-    /// The request could not be stored, and is forgotten.
-    Unstored(String),
+    /// The request could not be stored, and this agent has forgotten it.
+    Unstored(CommitError),
     /// It is not known whether the request was accepted.
     Lost,
     Found(Result<Finding, Refusal>),

@@ -15,6 +15,7 @@ mod member;
 mod narration;
 mod problems;
 mod queries;
+mod queued_commands;
 mod role;
 mod view;
 
@@ -27,10 +28,11 @@ use clients::Clients;
 use digest::Digest;
 pub use event::*;
 use manifests::Manifests;
+use queued_commands::QueuedCommands;
 use role::Role;
 
 use crate::limits;
-use crate::model::{Change, Happening, Id, Identity, Random, Record, Store, View};
+use crate::model::{Change, CommitError, Happening, Id, Identity, Random, Record, Store, View};
 use crate::node::{Machine, Node};
 use crate::timer::backoff;
 
@@ -42,6 +44,7 @@ pub struct Engine {
     role: Box<dyn Role>,
     clients: Clients,
     manifests: Manifests,
+    queued_commands: QueuedCommands,
     config_fault: Option<String>,
     disk_fault: Option<DiskFault>,
     /// What has happened since the last turn ended.
@@ -82,14 +85,18 @@ impl Engine {
         let mut node = Node::new(machine, &setup.records, &setup.survey, random.number());
         node.configure(std::mem::take(&mut setup.plugins));
         let name_prefix = setup.name_prefix.clone();
+        let role = role::take_up(setup, &identity, &mut node, random.number())?;
+        let mut queued_commands = QueuedCommands::default();
+        queued_commands.follow(role.catalog(), role.catalog().line(0).map(|queued| queued.id), &identity.node);
         Ok(Self {
-            role: role::take_up(setup, &identity, &mut node, random.number())?,
+            role,
             identity,
             identity_is_stored,
             name_prefix,
             node,
             clients: Clients::default(),
             manifests: Manifests::default(),
+            queued_commands,
             config_fault: None,
             disk_fault: None,
             digest: Digest { secret_refs: true, ..Digest::default() },
@@ -113,6 +120,7 @@ impl Engine {
             Event::Ask { client, ask, patience } => self.clients.admit(client, ask, patience, now),
             Event::Work(news) => {
                 self.role.hear_of_work(&news, &mut self.digest);
+                self.queued_commands.handle_news(&news);
                 self.node.hear(news);
             }
             Event::Etcd(news) => self.role.hear_of_etcd(news, &self.node, &mut self.digest),
@@ -149,6 +157,8 @@ impl Engine {
         // Secrets go first: the calls that follow may need them.
         let mut actions = self.share_secrets();
         actions.extend(self.node.dispatch(&unstored).into_iter().map(Action::Run));
+        self.queued_commands.follow(self.role.catalog(), self.digest.subjects.iter().copied(), &self.identity.node);
+        actions.extend(self.queued_commands.poll_check(now, || self.node.task_id()).map(Action::Run));
         let answers = self.answer_clients();
         actions.extend(self.role.speak(&mut self.node, &mut self.digest));
         let happenings = self.node.take_happenings().into_iter().chain(self.digest.happenings.drain(..));
@@ -164,7 +174,8 @@ impl Engine {
         let disk = self.disk_fault.as_ref().map(|fault| fault.retry_at);
         let (node, role, clients) =
             (self.node.next_deadline(), self.role.next_deadline(), self.clients.next_deadline());
-        [unsettled, disk, node, role, clients, self.manifests.next_deadline()].into_iter().flatten().min()
+        let (manifests, commands) = (self.manifests.next_deadline(), self.queued_commands.next_deadline());
+        [unsettled, disk, node, role, clients, manifests, commands].into_iter().flatten().min()
     }
 
     fn advance(&mut self, now: Now) {
@@ -186,8 +197,8 @@ impl Engine {
         }
         if !changes.is_empty() || self.node.has_unsaved() {
             changes.append(&mut self.node.changes());
-            if let Err(reason) = store.commit(&changes) {
-                return self.roll_back(reason);
+            if let Err(error) = store.commit(&changes) {
+                return self.roll_back(error.into());
             }
             self.node.saved();
             self.identity_is_stored = true;
@@ -200,12 +211,13 @@ impl Engine {
         BTreeSet::new()
     }
 
-    fn roll_back(&mut self, reason: String) -> BTreeSet<Id> {
+    fn roll_back(&mut self, error: CommitError) -> BTreeSet<Id> {
+        let reason = error.reason.clone();
         let attempts = self.disk_fault.as_ref().map_or(0, |fault| fault.attempts).saturating_add(1);
         if attempts == 1 {
             self.tell(Level::Error, "state", format!("{reason}; nothing new is begun until it can be written"));
         }
-        let unstored = self.role.roll_back(&reason, &mut self.node, &mut self.digest);
+        let unstored = self.role.roll_back(&error, &mut self.node, &mut self.digest);
         let retry_at = self.now.saturating_add(backoff(attempts, limits::COMMIT_PAUSE_CAP, self.random.number()));
         self.disk_fault = Some(DiskFault { reason, attempts, retry_at });
         unstored

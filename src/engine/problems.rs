@@ -119,7 +119,9 @@ fn way_out(volume: &Volume, trouble: &Trouble) -> String {
         }
         (Op::CheckMount, ..) => format!("`berth volume remount {name}` takes it down and up again"),
         (Op::NodeExpand, ..) if trouble.given_up => format!("`berth volume remount {name}` lets it finish growing"),
-        (Op::Unbind, ..) => "close the files that are open in it; it is then released by itself".to_owned(),
+        (Op::Unbind, ..) => {
+            "close the files that are open in it, or stop what has it; it is then released by itself".to_owned()
+        }
         (Op::StopHook, ..) => format!("mend the hook, or `berth volume update {name} --availability drain --force`"),
         (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, Some(consumer)) => {
             format!("if it is gone for good, `berth unmount {name} --for {consumer} --assume-gone`")

@@ -125,7 +125,7 @@ impl Inquiry<'_> {
         Ok(match catalog.controller(plugin, life.home.as_ref(), Some(self.feature), here) {
             Some(node) if node == *here => {
                 let (plugin, mount) = (plugin.clone(), MountOptions::default());
-                let call = PluginCall { plugin, call: self.call, secrets: self.secrets, mount };
+                let call = PluginCall { plugin, call: self.call, secrets: self.secrets, mount, send_by: None };
                 Route::Here(self.subject.map(|(id, _)| id), Box::new(call))
             }
             Some(node) => Route::Peer(node),

@@ -6,7 +6,9 @@ use super::alone::Alone;
 use super::digest::Digest;
 use super::{Action, Now, Setup};
 use crate::manager::Catalog;
-use crate::model::{Change, Finding, FromEtcd, Id, Identity, Name, Problem, Query, Refusal, Request, WorkNews};
+use crate::model::{
+    Change, CommitError, Finding, FromEtcd, Id, Identity, Name, Problem, Query, Refusal, Request, WorkNews,
+};
 use crate::node::Node;
 
 /// A client is known by its number in [`super::clients`]. What comes of its business arrives in the digest.
@@ -28,7 +30,7 @@ pub trait Role {
     fn changes(&self) -> Vec<Change>;
     fn confirm(&mut self, digest: &mut Digest);
     /// The changes were not stored. Gives the volumes and snapshots that they were about.
-    fn roll_back(&mut self, reason: &str, node: &mut Node, digest: &mut Digest) -> BTreeSet<Id>;
+    fn roll_back(&mut self, error: &CommitError, node: &mut Node, digest: &mut Digest) -> BTreeSet<Id>;
     /// Passes on what the node has to report, now that the commit is over.
     fn speak(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action>;
 

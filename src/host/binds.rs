@@ -1,61 +1,180 @@
-//! A claim's bind mount, from its making to the sweeping of the plugin's paths.
+//! A claim's bind mount: making it, checking that its path still shows it, and removing it and nothing else.
 
 use std::path::{Path, PathBuf};
 
 use log::warn;
-use rustix::fs::{AtFlags, FileType, StatxFlags};
 
-use super::covers::Cover;
+use super::bind_notes::{BindNotes, Inode};
+use super::covers::{self, Cover, Covers};
 use super::fault::{Fault, Tried};
+use super::mount_table::Mount;
 use super::watcher::{Watched, Watcher};
-use super::{mounts, paths};
-use crate::model::{AccessType, Bind, Id, Name, Op};
+use super::{mounts, paths, targets};
+use crate::model::{AccessType, Bind, Id, Name};
 
 pub struct Binds {
-    pub watcher: Watcher,
-    pub reserved: Vec<PathBuf>,
+    watcher: Watcher,
+    covers: Covers,
+    notes: BindNotes,
+}
+
+/// What has become of a bind.
+#[derive(Debug, PartialEq, Eq)]
+enum Found {
+    /// It is the top mount at this point.
+    Ours(PathBuf),
+    /// It is mounted at this point, under or behind a mount of somebody else's.
+    Hidden(PathBuf),
+    /// It is gone, and somebody else has mounted at this point.
+    Replaced(PathBuf),
+    Gone,
+}
+
+/// How an unbind went.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum Unbound {
+    Now,
+    /// Perhaps by `umount -l`, which leaves open files open.
+    Earlier,
 }
 
 impl Binds {
-    pub fn cover(&self, volume: Id, bind: &Bind) -> Tried {
-        Cover::of(volume, bind).lay(&self.reserved)
+    pub fn new(watcher: Watcher, covers: Covers, notes: BindNotes) -> Self {
+        Self { watcher, covers, notes }
+    }
+
+    pub fn covers(&self) -> &Covers {
+        &self.covers
     }
 
     pub fn bind(&self, volume: Id, bind: &Bind, target: &Path, access: AccessType) -> Tried {
-        let is_mount = check_target(target, access)?;
-        if !bind.direct {
-            if bind.covered && access == AccessType::Block {
-                return Err(Fault::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
-            }
-            if bind.covered {
-                self.cover(volume, bind)?;
-            }
-            let path = place(bind);
-            if !is_bound(bind, &path, target)? {
-                self.watcher.forget(volume, &bind.consumer);
-                clear(volume, bind)?;
-                paths::make_point(&path, access == AccessType::Mount)
-                    .map_err(|error| Fault::io("make", &path, error))?;
-                mounts::bind(target, &path, bind.read_only).inspect_err(|_| _ = remove_point(bind))?;
-            }
+        let is_mount = targets::check(target, access)?;
+        if bind.covered && access == AccessType::Block {
+            return Err(Fault::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
         }
-        self.watcher.watch(volume, &bind.consumer, watched(bind, is_mount.then_some(target)))
+        if !bind.direct && !self.is_bound(volume, bind, target)? {
+            self.watcher.forget(volume, &bind.consumer);
+            self.clear(volume, bind)?;
+            self.make(volume, bind, target, access)?;
+        }
+        self.watch(volume, bind, is_mount.then_some(target))
     }
 
-    pub fn unbind(&self, volume: Id, bind: &Bind) -> Tried {
+    fn make(&self, volume: Id, bind: &Bind, target: &Path, access: AccessType) -> Tried {
+        let path = place(bind);
+        let is_taken = match bind.covered {
+            true => !self.covers.lay(volume, bind)?.is_on_top(),
+            false => paths::is_mounted(&path)?,
+        };
+        if is_taken {
+            return Err(mounts::hidden(&path));
+        }
+        let shown = Inode::at(target).ok_or_else(|| Fault::Passing(format!("{} does not answer", target.display())))?;
+        self.notes.write(volume, bind, shown)?;
+        paths::make_point(&path, access == AccessType::Mount).map_err(|error| Fault::io("make", &path, error))?;
+        let bound = mounts::bind(target, &path, bind.read_only, &self.notes.scratch(volume, bind));
+        bound.inspect_err(|_| _ = remove_point(bind))
+    }
+
+    /// Whether the wanted bind is there already. It may be in use, so it is not made again.
+    fn is_bound(&self, volume: Id, bind: &Bind, target: &Path) -> Tried<bool> {
+        let path = place(bind);
+        if !paths::is_mounted(&path)? || Inode::at(&path).is_none_or(|shown| Some(shown) != Inode::at(target)) {
+            return Ok(false);
+        }
+        if bind.covered && self.covers.find(volume, bind)?.is_none_or(|cover| cover.point != path) {
+            return Ok(false);
+        }
+        let target = paths::resolve_parent(target);
+        let mut is_read_only = false;
+        let mut must_be_read_only = bind.read_only;
+        mounts::visit(&mut |mount| {
+            if mount.point == path {
+                is_read_only = mount.read_only;
+            }
+            must_be_read_only |= mount.point == target && mount.read_only;
+        })?;
+        Ok(is_read_only == must_be_read_only)
+    }
+
+    /// Only a target that is a mount can be seen to go.
+    pub fn watch(&self, volume: Id, bind: &Bind, mounted_target: Option<&Path>) -> Tried {
+        let watched = Watched {
+            bind: (!bind.direct).then(|| self.last_point(volume, bind).into_os_string().into()),
+            covered: bind.covered,
+            target: mounted_target.map(|target| paths::resolve_parent(target).into_os_string().into()),
+        };
+        self.watcher.watch(volume, &bind.consumer, watched)
+    }
+
+    /// Where the bind would be, by what was last seen.
+    pub fn last_point(&self, volume: Id, bind: &Bind) -> PathBuf {
+        let cover = self.covers.last_seen(&covers::source(volume, bind)).filter(|_| bind.covered);
+        cover.map_or_else(|| place(bind), |cover| cover.point)
+    }
+
+    pub fn unbind(&self, volume: Id, bind: &Bind) -> Tried<Unbound> {
         let watched = self.watcher.forget(volume, &bind.consumer);
         if bind.direct {
-            return Ok(());
+            return Ok(Unbound::Now);
         }
-        clear(volume, bind).inspect_err(|_| {
+        let unbound = self.clear(volume, bind).inspect_err(|_| {
             let _ = watched.map(|watched| self.watcher.watch(volume, &bind.consumer, watched));
         })?;
-        remove_point(bind)
+        remove_point(bind)?;
+        Ok(unbound)
+    }
+
+    /// Unmounts the bind, wherever it is by now. Its cover stays, and so does whatever others have mounted.
+    fn clear(&self, volume: Id, bind: &Bind) -> Tried<Unbound> {
+        mounts::clear_scratch(&self.notes.scratch(volume, bind))?;
+        let unbound = match self.find(volume, bind)? {
+            Found::Ours(point) => mounts::unmount(&point).map(|()| Unbound::Now)?,
+            Found::Hidden(point) => return Err(mounts::hidden(&point)),
+            Found::Replaced(_) | Found::Gone => Unbound::Earlier,
+        };
+        self.notes.remove(volume, bind);
+        Ok(unbound)
+    }
+
+    fn find(&self, volume: Id, bind: &Bind) -> Tried<Found> {
+        let noted = self.notes.read(volume, bind);
+        let shows_noted = |point: &Path| noted.zip(Inode::at(point)).is_some_and(|(noted, shown)| noted.is(shown));
+        let path = place(bind);
+        let is_mounted = paths::is_mounted(&path)?;
+        // The usual cases need no reading of the table.
+        if is_mounted && shows_noted(&path) && path == self.last_point(volume, bind) {
+            return Ok(Found::Ours(path));
+        }
+        let point = match bind.covered {
+            true => match self.covers.find(volume, bind)? {
+                Some(cover) if cover.is_on_top() => return Ok(Found::Gone),
+                Some(Cover { point, .. }) => point,
+                // The cover may have gone with a lazy unmount, but a bind never outlasts it.
+                None => return Ok(Found::Gone),
+            },
+            false if !is_mounted && noted.is_none() && paths::kind(&path).is_none() => return Ok(Found::Gone),
+            false => path,
+        };
+        if shows_noted(&point) && paths::is_mounted(&point)? {
+            return Ok(Found::Ours(point));
+        }
+        let mut pile = Pile::default();
+        mounts::visit(&mut |mount| pile.note(mount, &point))?;
+        let can_be_reached = paths::is_mounted(&point)? && !pile.is_behind_another;
+        Ok(match pile.height {
+            0 => Found::Gone,
+            // A dead server may not even say what it is.
+            1 if can_be_reached && (noted.is_none() || Inode::at(&point).is_none()) => Found::Ours(point),
+            1 if can_be_reached => Found::Replaced(point),
+            _ => Found::Hidden(point),
+        })
     }
 
     /// The consumers that no longer have the volume, each with the reason.
     pub fn verify(&self, volume: Id, binds: &[(Bind, PathBuf)]) -> Tried<Vec<(Name, String)>> {
-        let (mut lost, mut targets) = (Vec::new(), Vec::<(&Path, Option<String>)>::new());
+        let mut lost = Vec::new();
+        let mut targets = Vec::<(&Path, Option<String>)>::new();
         for (bind, target) in binds {
             if targets.iter().all(|(checked, _)| checked != target) {
                 targets.push((target, self.target_loss(target)?));
@@ -75,20 +194,33 @@ impl Binds {
     }
 
     fn bind_loss(&self, volume: Id, bind: &Bind, target: &Path) -> Tried<Option<String>> {
-        let path = place(bind);
-        let in_place = if bind.covered {
-            let cover = Cover::of(volume, bind);
-            cover.find()?.is_some_and(|device| cover.is_buried(device))
-        } else {
-            paths::is_mounted(&path)?
-        };
-        if in_place {
+        let shown = bind.path.display();
+        let loss = match self.find(volume, bind)? {
+            Found::Ours(point) if point != place(bind) => {
+                format!("{shown} no longer leads to the volume, which is at {}", point.display())
+            }
             // A plugin that has mounted anew leaves our bind on what it had before.
-            return Ok(if identity(&path) == identity(target) { None } else { self.death(&path, &path) });
+            Found::Ours(point) if Inode::at(&point) != Inode::at(target) => return Ok(self.death(&point, &point)),
+            Found::Ours(_) => return Ok(None),
+            Found::Hidden(point) | Found::Replaced(point) => mounts::why_hidden(&point),
+            Found::Gone => {
+                // Until the volume is back, a write to its path must fail.
+                let _ = if bind.covered { self.covers.lay(volume, bind).map(drop) } else { remove_point(bind) };
+                format!("the mount at {shown} has vanished")
+            }
+        };
+        Ok(Some(loss))
+    }
+
+    /// Takes over a bind of an earlier agent's, and tells whether its path shows it. Nothing in the mount is asked.
+    pub fn adopt(&self, volume: Id, bind: &Bind, target: Option<&Path>) -> bool {
+        // That agent may have been a release that keeps no notes.
+        let shown =
+            Inode::at(&self.last_point(volume, bind)).filter(|shown| Some(*shown) == target.and_then(Inode::at));
+        if let Some(shown) = shown.filter(|shown| self.notes.read(volume, bind) != Some(*shown)) {
+            let _it_is_then_known_by_its_place = self.notes.write(volume, bind, shown);
         }
-        // Until the volume is back, a write to its path must fail.
-        let _ = if bind.covered { self.cover(volume, bind) } else { remove_point(bind) };
-        Ok(Some(format!("the mount at {} has vanished", bind.path.display())))
+        self.find(volume, bind).is_ok_and(|found| found == Found::Ours(place(bind)))
     }
 
     fn death(&self, shown: &Path, point: &Path) -> Option<String> {
@@ -96,40 +228,24 @@ impl Binds {
     }
 }
 
-/// What to watch for a bind. Only a target that is a mount can be seen to go.
-pub fn watched(bind: &Bind, mounted_target: Option<&Path>) -> Watched {
-    Watched {
-        bind: (!bind.direct).then(|| place(bind).into_os_string().into()),
-        covered: bind.covered,
-        target: mounted_target.map(|target| paths::resolve_parent(target).into_os_string().into()),
-    }
+/// The mounts at one point, above its cover if it has one.
+#[derive(Default)]
+struct Pile {
+    height: usize,
+    /// A later mount lies on a directory above the point.
+    is_behind_another: bool,
 }
 
-pub fn sweep(path: &Path, after: Op) -> Tried {
-    let belied = |point: &Path| {
-        let text = format!("the plugin answered OK, but {} is still mounted; see the plugin's log", point.display());
-        Err(Fault::Belied(after, text))
-    };
-    if paths::is_mounted(path)? {
-        return belied(path);
-    }
-    if paths::remove_with_parent(path)? {
-        return Ok(());
-    }
-    let (resolved, mut below) = (paths::resolve_parent(path), None);
-    mounts::visit(&mut |mount| {
-        if mount.point.starts_with(&resolved) {
-            below = Some(mount.point.clone());
+impl Pile {
+    fn note(&mut self, mount: &Mount, point: &Path) {
+        if mount.point != point {
+            self.is_behind_another |= self.height > 0 && point.starts_with(&mount.point);
+        } else if covers::consumer_of(mount).is_some() {
+            *self = Self::default();
+        } else {
+            self.height += 1;
         }
-    })?;
-    if let Some(point) = below {
-        return belied(&point);
     }
-    warn!(
-        "{} is not empty after {after}, so it is left as it is; remove it if nothing in it is needed",
-        path.display()
-    );
-    Ok(())
 }
 
 /// The bind's path as the mount table spells it. A user's path may be a link; ours never is.
@@ -137,56 +253,25 @@ fn place(bind: &Bind) -> PathBuf {
     if bind.covered { paths::resolve(&bind.path) } else { paths::resolve_parent(&bind.path) }
 }
 
-/// Whether the target is a mount, rather than a device or a link.
-pub fn check_target(target: &Path, access: AccessType) -> Tried<bool> {
-    let belied =
-        |what| Err(Fault::Belied(Op::Publish, format!("the plugin answered OK, but {} {what}", target.display())));
-    let is_mount = paths::is_mounted(target)?;
-    if !is_mount && !paths::is_device_or_link(target) {
-        return belied("is not mounted; a plugin in a container needs that directory shared both ways (rshared)");
-    }
-    let followed = paths::glance(target, AtFlags::empty(), StatxFlags::TYPE);
-    match (followed.map(|found| FileType::from_raw_mode(found.stx_mode.into()) == FileType::Directory), access) {
-        (Some(true), AccessType::Block) => belied("is a directory, not a device"),
-        (Some(false), AccessType::Mount) => belied("is not a directory"),
-        (None, _) if !is_mount => belied("is a link to nothing"),
-        _ => Ok(is_mount),
-    }
-}
-
-fn identity(path: &Path) -> Option<(u32, u32, u64)> {
-    // FUSE gives a stranger the device number alone.
-    let found = paths::glance(path, AtFlags::empty(), StatxFlags::INO);
-    let found = found.or_else(|| paths::glance(path, AtFlags::empty(), StatxFlags::empty()))?;
-    Some((found.stx_dev_major, found.stx_dev_minor, found.stx_ino))
-}
-
-/// Whether the wanted bind is there already. It may be in use, so it is not made again.
-fn is_bound(bind: &Bind, path: &Path, target: &Path) -> Tried<bool> {
-    if !paths::is_mounted(path)? || identity(path).is_none_or(|shown| Some(shown) != identity(target)) {
-        return Ok(false);
-    }
-    let (target, mut read_only, mut wanted) = (paths::resolve_parent(target), false, bind.read_only);
-    mounts::visit(&mut |mount| {
-        if mount.point == path {
-            read_only = mount.read_only;
-        }
-        wanted |= mount.point == target && mount.read_only;
-    })?;
-    Ok(read_only == wanted)
-}
-
-/// Unmounts all that is ours at the bind's path, except a cover.
-fn clear(volume: Id, bind: &Bind) -> Tried {
-    if bind.covered {
-        return Cover::of(volume, bind).clear();
-    }
-    mounts::unmount_while(&bind.path, &|| paths::is_mounted(&bind.path))
-}
-
 fn remove_point(bind: &Bind) -> Tried {
-    if !bind.covered && !paths::remove_with_parent(&bind.path)? {
+    let is_ours = !bind.covered && !paths::is_mounted(&bind.path)?;
+    if is_ours && !paths::remove_with_parent(&bind.path)? {
         warn!("{} holds files that were written while no volume was there; they are left", bind.path.display());
     }
     Ok(())
+}
+
+/// Whether this process finds a consumer's volume at `path`. In another mount namespace it may find a bare directory.
+pub fn is_visible(path: &Path, consumer: &str, covered: bool) -> bool {
+    if !covered {
+        return paths::is_mounted(path) == Ok(true) || paths::is_device_or_link(path);
+    }
+    let point = paths::resolve(path);
+    let mut has_cover = false;
+    let mut pile = Pile::default();
+    let read = mounts::visit(&mut |mount| {
+        has_cover |= mount.point == point && covers::consumer_of(mount) == Some(consumer);
+        pile.note(mount, &point);
+    });
+    read.is_ok() && has_cover && pile.height == 1 && !pile.is_behind_another
 }

@@ -11,6 +11,7 @@ use std::process::Command;
 use rustix::process::geteuid;
 
 use super::fault::{Fault, Tried};
+use super::hook_notes::HookNote;
 use super::{HostOptions, child};
 use crate::model::{Hook, Name, Op, Reply};
 
@@ -25,6 +26,8 @@ pub fn path_variables(mounts: &[(Name, PathBuf)]) -> Vec<(String, OsString)> {
 }
 
 pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
+    let note = HookNote::of(options.run_dir(), &hook.consumer);
+    note.await_earlier(options.hook_timeout)?;
     let program = options.hooks_dir.join(hook.consumer.as_str());
     if fs::symlink_metadata(&program).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return Ok(Reply::NoHook);
@@ -32,7 +35,13 @@ pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
     let mut command = Command::new(&program);
     command.arg(if hook.op == Op::StartHook { "start" } else { "stop" });
     command.envs(path_variables(&hook.mounts)).env("BERTH_CONSUMER", hook.consumer.as_str());
-    run(options, &program, &mut command)
+    // A full `run_dir` must not keep a consumer from being stopped.
+    if let Err(error) = note.write_at_start(&mut command) {
+        log::warn!("cannot note in run_dir that the hook of {} runs: {error}", hook.consumer);
+    }
+    let outcome = run(options, &program, &mut command);
+    note.remove();
+    outcome
 }
 
 pub fn run_fence(options: &HostOptions, node: &Name) -> Tried<Reply> {

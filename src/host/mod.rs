@@ -1,9 +1,11 @@
 //! What berth does to the machine itself: mounts, hooks and secrets, on threads that are allowed to hang.
 
+mod bind_notes;
 mod binds;
 mod child;
 mod covers;
 mod fault;
+mod hook_notes;
 mod hooks;
 pub mod mount_table;
 mod mounts;
@@ -13,10 +15,13 @@ mod process;
 mod pulse;
 mod secrets;
 mod steps;
+mod targets;
+mod users;
 mod watcher;
 
 use std::sync::Arc;
 
+pub use binds::is_visible;
 pub use hooks::path_variables;
 pub use paths::make_dirs;
 pub use pool::Pool;

@@ -2,18 +2,24 @@
 
 use std::ffi::OsString;
 use std::fs::File;
-use std::io::{self, BufRead, BufReader};
+use std::io::{self, BufRead, BufReader, Read};
 use std::mem;
 use std::os::unix::ffi::OsStringExt;
 use std::path::{Path, PathBuf};
+use std::sync::LazyLock;
 
+use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use rustix::io::Errno;
 use rustix::thread::{CapabilitySet, capabilities};
 
+use crate::limits;
+
 /// One line of the mount table.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mount {
+    /// The kernel gives it to another mount once this one is gone.
+    pub id: u64,
     pub point: PathBuf,
     /// Major and minor number of the filesystem.
     pub device: (u32, u32),
@@ -27,7 +33,52 @@ pub struct Mount {
 
 /// Calls `each` for every mount of this namespace, in the table's order. One `Mount` is reused throughout.
 pub fn visit(each: &mut dyn FnMut(&Mount)) -> io::Result<()> {
-    visit_table(&mut BufReader::new(File::open("/proc/self/mountinfo")?), each)
+    visit_file(Path::new("/proc/self/mountinfo"), each)
+}
+
+/// The same for the table of any process, `/proc/PID/mountinfo`.
+pub fn visit_file(table: &Path, each: &mut dyn FnMut(&Mount)) -> io::Result<()> {
+    // Linux 5.8 brought this attribute, and also readings that keep their place while mounts come and go.
+    static KEEPS_ITS_PLACE: LazyLock<bool> = LazyLock::new(|| {
+        let root = statx(CWD, "/", AtFlags::STATX_DONT_SYNC, StatxFlags::empty());
+        root.is_ok_and(|root| root.stx_attributes_mask.contains(StatxAttributes::MOUNT_ROOT))
+    });
+    if *KEEPS_ITS_PLACE {
+        return visit_table(&mut BufReader::new(File::open(table)?), each);
+    }
+    let text = first_trusted(|| read_once(table))?;
+    visit_table(&mut text.as_slice(), each)
+}
+
+struct Reading {
+    text: Vec<u8>,
+    /// No mount came or went while it was read.
+    was_still: bool,
+}
+
+fn read_once(table: &Path) -> io::Result<Reading> {
+    let mut file = File::open(table)?;
+    let mut text = Vec::new();
+    file.read_to_end(&mut text)?;
+    let changes = poll(&mut [PollFd::new(&file, PollFlags::PRI)], Some(&Timespec::default()))?;
+    Ok(Reading { text, was_still: changes == 0 })
+}
+
+/// An old kernel resumes a reading by the number of its line, so an unmount before that line skips another mount.
+/// A reading has skipped nothing if the table was still, or if a later one still begins with all of its lines.
+fn first_trusted(mut read: impl FnMut() -> io::Result<Reading>) -> io::Result<Vec<u8>> {
+    let mut earlier: Option<Vec<u8>> = None;
+    for _ in 0..limits::TABLE_READS {
+        let Reading { text, was_still } = read()?;
+        if was_still {
+            return Ok(text);
+        }
+        if let Some(earlier) = earlier.filter(|earlier| text.starts_with(earlier)) {
+            return Ok(earlier);
+        }
+        earlier = Some(text);
+    }
+    Err(io::Error::other("the mount table kept changing while it was read"))
 }
 
 /// Whether something is mounted at `path`. A symbolic link is not followed, and a missing path is no mount point.
@@ -73,7 +124,8 @@ fn visit_table(table: &mut dyn BufRead, each: &mut dyn FnMut(&Mount)) -> io::Res
 /// The form is in proc_pid_mountinfo(5): `ID PARENT MAJOR:MINOR ROOT POINT OPTIONS [TAG...] - TYPE SOURCE OPTIONS`.
 fn parse(line: &[u8], mount: &mut Mount) -> Option<()> {
     let mut fields = line.split(|&byte| byte == b' ');
-    let (major, minor) = str::from_utf8(fields.nth(2)?).ok()?.split_once(':')?;
+    mount.id = str::from_utf8(fields.next()?).ok()?.parse().ok()?;
+    let (major, minor) = str::from_utf8(fields.nth(1)?).ok()?.split_once(':')?;
     mount.device = (major.parse().ok()?, minor.parse().ok()?);
     set_path(&mut mount.root, fields.next()?);
     set_path(&mut mount.point, fields.next()?);
@@ -136,6 +188,25 @@ mod tests {
         assert_eq!((&*mounts[0].fs_type, &*mounts[0].source), ("ext4", "/dev/loop12"));
         assert_eq!((&*mounts[1].fs_type, &*mounts[1].source), ("tmpfs", ""));
         assert_eq!(mounts.iter().map(|mount| mount.read_only).collect::<Vec<_>>(), [false, true, true]);
+    }
+
+    #[test]
+    fn a_reading_that_may_have_skipped_a_line_is_not_believed() {
+        let trusted = |readings: &[(&str, bool)]| {
+            let mut readings = readings.iter().cycle();
+            let read =
+                || Ok(readings.next().map(|&(text, was_still)| Reading { text: text.into(), was_still }).unwrap());
+            first_trusted(read).ok().map(|text| String::from_utf8(text).unwrap())
+        };
+        // `a` went during the first reading, which therefore lacks `c`.
+        assert_eq!(trusted(&[("abd", false), ("bcd", true)]).unwrap(), "bcd");
+        assert_eq!(trusted(&[("abd", false), ("bcd", false), ("bcde", false)]).unwrap(), "bcd");
+        assert_eq!(trusted(&[("ab", false), ("ac", false)]), None);
+    }
+
+    #[test]
+    fn the_kernel_says_whether_the_table_was_still() {
+        assert!(first_trusted(|| read_once(Path::new("/proc/self/mountinfo"))).unwrap().ends_with(b"\n"));
     }
 
     #[test]

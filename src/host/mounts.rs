@@ -10,6 +10,7 @@ use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, Ope
 
 use super::fault::{Fault, Tried};
 use super::mount_table::{self, Mount};
+use super::paths;
 use crate::limits;
 
 /// Calls `each` for every mount. This is the one step whose cost grows with their number.
@@ -20,14 +21,20 @@ pub fn visit(each: &mut dyn FnMut(&Mount)) -> Tried {
 /// Shows `source` at `path`, and nothing that is mounted below it.
 ///
 /// The new mount is private. As a peer of the plugin's, it would pass on whatever is mounted or unmounted on it.
-pub fn bind(source: &Path, path: &Path, read_only: bool) -> Tried {
+/// `scratch` is a path of our own, where an old kernel first makes the mount read-only.
+pub fn bind(source: &Path, path: &Path, read_only: bool, scratch: &Path) -> Tried {
     let bound = match prepare(source, read_only) {
         Ok(tree) => mount::move_mount(&tree, "", CWD, path, MoveMountFlags::MOVE_MOUNT_F_EMPTY_PATH),
         // Linux before 5.12, or a filter on system calls.
-        Err(Errno::NOSYS | Errno::PERM) => bind_in_steps(source, path, read_only),
+        Err(Errno::NOSYS | Errno::PERM) if read_only => return bind_by_way_of(scratch, source, path),
+        Err(Errno::NOSYS | Errno::PERM) => bind_privately(source, path),
         Err(error) => Err(error),
     };
-    bound.map_err(|error| Fault::io(&format!("bind {} to", source.display()), path, error))
+    bound.map_err(|error| cannot_bind(source, path, error))
+}
+
+fn cannot_bind(source: &Path, path: &Path, error: Errno) -> Fault {
+    Fault::io(&format!("bind {} to", source.display()), path, error)
 }
 
 /// A mount that is attached nowhere yet, so that it is never seen writable.
@@ -47,31 +54,86 @@ fn prepare(source: &Path, read_only: bool) -> Result<OwnedFd, Errno> {
     }
 }
 
-fn bind_in_steps(source: &Path, path: &Path, read_only: bool) -> Result<(), Errno> {
-    // A remount clears each of these that it is not given.
-    let kept = StatVfsMountFlags::NOSUID | StatVfsMountFlags::NODEV | StatVfsMountFlags::NOEXEC;
-    let kept = if read_only { statvfs(source)?.f_flag & kept } else { StatVfsMountFlags::empty() };
-    let flags = MountFlags::BIND | MountFlags::RDONLY | MountFlags::from_bits_truncate(kept.bits() as u32);
+/// A new mount is copied to other namespaces with the flags that it has then, and a remount does not follow it there.
+/// So it must be read-only before it reaches `path`.
+fn bind_by_way_of(scratch: &Path, source: &Path, path: &Path) -> Tried {
+    clear_scratch(scratch)?;
+    let is_directory = paths::is_directory(source);
+    paths::make_point(scratch, is_directory).map_err(|error| Fault::io("make", scratch, error))?;
+    let bound = bind_privately(source, scratch)
+        .and_then(|()| make_read_only(scratch))
+        .and_then(|()| bind_privately(scratch, path));
+    clear_scratch(scratch)?;
+    bound.map_err(|error| cannot_bind(source, path, error))
+}
+
+/// A crash may have left it mounted.
+pub fn clear_scratch(scratch: &Path) -> Tried {
+    if paths::kind(scratch).is_none() {
+        return Ok(());
+    }
+    unmount_while(scratch, &|| paths::is_mounted(scratch))?;
+    paths::remove_if_empty(scratch).map(drop).map_err(|error| Fault::io("remove", scratch, error))
+}
+
+fn bind_privately(source: &Path, path: &Path) -> Result<(), Errno> {
     mount::mount_bind(source, path)?;
     mount::mount_change(path, MountPropagationFlags::PRIVATE)
-        .and_then(|()| if read_only { mount::mount_remount(path, flags, "") } else { Ok(()) })
         .inspect_err(|_| _ = mount::unmount(path, UnmountFlags::NOFOLLOW))
 }
 
-/// Unmounts at `path` for as long as `more` holds. Never lazily: a file that is open must keep its volume.
-pub fn unmount_while(path: &Path, more: &dyn Fn() -> Tried<bool>) -> Tried {
+/// A remount clears each flag that it is not given, except those about access times, which it keeps if given none.
+fn make_read_only(path: &Path) -> Result<(), Errno> {
+    const ST_NOSYMFOLLOW: StatVfsMountFlags = StatVfsMountFlags::from_bits_retain(0x2000);
+    let kept = [
+        (StatVfsMountFlags::NOSUID, MountFlags::NOSUID),
+        (StatVfsMountFlags::NODEV, MountFlags::NODEV),
+        (StatVfsMountFlags::NOEXEC, MountFlags::NOEXEC),
+        (ST_NOSYMFOLLOW, MountFlags::NOSYMFOLLOW),
+    ];
+    let present = statvfs(path)?.f_flag;
+    let mut flags = MountFlags::BIND | MountFlags::RDONLY;
+    for (shown, flag) in kept {
+        flags.set(flag, present.contains(shown));
+    }
+    mount::mount_remount(path, flags, "")
+}
+
+/// Never lazily: a file that is open must keep its volume.
+pub fn unmount(path: &Path) -> Tried {
     let shown = path.display();
+    mount::unmount(path, UnmountFlags::NOFOLLOW).map_err(|error| match error {
+        Errno::BUSY => Fault::Passing(format!(
+            "{shown} is busy: files are open there, or something is mounted below it; `fuser -vm {shown}` shows who \
+             has them"
+        )),
+        _ => Fault::io("unmount", path, error),
+    })
+}
+
+/// Unmounts at `path` for as long as `more` holds.
+pub fn unmount_while(path: &Path, more: &dyn Fn() -> Tried<bool>) -> Tried {
     for _ in 0..limits::STACKED_MOUNTS {
         if !more()? {
             return Ok(());
         }
-        mount::unmount(path, UnmountFlags::NOFOLLOW).map_err(|error| match error {
-            Errno::BUSY => Fault::Passing(format!(
-                "{shown} is busy: files are open there, or something is mounted below it; `fuser -vm {shown}` shows \
-                 who has them"
-            )),
-            _ => Fault::io("unmount", path, error),
-        })?;
+        unmount(path)?;
     }
-    Err(Fault::Passing(format!("{shown} has mount upon mount; find what keeps mounting there")))
+    Err(Fault::Passing(format!("{} has mount upon mount; find what keeps mounting there", path.display())))
+}
+
+/// Says which mount keeps us from `point`: the latest one at it or above it.
+pub fn why_hidden(point: &Path) -> String {
+    let mut latest = None;
+    let _unless_the_table_is_unreadable = visit(&mut |mount| {
+        if point.starts_with(&mount.point) {
+            latest = Some(format!("{} ({} from {})", mount.point.display(), mount.fs_type, mount.source));
+        }
+    });
+    let place = latest.map(|latest| format!(", at {latest}")).unwrap_or_default();
+    format!("{} is hidden by a mount that berth did not make{place}; unmount that", point.display())
+}
+
+pub fn hidden(point: &Path) -> Fault {
+    Fault::Passing(why_hidden(point))
 }

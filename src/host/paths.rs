@@ -9,6 +9,7 @@ use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, statx};
 
 use super::fault::{Fault, Tried};
 use super::mount_table;
+use crate::limits;
 
 /// Makes what is missing of `dir`, open to all whatever the umask: consumers are seldom root.
 pub fn make_dirs(dir: &Path) -> io::Result<()> {
@@ -86,6 +87,31 @@ pub fn kind(path: &Path) -> Option<FileType> {
         .map(|found| FileType::from_raw_mode(found.stx_mode.into()))
 }
 
+/// A link is followed.
+pub fn is_directory(path: &Path) -> bool {
+    let found = glance(path, AtFlags::empty(), StatxFlags::TYPE);
+    found.is_some_and(|found| FileType::from_raw_mode(found.stx_mode.into()) == FileType::Directory)
+}
+
+/// Whether a mount on `dir` would hide nothing: it holds only directories, which are as empty and are no mounts.
+pub fn holds_nothing(dir: &Path) -> io::Result<bool> {
+    let mut unread = vec![dir.to_owned()];
+    let mut found = 0;
+    while let Some(dir) = unread.pop() {
+        for entry in fs::read_dir(dir)? {
+            let entry = entry?;
+            found += 1;
+            let is_plain_directory = entry.file_type()?.is_dir() && !mount_table::is_mount_point(&entry.path())?;
+            // It is what an empty disk shows, which somebody has mounted here for a reason.
+            if !is_plain_directory || entry.file_name() == "lost+found" || found > limits::EMPTY_DIRECTORIES {
+                return Ok(false);
+            }
+            unread.push(entry.path());
+        }
+    }
+    Ok(true)
+}
+
 pub fn is_mounted(path: &Path) -> Tried<bool> {
     mount_table::is_mount_point(path).map_err(|error| Fault::io("look for a mount at", path, error))
 }
@@ -114,6 +140,15 @@ mod tests {
             .map(|name| remove_with_parent(&at(name)).unwrap());
         assert_eq!(gone, [true, true, true, false, false, true]);
         assert_eq!(["a", "b", "c/dir/data"].map(|name| at(name).exists()), [false, false, true]);
+    }
+
+    #[test]
+    fn a_tree_of_empty_directories_holds_nothing() {
+        let root = tempfile::tempdir().unwrap();
+        make_dirs(&root.path().join("media/films")).unwrap();
+        assert!(holds_nothing(root.path()).unwrap());
+        fs::write(root.path().join("media/films/one"), "").unwrap();
+        assert!(!holds_nothing(root.path()).unwrap());
     }
 
     #[test]

@@ -21,6 +21,12 @@ pub fn process(pid: u32) -> Result<Process, String> {
     Ok(Process { pid, started, boot: boot_id()? })
 }
 
+/// The process that had this line of `/proc/PID/stat`.
+pub fn from_stat(line: &str, boot: &str) -> Option<Process> {
+    let pid = line.split(' ').next()?.parse().ok()?;
+    Some(Process { pid, started: parse(line)??, boot: boot.into() })
+}
+
 /// Whether it still runs. If it does and `terminate` is set, it gets SIGTERM.
 pub fn check(process: &Process, terminate: bool) -> Result<bool, String> {
     let Some(pid) = i32::try_from(process.pid).ok().and_then(Pid::from_raw) else { return Ok(false) };

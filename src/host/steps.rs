@@ -5,13 +5,14 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::binds::{self, Binds};
-use super::covers::{self, Cover};
+use super::bind_notes::BindNotes;
+use super::binds::Binds;
+use super::covers::{self, Covers};
 use super::fault::{Fault, Tried};
 use super::watcher::Watcher;
-use super::{Pool, Sink, hooks, mount_table, mounts, paths, process};
+use super::{Pool, Sink, hooks, mount_table, mounts, paths, process, targets, users};
 use crate::limits;
-use crate::model::{Footprint, HostWork, Op, Reply, Survey, Task, Work};
+use crate::model::{Bind, Footprint, HostWork, Op, Reply, Survey, Task, Work, WorkNews, clip, printable};
 
 #[derive(Clone, Debug)]
 pub struct HostOptions {
@@ -23,6 +24,12 @@ pub struct HostOptions {
     pub fence_command: Vec<String>,
     /// The agent's socket, which hooks are told.
     pub socket: PathBuf,
+}
+
+impl HostOptions {
+    pub fn run_dir(&self) -> &Path {
+        self.socket.parent().unwrap_or(Path::new("/"))
+    }
 }
 
 /// Carries out mount steps, hooks and the fence command.
@@ -37,10 +44,11 @@ pub struct Host {
 
 impl Host {
     pub fn new(options: HostOptions, sink: Sink) -> Self {
-        let reserved = options.reserved.clone();
+        let covers = Covers::new(options.reserved.clone());
+        let binds = Binds::new(Watcher::new(sink.clone()), covers, BindNotes::within(options.run_dir()));
         Self {
             options: Arc::new(options),
-            binds: Arc::new(Binds { watcher: Watcher::new(sink.clone()), reserved }),
+            binds: Arc::new(binds),
             sink,
             steps: Pool::new("host", limits::HOST_STEPS),
             programs: Pool::new("hook", limits::HOOKS),
@@ -57,7 +65,7 @@ impl Host {
         };
         let (options, binds) = (self.options.clone(), self.binds.clone());
         let perform = move || match &work {
-            Work::Host(step) => perform(&binds, step),
+            Work::Host(step) => perform(&options, &binds, step),
             Work::Hook(hook) => hooks::run_hook(&options, hook),
             Work::Fence(node) => hooks::run_fence(&options, node),
             _ => Err(Fault::Lasting("this is work for a plugin, not for the host; it is a bug in berth".into())),
@@ -74,65 +82,47 @@ impl Host {
     }
 
     fn find_live(&self, footprints: &[Arc<Footprint>], Survey { live, .. }: &mut Survey) -> Tried {
-        let table = Table::read()?;
+        let mut heights = HashMap::<PathBuf, usize>::new();
+        mounts::visit(&mut |mount| {
+            self.binds.covers().remember(mount);
+            let height = heights.entry(mount.point.clone()).or_default();
+            *height = if covers::consumer_of(mount).is_some() { 0 } else { *height + 1 };
+        })?;
+        let is_mounted = |point: &Path| heights.get(point).is_some_and(|height| *height > 0);
         for footprint in footprints {
+            let volume = footprint.volume;
             let mut mounted = Vec::new();
             for target in &footprint.targets {
-                let is_mount = table.top(&target.path.host, paths::resolve_parent).is_some();
-                if is_mount || paths::is_device_or_link(&target.path.host) {
-                    live.insert(target.path.host.clone());
+                let path = &target.path.host;
+                let is_mount = is_mounted(path) || is_mounted(&paths::resolve_parent(path));
+                if is_mount || paths::is_device_or_link(path) {
+                    live.insert(path.clone());
                 }
                 mounted.extend(is_mount.then_some(target));
             }
+            let target_of = |bind: &Bind| {
+                let target = footprint.targets.iter().find(|target| target.read_only == bind.read_only_target);
+                target.map(|target| &*target.path.host)
+            };
             for bind in &footprint.binds {
-                let in_place = match (bind.direct, bind.covered) {
-                    (true, _) => live.contains(&bind.path),
-                    (_, true) => matches!(table.top(&bind.path, paths::resolve), Some(Top::OnCover(source))
-                        if *source == covers::source(footprint.volume, bind)),
-                    _ => table.top(&bind.path, paths::resolve_parent).is_some(),
+                let has_cover = || self.binds.covers().last_seen(&covers::source(volume, bind)).is_some();
+                let in_place = match bind.direct {
+                    true => live.contains(&bind.path),
+                    false => (!bind.covered || has_cover()) && is_mounted(&self.binds.last_point(volume, bind)),
                 };
                 if in_place {
                     live.insert(bind.path.clone());
                     let target = mounted.iter().find(|target| target.read_only == bind.read_only_target);
-                    let watched = binds::watched(bind, target.map(|target| &*target.path.host));
-                    self.binds.watcher.watch(footprint.volume, &bind.consumer, watched)?;
+                    self.binds.watch(volume, bind, target.map(|target| &*target.path.host))?;
+                    if !bind.direct && !self.binds.adopt(volume, bind, target_of(bind)) {
+                        (self.sink)(WorkNews::Suspect(volume));
+                    }
                 } else if bind.covered {
-                    let _the_step_that_follows_reports_it = self.binds.cover(footprint.volume, bind);
+                    let _the_step_that_follows_reports_it = self.binds.covers().lay(volume, bind);
                 }
             }
         }
         Ok(())
-    }
-}
-
-/// What shows at a mount point. A cover is known by its source.
-enum Top {
-    Plain,
-    Cover(String),
-    OnCover(String),
-}
-
-struct Table(HashMap<PathBuf, Top>);
-
-impl Table {
-    fn read() -> Tried<Self> {
-        let mut tops = HashMap::new();
-        mounts::visit(&mut |mount| {
-            let top = match tops.remove(&mount.point) {
-                _ if covers::is_cover(mount) => {
-                    covers::remember(mount);
-                    Top::Cover(mount.source.clone())
-                }
-                Some(Top::Cover(source) | Top::OnCover(source)) => Top::OnCover(source),
-                Some(Top::Plain) | None => Top::Plain,
-            };
-            tops.insert(mount.point.clone(), top);
-        })?;
-        Ok(Self(tops))
-    }
-
-    fn top(&self, path: &Path, resolve: fn(&Path) -> PathBuf) -> Option<&Top> {
-        self.0.get(path).or_else(|| self.0.get(&resolve(path)))
     }
 }
 
@@ -148,14 +138,21 @@ fn op(step: &HostWork) -> Op {
     }
 }
 
-fn perform(binds: &Binds, step: &HostWork) -> Tried<Reply> {
+fn perform(options: &HostOptions, binds: &Binds, step: &HostWork) -> Tried<Reply> {
     match step {
-        HostWork::Cover { volume, bind } => binds.cover(*volume, bind)?,
-        HostWork::Uncover { volume, bind } => Cover::of(*volume, bind).lift()?,
+        HostWork::Cover { volume, bind } => _ = binds.covers().lay(*volume, bind)?,
+        HostWork::Uncover { volume, bind } => binds.covers().lift(*volume, bind)?,
         HostWork::Bind { volume, bind, target, access } => binds.bind(*volume, bind, target, *access)?,
-        HostWork::Inspect { target, access } => _ = binds::check_target(target, *access)?,
-        HostWork::Unbind { volume, bind } => binds.unbind(*volume, bind)?,
-        HostWork::Sweep { path, after } => binds::sweep(path, *after)?,
+        HostWork::Inspect { target, access } => _ = targets::check(target, *access)?,
+        HostWork::Unbind { volume, bind, check } => {
+            let unbound = binds.unbind(*volume, bind)?;
+            if let Some(check) = check
+                && let Some(users) = users::find(*volume, check, unbound, &options.reserved)?
+            {
+                return Ok(Reply::InUse(clip(&printable(&users), limits::MESSAGE_BYTES)));
+            }
+        }
+        HostWork::Sweep { path, after } => targets::sweep(path, *after)?,
         HostWork::Verify { volume, binds: all } => return binds.verify(*volume, all).map(Reply::Lost),
         HostWork::CheckProcess { process, terminate } => {
             if !process::check(process, *terminate).map_err(Fault::Passing)? {

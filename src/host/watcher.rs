@@ -1,9 +1,10 @@
 //! Notices mounts that vanish or die. It only raises suspicion; a `Verify` step finds out.
 
-use std::collections::{BTreeMap, BTreeSet, HashMap};
+use std::collections::{BTreeMap, BTreeSet};
 use std::ffi::OsStr;
 use std::fs::File;
 use std::io;
+use std::ops::Bound;
 use std::os::fd::OwnedFd;
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -48,6 +49,10 @@ struct Point {
     /// The last reading of the table that showed its cover, and the last that showed the mount itself.
     cover_seen: u64,
     seen: u64,
+    /// The last reading that showed another mount on it, in its place, or on a directory above it.
+    hidden: u64,
+    /// The mount, once a reading has shown it.
+    id: Option<u64>,
     /// It is reported once, until it comes back or is watched anew.
     reported: bool,
     /// `None` until a reading has shown its filesystem type.
@@ -55,11 +60,17 @@ struct Point {
     device: (u32, u32),
 }
 
+impl Point {
+    fn is_amiss(&self, reading: u64) -> bool {
+        self.seen < reading || self.hidden == reading
+    }
+}
+
 /// What is watched. It does no I/O.
 #[derive(Default)]
 struct List {
     claims: BTreeMap<(Id, Name), Watched>,
-    points: HashMap<Arc<OsStr>, Point>,
+    points: BTreeMap<Arc<OsStr>, Point>,
     reading: u64,
 }
 
@@ -86,12 +97,29 @@ impl List {
     }
 
     fn note(&mut self, mount: &Mount) {
+        self.note_hidden_by(mount);
         let Some(point) = self.points.get_mut(mount.point.as_os_str()) else { return };
-        if covers::is_cover(mount) {
+        if covers::consumer_of(mount).is_some() {
             point.cover_seen = self.reading;
         } else if !point.covered || point.cover_seen == self.reading {
+            if point.id.replace(mount.id).is_some_and(|earlier| earlier != mount.id) {
+                point.hidden = self.reading;
+            }
             point.reported &= point.seen + 1 >= self.reading;
-            (point.seen, point.mortal, point.device) = (self.reading, Some(pulse::is_mortal(mount)), mount.device);
+            point.seen = self.reading;
+            point.mortal = Some(pulse::is_mortal(mount));
+            point.device = mount.device;
+        }
+    }
+
+    /// The table lists mounts in the order of their making, so this one hides those below it that came before.
+    fn note_hidden_by(&mut self, mount: &Mount) {
+        let directory = mount.point.join("").into_os_string();
+        let from = (Bound::Included(directory.as_os_str()), Bound::Unbounded);
+        let points = self.points.range_mut::<OsStr, _>(from);
+        let below = points.take_while(|(path, _)| path.as_encoded_bytes().starts_with(directory.as_encoded_bytes()));
+        for (_, point) in below.filter(|(_, point)| point.seen == self.reading && point.id.is_some()) {
+            point.hidden = self.reading;
         }
     }
 
@@ -196,7 +224,7 @@ impl Shared {
             list.reading
         };
         mount_table::visit(&mut |mount| self.list.lock().note(mount))?;
-        self.suspect(&|point| point.seen < reading);
+        self.suspect(&|point| point.is_amiss(reading));
         let mut pulsing = self.pulsing.lock();
         if !*pulsing && !self.list.lock().mortals().is_empty() {
             let shared = Arc::downgrade(&self);
@@ -248,6 +276,7 @@ mod tests {
         list.reading += 1;
         for &(point, source) in table {
             list.note(&Mount {
+                id: source.len() as u64,
                 point: point.into(),
                 source: source.into(),
                 fs_type: "tmpfs".into(),
@@ -255,7 +284,7 @@ mod tests {
             });
         }
         let reading = list.reading;
-        !list.report(&|point| point.seen < reading).is_empty()
+        !list.report(&|point| point.is_amiss(reading)).is_empty()
     }
 
     #[test]
@@ -269,6 +298,16 @@ mod tests {
         assert!(!alarms(&mut list, &[("/b", "")]));
         list.remove(Id(7), &"b".parse().unwrap());
         assert!(list.points.is_empty() && list.claims.is_empty());
+    }
+
+    #[test]
+    fn a_later_mount_at_or_above_a_bind_raises_suspicion() {
+        for (later, alarm) in [("/a", true), ("/", true), ("/a/below", false), ("/ab", false)] {
+            let mut list = List::default();
+            claim(&mut list, "a", false);
+            assert!(!alarms(&mut list, &[("/", ""), ("/target", ""), ("/a", "")]));
+            assert_eq!(alarms(&mut list, &[("/", ""), ("/target", ""), ("/a", ""), (later, "late")]), alarm, "{later}");
+        }
     }
 
     #[test]

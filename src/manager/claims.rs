@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use super::Manager;
 use crate::model::{
-    Availability, Change, Claim, ClaimProgress, Demand, Id, Intent, Phase, Queued, Record, Standing, Unknown, Volume,
-    Want,
+    Availability, Change, Claim, ClaimProgress, Demand, Id, Intent, Leniency, Phase, Queued, Record, Standing, Unknown,
+    Volume, Want,
 };
 
 impl Manager {
@@ -17,6 +17,7 @@ impl Manager {
         }
         let over: Vec<Id> = volume.claims.iter().filter(|it| self.is_over(volume, it)).map(|it| it.serial).collect();
         volume.claims.retain(|claim| !over.contains(&claim.serial));
+        end_assume_gone(volume);
     }
 
     fn follow_claim(&mut self, volume: &Volume, claim: &mut Claim) {
@@ -123,5 +124,15 @@ impl Manager {
             unknown: Unknown::new(),
         }))));
         id
+    }
+}
+
+/// The operator's word that a volume is gone is for one release. It does not pass to the claims that outlast that.
+fn end_assume_gone(volume: &mut Volume) {
+    for attachment in volume.attachments.iter_mut().filter(|it| it.leniency == Leniency::AssumeGone) {
+        let mut claims = volume.claims.iter().filter(|claim| claim.node == attachment.node).peekable();
+        if claims.peek().is_some() && !claims.any(|claim| claim.assume_gone && claim.intent == Intent::Release) {
+            attachment.leniency = Leniency::Strict;
+        }
     }
 }

@@ -4,8 +4,8 @@ use super::Catalog;
 use super::mounts::explain;
 use super::scheduler::{Held, match_wants};
 use crate::model::{
-    Activity, Availability, Claim, ClaimState, Demand, Goal, Id, Intent, Life, Name, Phase, Refusal, Standing, Volume,
-    Want,
+    Activity, Availability, Claim, ClaimState, Demand, Goal, Id, Intent, Life, Map, Name, Phase, Refusal, Standing,
+    Volume, Want,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -34,8 +34,8 @@ impl Catalog {
                 Some(_) => self.dropped(&[*id], "it could not be deleted"),
                 None => Done,
             },
-            Goal::Granted { volume, wish } => match (self.volume(*volume), self.notice(*wish)) {
-                (Some(volume), None) => self.wish_progress(volume, *wish),
+            Goal::Granted { volume, wish, size, params } => match (self.volume(*volume), self.notice(*wish)) {
+                (Some(volume), None) => self.wish_progress(volume, *wish, *size, params),
                 _ => self.dropped(&[*wish], "the volume was removed meanwhile"),
             },
             Goal::Settled(id) => self.volume(*id).map_or(Done, |volume| self.settling(volume)),
@@ -125,11 +125,15 @@ impl Catalog {
         Failed(subjects.iter().find_map(|id| self.notice(*id)).unwrap_or(otherwise).to_owned())
     }
 
-    fn wish_progress(&self, volume: &Volume, wish: Id) -> Progress {
+    fn wish_progress(&self, volume: &Volume, wish: Id, size: u64, params: &Map) -> Progress {
+        let has_params = params.iter().all(|(key, value)| volume.spec.mutable_params.get(key) == Some(value));
+        let not_done = |verb| Failed(format!("volume {} was not {verb}; ask again to learn why", volume.name));
         let wishes = [volume.expansion.as_ref().map(|it| it.id), volume.modification.as_ref().map(|it| it.id)];
         let owed = volume.node_expansion.as_ref().is_some_and(|owed| owed.serial == wish);
         match self.node_expansion_refusal(volume) {
             _ if wishes.contains(&Some(wish)) => Pending(volume.id),
+            _ if volume.size().max(volume.spec.size.min) < size => not_done("expanded"),
+            _ if !has_params => not_done("modified, or has been modified again since"),
             _ if !owed || !self.is_expanding_on_node(volume) => Done,
             Some(trouble) => Failed(format!(
                 "volume {name} cannot finish growing while it is mounted: {}; it grows when it is next mounted, \

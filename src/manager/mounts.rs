@@ -79,6 +79,8 @@ impl Manager {
                 tenure: demand.tenure.clone(),
                 movable: demand.node.is_none(),
                 proven,
+                assume_gone: false,
+                repairs: 0,
                 unknown: Unknown::new(),
             };
             batches.push(self.hold(&mut volume, fresh, &undecided));
@@ -100,10 +102,15 @@ impl Manager {
             return volume.claims[volume.claims.len() - 1].batch;
         };
         let is_held = volume.claims[index].intent == Intent::Hold;
-        if !is_held || self.catalog.trouble(volume.id).is_some() {
+        let has_trouble = self.catalog.trouble(volume.id).is_some();
+        if !is_held || has_trouble {
             volume.life.try_again();
         }
         let claim = &mut volume.claims[index];
+        // A manifest that is read again asks for nothing new.
+        if !is_held || (has_trouble && !fresh.tenure.is_from_manifest()) {
+            claim.repairs = claim.repairs.wrapping_add(1);
+        }
         if is_held {
             claim.movable |= fresh.movable;
             claim.stands_alone |= undecided.contains(&claim.batch);
@@ -114,7 +121,7 @@ impl Manager {
         }
         volume.attachments.iter_mut().filter(|it| it.node == fresh.node).for_each(|it| it.remount = false);
         let (rank, proven, unknown) = (claim.rank, claim.proven || fresh.proven, std::mem::take(&mut claim.unknown));
-        *claim = Claim { rank, proven, unknown, ..fresh };
+        *claim = Claim { rank, proven, repairs: claim.repairs, unknown, ..fresh };
         claim.batch
     }
 
@@ -142,6 +149,7 @@ impl Manager {
         for mut volume in volumes {
             for claim in volume.claims.iter_mut().filter(|claim| is_meant(claim)) {
                 self.release(claim);
+                claim.assume_gone |= assume_gone;
                 released.push((volume.id, claim.serial));
                 let attachment = volume.attachments.iter_mut().find(|it| it.node == claim.node);
                 if let Some(attachment) = attachment.filter(|_| assume_gone) {

@@ -254,7 +254,7 @@ impl Manager {
         if volume.life.phase == Phase::Ready && volume.is_idle() {
             return nothing_to_do(format!("volume {name} has nothing to retry"));
         }
-        volume.life.try_again();
+        volume.life.try_again_and_repair();
         let id = volume.id;
         self.put_volume(volume);
         awaiting(Goal::Settled(id))
@@ -269,7 +269,7 @@ impl Manager {
         for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
             claim.serial = self.random.id();
         }
-        volume.life.try_again();
+        volume.life.try_again_and_repair();
         let id = volume.id;
         self.put_volume(volume);
         awaiting(Goal::Settled(id))

@@ -12,8 +12,10 @@ use crate::model::{
 impl Manager {
     pub(super) fn expand(&mut self, name: &Name, size: SizeRange) -> Result<Accepted, Refusal> {
         let mut volume = self.changeable(name)?;
+        let id = volume.id;
+        let granted = |wish| awaiting(Goal::Granted { volume: id, wish, size: size.min, params: Map::new() });
         if let Some(wish) = volume.expansion.as_ref().filter(|wish| wish.value == size) {
-            return awaiting(Goal::Granted { volume: volume.id, wish: wish.id });
+            return granted(wish.id);
         }
         let present = volume.size().max(volume.spec.size.min);
         // A plugin may round up, and the same command must then still succeed a second time.
@@ -29,11 +31,11 @@ impl Manager {
             self.notify(earlier.id, format!("a later expansion of volume {name} took the place of this one"));
         }
         volume.expansion = grows.then(|| self.wish(size));
-        let (id, wish) = (volume.id, volume.expansion.as_ref().map(|wish| wish.id));
+        let wish = volume.expansion.as_ref().map(|wish| wish.id);
         let wish = wish.or(volume.node_expansion.as_ref().map(|owed| owed.serial));
         self.put_volume(volume);
         match wish {
-            Some(wish) => awaiting(Goal::Granted { volume: id, wish }),
+            Some(wish) => granted(wish),
             None => nothing_to_do(format!("volume {name} has {} already", format_size(present))),
         }
     }
@@ -58,7 +60,7 @@ impl Manager {
             }
             None => self.wish(wished),
         };
-        let goal = Goal::Granted { volume: volume.id, wish: wish.id };
+        let goal = Goal::Granted { volume: volume.id, wish: wish.id, size: 0, params: wish.value.clone() };
         volume.modification = Some(wish);
         self.put_volume(volume);
         awaiting(goal)

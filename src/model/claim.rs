@@ -135,6 +135,12 @@ pub struct Claim {
     /// It was mounted once, so a later failure does not undo it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub proven: bool,
+    /// Its release accepts the plugin's NOT_FOUND.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub assume_gone: bool,
+    /// Counts the times that its own consumer has asked for it anew. A change replaces its mount, if that is dead.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repairs: u32,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

@@ -118,6 +118,11 @@ impl Failure {
         Self { op, code, cause, message: message.into(), unknown: Unknown::new() }
     }
 
+    /// A call that was not sent, because its [`send_by`](super::PluginCall::send_by) had passed.
+    pub fn too_late(op: Op) -> Self {
+        Self::new(op, Code::Unavailable, Cause::Local, "it was not sent, because this node's lease may have lapsed")
+    }
+
     /// What the plugin may have done in spite of it.
     pub fn effect(&self) -> Effect {
         use Code::*;

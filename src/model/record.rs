@@ -117,6 +117,21 @@ impl Change {
     }
 }
 
+/// Why a commit has failed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct CommitError {
+    pub reason: String,
+    /// The changes may be on the disk all the same, and be found there by the next start. A later commit that
+    /// succeeds voids them.
+    pub may_be_stored: bool,
+}
+
+impl From<String> for CommitError {
+    fn from(reason: String) -> Self {
+        Self { reason, may_be_stored: false }
+    }
+}
+
 /// Where a node's records become durable.
 pub trait Store {
     /// Stores all of the changes or none, and returns once they would survive a power cut.

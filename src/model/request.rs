@@ -6,7 +6,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Availability, Demand, Finding, Id, Manifest, Map, Name, Query, SealedSecret, SecretRefs, SizeRange, Trouble,
-    VolumeSpec,
+    VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -107,6 +107,11 @@ pub enum Goal {
     Granted {
         volume: Id,
         wish: Id,
+        /// What the record must then show. A wish that was refused is gone too, and its notice ends with the agent.
+        #[serde(default, skip_serializing_if = "is_default")]
+        size: u64,
+        #[serde(default, skip_serializing_if = "is_default")]
+        params: Map,
     },
     /// Nothing is left to do for the volume.
     Settled(Id),

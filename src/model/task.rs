@@ -2,6 +2,7 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
@@ -53,6 +54,8 @@ pub struct PluginCall {
     pub secrets: SecretRefs,
     /// Goes into each capability of type `mount`; its flags are scrubbed from any error.
     pub mount: MountOptions,
+    /// From this time since the agent's start, the node's lease may have lapsed and the call must not be sent.
+    pub send_by: Option<Duration>,
 }
 
 /// A volume, as most calls describe it.
@@ -226,7 +229,8 @@ pub enum HostWork {
     /// Fails as [`Self::Bind`] would if the plugin has put nothing at `target`.
     Inspect { target: PathBuf, access: AccessType },
     /// A plain `umount`, which fails while the consumer has files open. The cover stays.
-    Unbind { volume: Id, bind: Bind },
+    /// With `check`, it then gives [`Reply::InUse`] if the kernel shows that somebody has the volume in another way.
+    Unbind { volume: Id, bind: Bind, check: Option<UseCheck> },
     /// Removes a target or staging path, and its parent, if they are empty. Fails as a bad reply of `after` if
     /// something is still mounted at or under it.
     Sweep { path: PathBuf, after: Op },
@@ -234,6 +238,14 @@ pub enum HostWork {
     Verify { volume: Id, binds: Vec<(Bind, PathBuf)> },
     /// Gives [`Reply::Ended`] if the process is gone or a zombie. Otherwise sends it SIGTERM, if asked to.
     CheckProcess { process: Process, terminate: bool },
+}
+
+/// A look for users of a volume that `umount` does not see, such as a container's copy of the mount.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct UseCheck {
+    pub target: PathBuf,
+    /// Readers still have claims, so only a writer can be the consumer that leaves.
+    pub writers_only: bool,
 }
 
 /// One run of a consumer's hook. Gives [`Reply::NoHook`] if it has none.
@@ -263,6 +275,9 @@ pub enum Reply {
     Found(Box<Finding>),
     #[serde(skip)]
     Lost(Vec<(Name, String)>),
+    /// The bind is gone, and the volume is still in use. It says by whom.
+    #[serde(skip)]
+    InUse(String),
     #[serde(skip)]
     Ended,
     #[serde(skip)]

@@ -145,9 +145,13 @@ pub struct Life {
     pub home: Option<Name>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub orders: Vec<Order>,
-    /// Counts the times a user asked for another try; a change ends every pause and refusal.
+    /// Counts the requests that were worth another try; a change ends every pause and refusal.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retries: u32,
+    /// Those of them that did not ask for dead mounts to be replaced. Counted this way round, a retry that an older
+    /// release has recorded still repairs.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retries_without_repair: u32,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -164,6 +168,7 @@ impl Life {
             home,
             orders: Vec::new(),
             retries: 0,
+            retries_without_repair: 0,
             unknown: Unknown::new(),
         }
     }
@@ -174,6 +179,17 @@ impl Life {
 
     /// Ends every pause and refusal, and gives a failed create another go.
     pub fn try_again(&mut self) {
+        self.retries_without_repair = self.retries_without_repair.wrapping_add(1);
+        self.try_again_and_repair();
+    }
+
+    /// Changes whenever a user asks for dead mounts to be replaced.
+    pub fn repairs(&self) -> u32 {
+        self.retries.wrapping_sub(self.retries_without_repair)
+    }
+
+    /// Also takes each dead mount from its consumer, and makes it anew.
+    pub fn try_again_and_repair(&mut self) {
         self.retries = self.retries.wrapping_add(1);
         if self.phase == Phase::Failed {
             (self.phase, self.failure) = (Phase::Creating, None);

@@ -153,8 +153,8 @@ impl Node {
             |id: &Id| self.locked.contains(id) || self.sites.get(id).is_some_and(|other| other.busy.is_some());
         let must_wait = |step: &Step| match step {
             _ if self.locked.contains(&site.id) => true,
-            Step::Order(order) => self.now >= self.trusted_until || site.sources(*order).iter().any(is_taken),
-            Step::Stage | Step::Publish(_) | Step::NodeExpand => self.now >= self.trusted_until,
+            _ if step.needs_lease() && self.now >= self.trusted_until => true,
+            Step::Order(order) => site.sources(*order).iter().any(is_taken),
             _ => false,
         };
         let is_due = |step: &Step| site.due(step).is_some_and(|due| due <= self.now);
@@ -227,12 +227,15 @@ impl Node {
 
     fn start_step(&mut self, id: Id, queue: Queue, unstored: &BTreeSet<Id>, postponed: &mut Vec<Id>) -> Option<Task> {
         self.sites.get_mut(&id)?.queued.take_if(|queued| *queued == queue)?;
-        if unstored.contains(&id) || self.unsaved.contains(&Key::Footprint(id)) {
+        let is_stored = !unstored.contains(&id) && !self.unsaved.contains(&Key::Footprint(id));
+        if !is_stored && !self.machine.halting {
             postponed.push(id);
             return None;
         }
         let mut site = self.sites.remove(&id)?;
-        let steps = site.steps(&self.surroundings(&site));
+        let mut steps = site.steps(&self.surroundings(&site));
+        // A shutdown goes on without the state disk: the stored footprint names all that it takes down.
+        steps.retain(|step| is_stored || step.is_teardown());
         let task = match self.choose(&site, steps) {
             Some((step, work)) if queue_of(&work) == queue => Some(self.begin_step(&mut site, step, work)),
             _ => {
@@ -244,7 +247,12 @@ impl Node {
         task
     }
 
-    fn begin_step(&mut self, site: &mut Site, step: Step, work: Work) -> Task {
+    fn begin_step(&mut self, site: &mut Site, step: Step, mut work: Work) -> Task {
+        if let Work::Call(call) = &mut work
+            && step.needs_lease()
+        {
+            call.send_by = Some(self.trusted_until);
+        }
         let plugin = site.plugin().filter(|_| queue_of(&work) == Queue::Plugin).cloned();
         let expansion = site.owed_expansion(&self.surroundings(site));
         let is_retry = site.pauses.get(&step).is_some_and(|pause| pause.trouble.is_some());

@@ -63,6 +63,7 @@ impl Site {
                 call: snapshot_call(snapshot, errand).filter(|_| plugin.controls(snapshot.feature()))?,
                 secrets: snapshot.secrets.clone(),
                 mount: MountOptions::default(),
+                send_by: None,
             }),
         }
     }

@@ -173,7 +173,7 @@ impl Node {
         if subject.is_some() || self.sites.contains_key(&id) {
             let (name, inherited) = (self.machine.name.clone(), !self.machine.synced);
             if self.site(id).assign(subject, &name, inherited) {
-                self.wake(id, true);
+                self.wake(id);
             }
             self.to_prune.insert(id);
         }
@@ -226,14 +226,13 @@ impl Node {
     /// Something has changed that may cure any failure: every step that waits or was refused gets another try.
     pub fn try_everything_again(&mut self) {
         for id in self.sites.keys().copied().collect::<Vec<_>>() {
-            self.wake(id, false);
+            self.wake(id);
         }
     }
 
-    /// Only a user's word, with `repair`, takes a dead mount from under its consumer.
-    fn wake(&mut self, id: Id, repair: bool) {
+    fn wake(&mut self, id: Id) {
         let Some(site) = self.sites.get_mut(&id) else { return };
-        site.wake(repair);
+        site.wake();
         self.stale_sites.insert(id);
         for name in site.mounts.iter().flat_map(|mounts| &mounts.holders).map(|holder| &holder.bind.consumer) {
             if self.consumers.get_mut(name).is_some_and(Consumer::wake) {

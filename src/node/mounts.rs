@@ -8,7 +8,7 @@ use super::plugin::Plugin;
 use super::step::{ReadOnly, Step};
 use crate::model::{
     Attachment, AttachmentState, Bind, Cause, Claim, Code, Effect, ExternalId, Failure, Feature, Footprint, Id, Intent,
-    Leniency, Name, Op, PluginConfig, SharedPath, Survey, Target, Trouble, Unknown, Volume,
+    Leniency, Name, Op, PluginConfig, SharedPath, Survey, Target, Trouble, Unknown, UseCheck, Volume,
 };
 
 /// How far a staging path or target has come.
@@ -163,6 +163,22 @@ impl Mounts {
 
     pub fn is_needed(&self, read_only: ReadOnly) -> bool {
         self.holders_of(read_only).any(Holder::needs_target)
+    }
+
+    /// How to make sure that a leaving consumer has really let go. `None` if whoever is found may be another one.
+    pub fn use_check(&self, leaving: &Holder) -> Option<UseCheck> {
+        let is_repair = leaving.aim == Aim::Up;
+        if is_repair || self.leniency == Leniency::Abandon {
+            return None;
+        }
+        let is_other = |other: &&Holder| other.bind.consumer != leaving.bind.consumer && other.bound != Effect::None;
+        let mut others = self.holders.iter().filter(is_other).peekable();
+        let writers_only = others.peek().is_some();
+        if writers_only && (leaving.bind.read_only || others.any(|other| !other.bind.read_only)) {
+            return None;
+        }
+        let target = self.target(leaving.bind.read_only_target)?.place.path.host.clone();
+        Some(UseCheck { target, writers_only })
     }
 
     pub fn level_mut(&mut self, step: &Step) -> Option<&mut Level> {

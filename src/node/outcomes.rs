@@ -148,6 +148,11 @@ impl Mounts {
         let Some(holder) = self.holder_mut(consumer) else { return Verdict::Done };
         let step = Step::For(consumer.clone(), chore);
         holder.unbinding = false;
+        if let Ok(Reply::InUse(users)) = outcome {
+            // Its bind is gone, but the claim lasts until a repeat finds nobody.
+            (holder.bound, holder.lost, holder.repair) = (Effect::Unknown, None, false);
+            return failed(step, Failure::new(Op::Unbind, Code::Unavailable, Cause::Local, users));
+        }
         let reached = |effect: Effect| if outcome.is_ok() { Effect::Done } else { effect.max(Effect::Unknown) };
         match chore {
             Chore::Cover => holder.covered = reached(holder.covered),

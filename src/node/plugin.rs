@@ -111,7 +111,7 @@ impl Node {
         self.presence_changed = true;
         for id in self.sites.values().filter(|site| site.plugin() == Some(name)).map(|site| site.id).collect::<Vec<_>>()
         {
-            self.wake(id, false);
+            self.wake(id);
         }
     }
 

@@ -109,6 +109,19 @@ impl Site {
     pub fn assign(&mut self, subject: Option<Subject>, node: &Name, inherited: bool) -> bool {
         let retries = |subject: &Option<Subject>| subject.as_ref().map(|subject| subject.life().retries);
         let again = retries(&self.subject).zip(retries(&subject)).is_some_and(|(old, new)| old != new);
+        if let (Some(Subject::Volume(old)), Some(Subject::Volume(new)), Some(mounts)) =
+            (&self.subject, &subject, &mut self.mounts)
+        {
+            for holder in mounts.holders.iter_mut().filter(|holder| holder.lost.is_some()) {
+                let repairs = |volume: &Volume| {
+                    let claim = volume.claims_on(node).find(|claim| claim.consumer == holder.bind.consumer);
+                    (volume.life.repairs(), claim.map(|claim| claim.repairs))
+                };
+                if repairs(old) != repairs(new) {
+                    (holder.lost, holder.repair) = (None, true);
+                }
+            }
+        }
         let orders = subject.iter().flat_map(|subject| &subject.life().orders);
         for order in orders.filter(|order| order.sender == *node) {
             if !self.runs.iter().any(|run| run.order == order.id) {
@@ -130,13 +143,10 @@ impl Site {
         if matches!(step, Step::Inspect(_)) { Some(own.max(self.due(&Step::NodeExpand)?)) } else { Some(own) }
     }
 
-    pub fn wake(&mut self, repair: bool) {
+    pub fn wake(&mut self) {
         self.pauses.cut_short();
         let Some(mounts) = &mut self.mounts else { return };
         mounts.restaged = false;
-        for holder in mounts.holders.iter_mut().filter(|holder| repair && holder.lost.is_some()) {
-            (holder.lost, holder.repair) = (None, true);
-        }
     }
 
     pub fn plan(&mut self, machine: &Machine, plugin: Option<&Plugin>) -> Growth {

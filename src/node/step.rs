@@ -41,6 +41,20 @@ impl Step {
         matches!(self, Self::For(name, _) if name == consumer)
     }
 
+    /// Whether it touches the storage, which a node that may have been fenced must not.
+    pub fn needs_lease(&self) -> bool {
+        matches!(self, Self::Order(_) | Self::Stage | Self::Publish(_) | Self::NodeExpand)
+    }
+
+    /// Whether it only undoes what this node has done.
+    pub fn is_teardown(&self) -> bool {
+        match self {
+            Self::Unstage | Self::SweepStage | Self::Unpublish(_) | Self::SweepTarget(_) | Self::Verify => true,
+            Self::For(_, chore) => !matches!(chore, Chore::Cover | Chore::Bind),
+            _ => false,
+        }
+    }
+
     /// Whether it concerns the staging path or a target.
     pub fn is_on_plugin_paths(&self) -> bool {
         !matches!(self, Self::Query(_) | Self::Order(_) | Self::Verify | Self::For(..))

@@ -47,10 +47,9 @@ impl Site {
     fn path_chore(&self, mounts: &Mounts, holder: &Holder, around: &Surroundings) -> Option<Chore> {
         let has_let_go = || around.consumers.get(&holder.bind.consumer).is_none_or(|it| it.has_let_go(holder.forced));
         let is_published = || mounts.target(holder.bind.read_only_target).is_some_and(|it| it.level == Level::Done);
-        let may_bind = || {
-            is_published()
-                && (self.owed_expansion(around).is_none() || self.pauses.refusal(&Step::NodeExpand).is_some())
-        };
+        // A volume that does not grow is mounted at its old size.
+        let growth_has_failed = || self.pauses.get(&Step::NodeExpand).is_some_and(|pause| pause.trouble.is_some());
+        let may_bind = || is_published() && (self.owed_expansion(around).is_none() || growth_has_failed());
         match holder.aim {
             _ if !holder.recorded => None,
             _ if holder.must_unbind() => (!holder.is_bound() || has_let_go()).then_some(Chore::Unbind),

@@ -54,7 +54,10 @@ impl Site {
         Some(match chore {
             Chore::Cover => HostWork::Cover { volume, bind },
             Chore::Uncover => HostWork::Uncover { volume, bind },
-            Chore::Unbind => HostWork::Unbind { volume, bind },
+            Chore::Unbind => {
+                let check = mounts.use_check(holder);
+                HostWork::Unbind { volume, bind, check }
+            }
             Chore::Bind => HostWork::Bind {
                 volume,
                 target: target_path(bind.read_only_target)?,
@@ -124,5 +127,5 @@ pub fn plugin_call(plugin: &Name, volume: Option<&Volume>, call: Call) -> Plugin
         Some(volume) => (volume.spec.secrets.clone(), volume.spec.mount.clone()),
         None => (SecretRefs::new(), MountOptions::default()),
     };
-    PluginCall { plugin: plugin.clone(), call, secrets, mount }
+    PluginCall { plugin: plugin.clone(), call, secrets, mount, send_by: None }
 }

@@ -25,8 +25,8 @@ use super::role::Role;
 use super::{Action, ClusterSetup, Now};
 use crate::manager::Catalog;
 use crate::model::{
-    Change, Content, Finding, FromEtcd, Happening, Id, Identity, Key, Lease, Name, Problem, Query, Random, Record,
-    Refusal, Request, WorkNews,
+    Change, CommitError, Content, Finding, FromEtcd, Happening, Id, Identity, Key, Lease, Name, Problem, Query, Random,
+    Record, Refusal, Request, WorkNews,
 };
 use crate::node::Node;
 
@@ -204,7 +204,7 @@ impl Role for Member {
 
     fn confirm(&mut self, _: &mut Digest) {}
 
-    fn roll_back(&mut self, _: &str, _: &mut Node, _: &mut Digest) -> BTreeSet<Id> {
+    fn roll_back(&mut self, _: &CommitError, _: &mut Node, _: &mut Digest) -> BTreeSet<Id> {
         BTreeSet::new()
     }
 
