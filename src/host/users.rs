@@ -10,6 +10,7 @@ use std::path::{Path, PathBuf};
 use rustix::fs::{AtFlags, FileType, Mode, OFlags, StatxFlags, open};
 use rustix::io::Errno;
 
+use super::bind_notes::Inode;
 use super::binds::Unbound;
 use super::fault::Tried;
 use super::mount_table::{self, Mount};
@@ -35,7 +36,8 @@ fn is_held(device: &Path) -> bool {
     open(device, flags, Mode::empty()).is_err_and(|error| error == Errno::BUSY)
 }
 
-fn holder_of(device: Device) -> String {
+/// Says who has taken a block device.
+pub fn holder_of(device: Device) -> String {
     let in_sysfs = PathBuf::from(format!("/sys/dev/block/{}:{}", device.0, device.1));
     let mut who = None;
     for namespace in Namespace::all() {
@@ -82,8 +84,8 @@ fn filesystem_users(volume: Id, check: &UseCheck, unbound: Unbound, reserved: &[
         };
         if may_have_detached && !check.writers_only {
             let listed: BTreeSet<u64> = table.iter().map(|entry| entry.id).collect();
-            let device = filesystem.published.device;
-            if let Some(pid) = namespace.processes.iter().find(|pid| has_detached_file(**pid, device, &listed)) {
+            let has_file = |pid: &&u32| open_files(**pid).any(|link| filesystem.is_detached_file(&link, &listed));
+            if let Some(pid) = namespace.processes.iter().find(has_file) {
                 return Ok(Some(format!("open in {}, through a mount that is gone", process_name(*pid))));
             }
         }
@@ -137,6 +139,19 @@ impl Filesystem {
         showing().next().is_some_and(|first| !self.is_plugin_path(first)) || showing().any(is_other_volume)
     }
 
+    /// Whether a link of `/proc` leads into the volume, through none of the `listed` mounts.
+    fn is_detached_file(&self, link: &Path, listed: &BTreeSet<u64>) -> bool {
+        let found = paths::glance(link, AtFlags::empty(), StatxFlags::empty());
+        let is_on_device = found.is_some_and(|it| (it.stx_dev_major, it.stx_dev_minor) == self.published.device);
+        if !is_on_device || mount_id(link).is_none_or(|id| listed.contains(&id)) {
+            return false;
+        }
+        // The volume may be one directory of the system disk. The link's text starts at the mount that is gone.
+        let within = fs::read_link(link).unwrap_or_default();
+        let in_volume = || Inode::at(&self.published.point.join(within.strip_prefix("/").ok()?));
+        self.published.root == Path::new("/") || in_volume().is_some_and(|file| Some(file) == Inode::at(link))
+    }
+
     /// A mount of it that is not the plugin's. What comes before the plugin's paths is what they were made from.
     fn copy_in<'a>(&self, table: &'a [Entry]) -> Option<&'a Entry> {
         let showing = || table.iter().filter(|entry| self.is_shown_by(entry));
@@ -179,15 +194,10 @@ impl Namespace {
     }
 }
 
-/// Whether a process has a file or its working directory on this device, through none of the `listed` mounts.
-fn has_detached_file(pid: u32, device: Device, listed: &BTreeSet<u64>) -> bool {
+/// The links to a process's open files and its working directory.
+fn open_files(pid: u32) -> impl Iterator<Item = PathBuf> {
     let process = PathBuf::from(format!("/proc/{pid}"));
-    let mut links = entries(&process.join("fd")).chain([process.join("cwd")]);
-    links.any(|link| {
-        let found = paths::glance(&link, AtFlags::empty(), StatxFlags::empty());
-        let is_on_device = found.is_some_and(|found| (found.stx_dev_major, found.stx_dev_minor) == device);
-        is_on_device && mount_id(&link).is_some_and(|id| !listed.contains(&id))
-    })
+    entries(&process.join("fd")).chain([process.join("cwd")])
 }
 
 /// `statx` tells it only from Linux 5.8 on.

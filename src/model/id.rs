@@ -60,6 +60,22 @@ impl FromStr for Name {
     }
 }
 
+pub type VolumeName = Name;
+pub type SnapshotName = Name;
+pub type ConsumerName = Name;
+pub type GroupName = Name;
+pub type SecretName = Name;
+pub type PluginName = Name;
+pub type NodeName = Name;
+
+/// A volume, a snapshot or a queued mount request.
+pub type RecordId = Id;
+pub type VolumeId = Id;
+/// Drawn anew for each change of a claim, an attachment or a node expansion.
+pub type Serial = Id;
+/// One controller operation.
+pub type OpId = Id;
+
 /// Our own random id for a record, or for one wish within a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub u64);

@@ -28,6 +28,7 @@ mod lifecycle;
 mod listing;
 mod local;
 mod manifests;
+mod mounts;
 mod nas;
 mod quirks;
 mod recovery;
