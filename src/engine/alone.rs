@@ -121,6 +121,8 @@ impl Role for Alone {
         let unstored = self.manager.changes().iter().filter_map(subject).collect();
         self.manager.roll_back();
         self.exchange(node, digest);
+        node.cancel_repairs();
+        self.exchange(node, digest);
         digest.news.extend(self.verdicts.drain(..).map(|(client, _)| (client, News::Unstored(error.clone()))));
         unstored
     }

@@ -29,6 +29,8 @@ pub struct Holder {
     pub lost: Option<Box<Trouble>>,
     /// The lost mount is to be taken down and made again.
     pub repair: bool,
+    /// What `lost` was, for as long as the request for the repair is not durable.
+    pub lost_until_stored: Option<Box<Trouble>>,
     pub intent: Option<Intent>,
     pub forced: bool,
     pub rank: u32,
@@ -53,6 +55,7 @@ impl Holder {
             covered: Effect::None,
             lost: None,
             repair: false,
+            lost_until_stored: None,
             intent: None,
             forced: false,
             rank: 0,

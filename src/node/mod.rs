@@ -336,6 +336,16 @@ impl Node {
         }
     }
 
+    /// What was assigned since the last [`Self::prune`] could not be stored, and the earlier records are back.
+    pub fn cancel_repairs(&mut self) {
+        for id in &self.to_prune {
+            if let Some(site) = self.sites.get_mut(id) {
+                site.cancel_repairs();
+                self.stale_sites.insert(*id);
+            }
+        }
+    }
+
     pub fn take_happenings(&mut self) -> Vec<Happening> {
         std::mem::take(&mut self.happenings)
     }

@@ -118,7 +118,8 @@ impl Site {
                     (volume.life.repairs(), claim.map(|claim| claim.repairs))
                 };
                 if repairs(old) != repairs(new) {
-                    (holder.lost, holder.repair) = (None, true);
+                    holder.lost_until_stored = holder.lost.take();
+                    holder.repair = true;
                 }
             }
         }
@@ -178,8 +179,21 @@ impl Site {
         if growth == Growth::Shrunk && has_ended { Growth::Grown } else { growth }
     }
 
+    /// The record could not be stored, so the repairs that it asked for are off.
+    pub fn cancel_repairs(&mut self) {
+        for holder in self.mounts.iter_mut().flat_map(|mounts| &mut mounts.holders) {
+            if let Some(lost) = holder.lost_until_stored.take() {
+                holder.lost = Some(lost);
+                holder.repair = false;
+            }
+        }
+    }
+
     /// The record is durable. True if that allows something new.
     pub fn confirm(&mut self, node: &Name) -> bool {
+        for holder in self.mounts.iter_mut().flat_map(|mounts| &mut mounts.holders) {
+            holder.lost_until_stored = None;
+        }
         let attachment = self.volume().and_then(|volume| volume.attachment(node));
         let abandons = attachment.is_some_and(|attachment| attachment.leniency == Leniency::Abandon);
         self.mounts.as_mut().is_some_and(|mounts| !std::mem::replace(&mut mounts.may_abandon, abandons) && abandons)

@@ -25,6 +25,10 @@ impl Site {
             self.steps_up(mounts, around, &mut steps);
         }
         steps.extend(self.open_orders(around.machine).map(|order| Step::Order(order.id)));
+        // Without the state disk only a teardown can be taken, so it must not wait behind any other step.
+        if around.machine.halting {
+            steps.sort_by_key(|step| !step.is_teardown());
+        }
         steps
     }
 
