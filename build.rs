@@ -18,11 +18,19 @@ type Result<T> = std::result::Result<T, Box<dyn Error>>;
 
 const PROTO_DIR: &str = "proto";
 
+/// Functions of gRPC that the program replaces, in src/agent/process.rs and src/agent/process/grpc_clock.rs.
+const WRAPPED: [&str; 3] = [
+    "gpr_cpu_num_cores",
+    "_ZN4absl12lts_202301257CondVar15WaitWithTimeoutEPNS0_5MutexENS0_8DurationE",
+    "_ZN4absl12lts_2023012524synchronization_internal6Waiter4WaitENS1_13KernelTimeoutE",
+];
+
 fn main() -> Result<()> {
     println!("cargo::rerun-if-changed={PROTO_DIR}");
     println!("cargo::rustc-env=BERTH_COMMIT={}", commit().as_deref().unwrap_or("unknown"));
-    // See `__wrap_gpr_cpu_num_cores` in src/agent/process.rs.
-    println!("cargo::rustc-link-arg-bins=-Wl,--wrap=gpr_cpu_num_cores");
+    for symbol in WRAPPED {
+        println!("cargo::rustc-link-arg-bins=-Wl,--wrap={symbol}");
+    }
     drop_unwind_tables()?;
 
     let out = PathBuf::from(env::var("OUT_DIR")?);

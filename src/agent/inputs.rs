@@ -1,9 +1,12 @@
-//! Reads the config, the manifests and the names of secrets, on a thread that may wait for a disk.
+//! Reads the config, the manifests and the secrets, on a thread that may wait for a disk.
+
+mod inline_secrets;
 
 use std::sync::Arc;
 
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 
+use self::inline_secrets::InlineSecrets;
 use super::inbox::{Inbox, Message};
 use super::notify::Notifier;
 use crate::config::{self, Config, Parsed};
@@ -55,10 +58,13 @@ impl Unstarted {
         notifier: Arc<Notifier>,
     ) -> Result<(), String> {
         let (first_read, done) = bounded::<()>(0);
-        let mut reader = Reader { config, inbox, secrets, notifier, awaits_secrets: false };
+        let inline_secrets = InlineSecrets::default();
+        let mut reader = Reader { config, inbox, secrets, notifier, awaits_secrets: false, inline_secrets };
         super::spawn("inputs", move || {
+            reader.secrets.remember_all();
             reader.read_manifests();
             drop(first_read);
+            reader.store_accepted_secrets();
             reader.run(&self.0);
         })?;
         let _ = done.recv_timeout(FIRST_READ_WAIT);
@@ -74,6 +80,7 @@ struct Reader {
     notifier: Arc<Notifier>,
     /// The manifests were refused only for want of a secret, so setting one is worth another reading.
     awaits_secrets: bool,
+    inline_secrets: InlineSecrets,
 }
 
 impl Reader {
@@ -90,13 +97,29 @@ impl Reader {
             Job::Reload => {
                 log::info!("reading the config and the manifests again");
                 self.notifier.reloading();
+                self.secrets.remember_all();
                 self.read_config();
                 self.read_manifests();
+                self.store_accepted_secrets();
                 self.notifier.ready();
             }
-            Job::SecretsChanged if self.awaits_secrets => self.read_manifests(),
+            Job::SecretsChanged if self.awaits_secrets => {
+                self.read_manifests();
+                self.store_accepted_secrets();
+            }
             Job::SecretsChanged => {}
-            Job::CheckSecrets(names) => self.inbox.tell(Event::SecretsMissing(self.secrets.missing(&mut names.iter()))),
+            Job::CheckSecrets(names) => {
+                // The records refer to other secrets than before, so a declared volume may have been accepted.
+                self.store_accepted_secrets();
+                self.secrets.remember_new(&names);
+                self.inbox.tell(Event::SecretsMissing(self.secrets.missing(&mut names.iter())));
+            }
+        }
+    }
+
+    fn store_accepted_secrets(&mut self) {
+        if let Err(why) = self.inline_secrets.settle(&self.inbox) {
+            self.inbox.tell(Event::Declared(Err(why)));
         }
     }
 
@@ -130,7 +153,7 @@ impl Reader {
         }
     }
 
-    /// Sees to it that every secret which the manifests refer to is there.
+    /// Sees to it that every secret which the manifests refer to is there, or will be.
     fn furnish(&mut self, Parsed { manifest, inline_secrets }: Parsed) -> Result<Manifest, String> {
         let named = manifest.volumes.values().flat_map(|spec| spec.secrets.values());
         let inline: std::collections::BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
@@ -140,7 +163,7 @@ impl Reader {
             let names = missing.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
             return Err(format!("missing secrets: {names}; store each with `berth secret set NAME`"));
         }
-        inline_secrets.iter().try_for_each(|(name, value)| self.secrets.set(name, value.as_bytes()))?;
+        self.inline_secrets = InlineSecrets::propose(&self.secrets, &manifest, inline_secrets)?;
         Ok(manifest)
     }
 }

@@ -10,6 +10,7 @@ use std::time::{Instant, SystemTime, UNIX_EPOCH};
 use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use log::{Level, LevelFilter};
 
+use crate::csi::Scrubber;
 use crate::limits::{LOG_DISTINCT_LINES, LOG_FLUSH_WAIT, LOG_LINE_BYTES, LOG_QUEUE, LOG_REPEATS, LOG_WINDOW};
 use crate::model::{clip, format_timestamp, printable};
 
@@ -42,7 +43,8 @@ impl Log {
         let (mut builder, sink) = (env_logger::Builder::new(), log.clone());
         builder.filter_level(LevelFilter::Info).parse_filters(&filters.replace(' ', ""));
         builder.format(move |_, record| {
-            sink.push((record.level(), clip(&printable(&record.args().to_string()), LOG_LINE_BYTES)));
+            let text = Scrubber::current().sentence(&record.args().to_string());
+            sink.push((record.level(), clip(&printable(&text), LOG_LINE_BYTES)));
             Ok(())
         });
         // env_logger only filters. Even its empty writes would wait for the lock on stderr.

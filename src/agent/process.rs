@@ -1,5 +1,7 @@
 //! The process as a whole: its settings, what it learns from the kernel, and its end.
 
+mod grpc_clock;
+
 use std::ffi::c_uint;
 use std::sync::Arc;
 
@@ -15,6 +17,7 @@ use crate::model::{Invalid, Name};
 
 /// Runs `job` as the whole of this process, which ends with status 0 unless `job` fails.
 pub fn run(job: Box<dyn FnOnce(Signals) -> Result<(), String>>) -> Result<(), String> {
+    crate::csi::start_of_time();
     allow_more_files();
     // With SIGXFSZ caught, a limit on file size is a failed write like any other.
     let signals =

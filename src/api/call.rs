@@ -11,8 +11,10 @@ use grpcio::{RpcContext, RpcStatus, RpcStatusCode, UnarySink};
 use parking_lot::{Condvar, Mutex};
 use protobuf::Message;
 
+use super::page_tokens::PageTokens;
 use super::rpc::{self, Bytes};
 use super::{Backend, Overloaded, replies};
+use crate::csi::Scrubber;
 use crate::host::Pool;
 use crate::limits;
 use crate::model::{Answer, Ask, Finding, Invalid, Patience, Query, View, clip};
@@ -54,6 +56,7 @@ impl From<Overloaded> for Fault {
 
 impl From<Fault> for RpcStatus {
     fn from(Fault(code, reason): Fault) -> Self {
+        let reason = Scrubber::current().sentence(&reason);
         // A byte that is not plain ASCII travels as three.
         let is_plain = reason.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n') && byte != b'%');
         Self::with_message(code, clip(&reason, limits::REFUSAL_BYTES / if is_plain { 1 } else { 3 }))
@@ -63,6 +66,7 @@ impl From<Fault> for RpcStatus {
 /// What all calls share.
 pub struct Service {
     pub backend: Backend,
+    page_tokens: PageTokens,
     pool: Pool,
     pooled: AtomicUsize,
     /// Answers that were given and have not left yet.
@@ -73,7 +77,14 @@ pub struct Service {
 impl Service {
     pub fn new(backend: Backend) -> Self {
         let pool = Pool::new("api", limits::API_THREADS);
-        Self { backend, pool, pooled: AtomicUsize::new(0), unsent: Mutex::new(0), all_sent: Condvar::new() }
+        Self {
+            backend,
+            page_tokens: PageTokens::default(),
+            pool,
+            pooled: AtomicUsize::new(0),
+            unsent: Mutex::new(0),
+            all_sent: Condvar::new(),
+        }
     }
 
     pub fn await_last_answers(&self) {
@@ -139,17 +150,13 @@ impl Exchange {
         Ok(gateway.submit(ask, patience, Box::new(respond))?)
     }
 
-    fn offload(self: Arc<Self>, work: Box<dyn FnOnce() -> Outcome + Send>) -> Outcome {
+    fn offload(self: Arc<Self>, work: Box<dyn FnOnce() -> Outcome + Send>) {
         let service = self.service.clone();
-        if service.pooled.fetch_add(1, Ordering::Relaxed) >= limits::API_JOBS {
-            service.pooled.fetch_sub(1, Ordering::Relaxed);
-            return Err(Overloaded.into());
-        }
+        service.pooled.fetch_add(1, Ordering::Relaxed);
         service.pool.run(Box::new(move || {
             self.settle(work());
             self.service.pooled.fetch_sub(1, Ordering::Relaxed);
         }));
-        Ok(())
     }
 }
 
@@ -171,6 +178,10 @@ impl<R: Message> Call<R> {
         &self.0.service.backend
     }
 
+    pub fn page_tokens(&self) -> &PageTokens {
+        &self.0.service.page_tokens
+    }
+
     pub fn reply(self, reply: &R) -> Outcome {
         self.0.answer(Ok(rpc::encode(reply)));
         Ok(())
@@ -178,7 +189,16 @@ impl<R: Message> Call<R> {
 
     /// Goes on in a thread that may block. gRPC's own thread also carries every plugin's calls.
     pub fn aside(self, work: impl FnOnce(Self) -> Outcome + Send + 'static) -> Outcome {
-        self.0.clone().offload(Box::new(|| work(self)))
+        if self.0.service.pooled.load(Ordering::Relaxed) >= limits::API_JOBS {
+            return Err(Overloaded.into());
+        }
+        self.finish_aside(work);
+        Ok(())
+    }
+
+    /// The same for a request that is accepted already, and so cannot be turned away.
+    pub fn finish_aside(self, work: impl FnOnce(Self) -> Outcome + Send + 'static) {
+        self.0.clone().offload(Box::new(|| work(self)));
     }
 
     /// Goes on in the engine thread, with its answer.
@@ -213,7 +233,10 @@ impl<R: Message> Call<R> {
     }
 }
 
-impl Call<pb::Operation> {
+/// A call that changes something.
+pub type Change = Call<pb::Operation>;
+
+impl Change {
     pub fn operate(self, ask: Ask, wait: &pb::Wait) -> Outcome {
         self.ask(ask, wait, |call, answer, view| {
             call.reply(&replies::operation(unless_refused(answer)?, view).ok_or_else(Fault::mismatch)?)

@@ -1,15 +1,10 @@
 //! Handlers of the calls that change volumes, claims, snapshots and nodes.
 
-use std::collections::BTreeSet;
-
-use super::call::{Call, Fault, Outcome};
+use super::call::{Change, Fault, Outcome};
 use super::{requests, secrets};
-use crate::config::{self, ManifestFile, Parsed};
 use crate::host;
 use crate::model::{Ask, Goal, Invalid, Name, NodeVerb, Request, Tenure};
 use crate::proto::berth as pb;
-
-pub type Change = Call<pb::Operation>;
 
 /// Submits a request once every secret that it refers to is known to exist.
 pub fn change(call: Change, request: Request, wait: &pb::Wait) -> Outcome {
@@ -58,25 +53,4 @@ pub fn await_consumer(call: Change, request: pb::MountRequest) -> Outcome {
     let consumer = requests::name("consumer", &request.consumer)?;
     let node = requests::optional_name("node", &request.node)?.unwrap_or_else(|| call.backend().node.clone());
     call.operate(Ask::Await(vec![Goal::ConsumerUp { consumer, node }]), &request.wait)
-}
-
-pub fn apply(call: Change, request: pb::ApplyRequest) -> Outcome {
-    if request.files.is_empty() {
-        return Err(Invalid("give at least one file to apply".into()).into());
-    }
-    call.aside(move |call| {
-        let file = |file: pb::File| ManifestFile { name: file.name, bytes: file.content };
-        let Parsed { manifest, mut inline_secrets } =
-            config::parse_manifests(&request.files.into_iter().map(file).collect::<Vec<_>>())?;
-        let inline: BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
-        let named: BTreeSet<_> = manifest.volumes.values().flat_map(|spec| spec.secrets.values()).collect();
-        let needed = named.difference(&inline).map(|name| (*name).clone()).collect();
-        if request.dry_run {
-            inline_secrets.clear();
-        }
-        let ask = Ask::Apply { manifest, dry_run: request.dry_run };
-        secrets::once_present(call, needed, &request.wait, |call, wait| {
-            secrets::store_then(call, inline_secrets, ask, wait.clone())
-        })
-    })
 }

@@ -4,7 +4,10 @@ use std::io;
 use std::os::fd::IntoRawFd;
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+use std::pin::Pin;
 use std::sync::Arc;
+use std::task::{Context, Poll, Wake, Waker};
+use std::thread::{self, Thread};
 use std::time::{Duration, Instant};
 
 use grpcio::{CallOption, ChannelBuilder, Environment, MethodType, RpcStatusCode};
@@ -84,9 +87,13 @@ impl Connection {
         request: &pb::WatchEventsRequest,
         timeout: Duration,
     ) -> Result<impl Iterator<Item = Result<pb::Event, Error>>, Error> {
-        let deadline = Instant::now() + timeout;
-        let failed = move |error| self.explain(self.miss(error, deadline), timeout);
-        let options = if request.follow { CallOption::default() } else { options(timeout) };
+        let failed = move |error| match self.miss(error) {
+            // The agent never ends this call for lack of time, so the deadline was ours.
+            Miss::Unanswered(_) => self.explain(Miss::Silence, timeout),
+            miss => self.explain(miss, timeout),
+        };
+        let endless = CallOption::default();
+        let options = if request.follow { endless } else { endless.timeout(timeout + limits::ANSWER_GRACE) };
         let method = rpc::method(MethodType::ServerStreaming, rpc::WATCH_EVENTS.path);
         let stream = self.grpc.server_streaming(&method, &rpc::encode(request), options).map_err(failed)?;
         Ok(futures_executor::block_on_stream(stream).map(move |event| decode(&event.map_err(failed)?)))
@@ -98,18 +105,22 @@ impl Connection {
             let complaint = format!("the request has {bytes} bytes and the agent takes {limit}; send it in parts");
             return Err(Miss::Failed(Error::invalid(complaint)));
         }
-        let deadline = Instant::now() + timeout + limits::ANSWER_GRACE / 2;
-        let reply = self.grpc.unary_call(&rpc::method(MethodType::Unary, path), request, options(timeout));
-        reply.map_err(|error| self.miss(error, deadline))
+        let deadline = Instant::now() + timeout + limits::ANSWER_GRACE;
+        let sent = self.grpc.unary_call_async(&rpc::method(MethodType::Unary, path), request, CallOption::default());
+        let mut call = sent.map_err(|error| self.miss(error))?;
+        let Some(reply) = block_until(&mut call, deadline) else {
+            call.cancel();
+            return Err(Miss::Silence);
+        };
+        reply.map_err(|error| self.miss(error))
     }
 
-    fn miss(&self, error: grpcio::Error, silent_after: Instant) -> Miss {
+    fn miss(&self, error: grpcio::Error) -> Miss {
         let (code, message) = match error {
             grpcio::Error::RpcFailure(status) => (status.code(), status.message().to_owned()),
             error => (RpcStatusCode::UNAVAILABLE, error.to_string()),
         };
         Miss::Failed(match code {
-            RpcStatusCode::DEADLINE_EXCEEDED if Instant::now() >= silent_after => return Miss::Silence,
             RpcStatusCode::DEADLINE_EXCEEDED => return Miss::Unanswered(message),
             RpcStatusCode::RESOURCE_EXHAUSTED => return Miss::Overloaded(message),
             RpcStatusCode::INVALID_ARGUMENT => Error::invalid(message),
@@ -134,8 +145,21 @@ impl Connection {
     }
 }
 
-fn options(timeout: Duration) -> CallOption {
-    CallOption::default().timeout(timeout + limits::ANSWER_GRACE)
+/// Waits on the monotonic clock. In another program than ours, gRPC's own deadlines stop when the clock is set back.
+fn block_until<F: Future + Unpin>(future: &mut F, deadline: Instant) -> Option<F::Output> {
+    struct Unpark(Thread);
+    impl Wake for Unpark {
+        fn wake(self: Arc<Self>) {
+            self.0.unpark();
+        }
+    }
+    let waker = Waker::from(Arc::new(Unpark(thread::current())));
+    loop {
+        if let Poll::Ready(output) = Pin::new(&mut *future).poll(&mut Context::from_waker(&waker)) {
+            return Some(output);
+        }
+        thread::park_timeout(deadline.checked_duration_since(Instant::now())?);
+    }
 }
 
 fn no_agent(socket: &Path, why: &str) -> Error {

@@ -1,6 +1,7 @@
 //! The control API: a gRPC service on a unix socket that checks requests and hands them to the engine, and
 //! its client.
 
+mod apply;
 mod call;
 mod changes;
 mod client;
@@ -8,6 +9,8 @@ mod connection;
 mod error;
 mod events;
 mod metrics;
+mod page_tokens;
+mod proposal;
 mod queries;
 mod reads;
 mod replies;
@@ -24,6 +27,7 @@ pub use client::{Client, MountOptions, NewVolume, VolumeInfo};
 pub use connection::Connection;
 pub use error::{Error, ErrorKind};
 pub use events::EventLog;
+pub use proposal::Proposal;
 pub use server::{Server, serve};
 pub use waiting::{WORK_GOES_ON, Waiting, Watcher};
 

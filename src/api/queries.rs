@@ -6,11 +6,14 @@ use super::call::{Call, Fault, Outcome, finding};
 use super::requests::{name, optional_name};
 use super::rpc::Timed;
 use super::{replies, secrets};
+use crate::csi::Scrubber;
 use crate::limits;
 use crate::model::{Ask, Condition, Feature, Finding, Invalid, Name, Page, Query, View, check_map, check_secret_refs};
 use crate::proto::berth as pb;
 
-fn page_of(request: &pb::ListRequest) -> Result<(Name, Page), Invalid> {
+type Listing = Call<pb::ExternalPage>;
+
+fn page_of(call: &Listing, request: &pb::ListRequest) -> Result<(Name, Page), Invalid> {
     let plugin = optional_name("plugin", &request.plugin)?;
     let plugin = plugin.ok_or_else(|| Invalid("name the plugin whose list you want".into()))?;
     if i32::try_from(request.page_size).is_err() {
@@ -19,24 +22,34 @@ fn page_of(request: &pb::ListRequest) -> Result<(Name, Page), Invalid> {
     if request.page_token.len() > limits::EXTERNAL_ID_BYTES {
         return Err(Invalid(format!("a page token has at most {} bytes", limits::EXTERNAL_ID_BYTES)));
     }
-    Ok((plugin, Page { size: request.page_size, token: request.page_token.clone() }))
+    Ok((plugin, Page { size: request.page_size, token: call.page_tokens().restore(&request.page_token)? }))
 }
 
-pub fn external_volumes(call: Call<pb::ExternalPage>, request: pb::ListRequest) -> Outcome {
-    let (plugin, page) = page_of(&request)?;
-    call.query(Query::Volumes { plugin, page }, &request.wait, replies::external_page)
+fn list(call: Listing, query: Query, wait: &pb::Wait) -> Outcome {
+    call.ask(Ask::Query(query), wait, |call, answer, view| {
+        let scrubber =
+            Scrubber::current().with_passwords(view.volumes("").flat_map(|volume| &volume.spec.mount.flags.0));
+        let mut page = replies::external_page(finding(answer)?, &scrubber).ok_or_else(Fault::mismatch)?;
+        page.next_page_token = call.page_tokens().show(page.next_page_token, &scrubber);
+        call.reply(&page)
+    })
 }
 
-pub fn external_snapshots(call: Call<pb::ExternalPage>, request: pb::ListRequest) -> Outcome {
-    let (plugin, page) = page_of(&request)?;
+pub fn external_volumes(call: Listing, request: pb::ListRequest) -> Outcome {
+    let (plugin, page) = page_of(&call, &request)?;
+    list(call, Query::Volumes { plugin, page }, &request.wait)
+}
+
+pub fn external_snapshots(call: Listing, request: pb::ListRequest) -> Outcome {
+    let (plugin, page) = page_of(&call, &request)?;
     let secrets = check_secret_refs(&request.secrets)?;
     let needed = secrets.values().cloned().collect();
     let query = Query::Snapshots { plugin, page, volume: optional_name("volume", &request.volume)?, secrets };
-    secrets::once_present(call, needed, &request.wait, |call, wait| call.query(query, wait, replies::external_page))
+    secrets::once_present(call, needed, &request.wait, |call, wait| list(call, query, wait))
 }
 
-pub fn external_snapshot(call: Call<pb::ExternalPage>, request: pb::NameRequest) -> Outcome {
-    call.query(Query::Snapshot(name("snapshot", &request.name)?), &request.wait, replies::external_page)
+pub fn external_snapshot(call: Listing, request: pb::NameRequest) -> Outcome {
+    list(call, Query::Snapshot(name("snapshot", &request.name)?), &request.wait)
 }
 
 pub fn capacity(call: Call<pb::Capacity>, request: pb::CapacityRequest) -> Outcome {

@@ -110,7 +110,12 @@ fn status_of(view: &dyn View) -> pb::Status {
         node: demand.node.as_ref().map(Name::to_string),
         ..Default::default()
     };
-    let problem = |Problem { subject, reason, advice }| pb::Problem { subject, reason, advice, ..Default::default() };
+    let problem = |Problem { subject, reason, advice }| pb::Problem {
+        subject,
+        reason: replies::sentence(&reason),
+        advice: replies::sentence(&advice),
+        ..Default::default()
+    };
     let named = |counts: metrics::Counts| counts.into_iter().map(|(state, count)| (state.to_owned(), count)).collect();
     let [volumes, claims, snapshots] = metrics::census(view).map(named);
     pb::Status {

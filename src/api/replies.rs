@@ -1,9 +1,11 @@
-//! Shows records and answers as reply messages.
+//! Shows records and answers as reply messages. Whatever came from a plugin is scrubbed on the way.
 
 use std::path::Path;
 
 use super::events::Entry;
 use super::requests;
+use crate::csi::{REDACTED, Scrubber};
+use crate::host::Secrets;
 use crate::model::{
     AccessType, Answer, Capability, ClaimStatus, ContentSource, Cut, Features, Finding, ListedVolume, Map, Member,
     NodeStatus, Origin, Phase, PluginConfig, PluginStatus, SecretRefs, Snapshot, Trouble, View, Volume, VolumeSpec,
@@ -13,6 +15,15 @@ use crate::proto::berth as pb;
 
 fn text(value: Option<&impl ToString>) -> Option<String> {
     value.map(ToString::to_string)
+}
+
+fn id(value: Option<&impl ToString>, scrubber: &Scrubber) -> Option<String> {
+    value.map(|value| scrubber.text(&value.to_string()))
+}
+
+/// Our own words, which may quote a plugin's.
+pub fn sentence(text: &str) -> String {
+    Scrubber::current().sentence(text)
 }
 
 fn unless_empty(text: &str) -> Option<String> {
@@ -31,15 +42,28 @@ fn secret_names(secrets: &SecretRefs) -> Map {
     secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect()
 }
 
-fn topologies(list: &[Map]) -> Vec<pb::Topology> {
-    list.iter().map(|segments| pb::Topology { segments: segments.clone(), ..Default::default() }).collect()
+fn topologies(list: impl IntoIterator<Item = Map>) -> Vec<pb::Topology> {
+    list.into_iter().map(|segments| pb::Topology { segments, ..Default::default() }).collect()
+}
+
+fn scrubbed_topologies(list: &[Map], scrubber: &Scrubber) -> Vec<pb::Topology> {
+    topologies(list.iter().map(|segments| scrubber.map(segments)))
+}
+
+/// A node that lacks one of the volume's secrets cannot find it in the context, and so shows only the keys.
+fn context(context: &Map, spec: &VolumeSpec, scrubber: &Scrubber) -> Map {
+    let mut shown = scrubber.map(context);
+    if !spec.secrets.values().all(Secrets::remembers) {
+        shown.values_mut().for_each(|value| *value = REDACTED.into());
+    }
+    shown
 }
 
 fn error(trouble: Option<Trouble>) -> protobuf::MessageField<pb::Error> {
     let show = |Trouble { failure, attempts, given_up, .. }| pb::Error {
         call: failure.op.to_string(),
         code: failure.code.to_string(),
-        message: failure.message,
+        message: sentence(&failure.message),
         attempts,
         given_up,
         ..Default::default()
@@ -65,16 +89,18 @@ pub fn operation(answer: Answer, view: &dyn View) -> Option<pb::Operation> {
     let (accepted, progress) = match answer {
         Answer::Done(accepted) => (accepted, pb::Operation { done: true, ..Default::default() }),
         Answer::Pending { accepted, step, trouble } => {
-            let (token, step) = (requests::token(&accepted.goals), unless_empty(&step));
+            let (token, step) = (requests::token(&accepted.goals), unless_empty(&sentence(&step)));
             (accepted, pb::Operation { token, step, error: error(trouble), ..Default::default() })
         }
         _ => return None,
     };
-    Some(pb::Operation { claims: claims(view.claims_of_goals(&accepted.goals)), notes: accepted.notes, ..progress })
+    let notes = accepted.notes.iter().map(|note| sentence(note)).collect();
+    Some(pb::Operation { claims: claims(view.claims_of_goals(&accepted.goals)), notes, ..progress })
 }
 
 pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
     let (activity, provision) = (view.volume_activity(volume), volume.provision.as_ref());
+    let scrubber = &Scrubber::current().with_passwords(&volume.spec.mount.flags.0);
     let attachments = volume.attachments.iter().map(|attachment| pb::Attachment {
         node: attachment.node.to_string(),
         state: attachment.state.to_string(),
@@ -84,7 +110,7 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         name: volume.name.to_string(),
         id: volume.id.to_string(),
         plugin: volume.spec.plugin.to_string(),
-        external_id: text(volume.external_id()),
+        external_id: id(volume.external_id(), scrubber),
         state: volume.life.phase.to_string(),
         size_bytes: volume.size(),
         availability: volume.availability.to_string(),
@@ -92,20 +118,20 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         labels: volume.spec.labels.clone(),
         claims: claims(view.claims(volume)),
         attachments: attachments.collect(),
-        step: activity.step,
+        step: activity.step.as_deref().map(sentence),
         error: error(activity.trouble),
         access_mode: volume.capability().0.to_string(),
         node: text(volume.life.home.as_ref()),
-        context: provision.map(|provision| provision.context.to_map()).unwrap_or_default(),
-        topology: provision.map(|provision| topologies(&provision.topology)).unwrap_or_default(),
+        context: provision.map(|it| context(&it.context.to_map(), &volume.spec, scrubber)).unwrap_or_default(),
+        topology: provision.map(|it| scrubbed_topologies(&it.topology, scrubber)).unwrap_or_default(),
         mount_flag_count: count(volume.spec.mount.flags.0.len()),
-        spec: Some(spec(&volume.spec)).into(),
+        spec: Some(spec(&volume.spec, scrubber)).into(),
         ..Default::default()
     }
 }
 
 /// All but the mount flags.
-fn spec(spec: &VolumeSpec) -> pb::VolumeSpec {
+fn spec(spec: &VolumeSpec, scrubber: &Scrubber) -> pb::VolumeSpec {
     let mut shown = pb::VolumeSpec {
         plugin: Some(spec.plugin.to_string()),
         size_bytes: Some(spec.size.min).filter(|bytes| *bytes > 0),
@@ -121,19 +147,20 @@ fn spec(spec: &VolumeSpec) -> pb::VolumeSpec {
         secrets: secret_names(&spec.secrets),
         group: text(spec.group.as_ref()),
         labels: spec.labels.clone(),
-        topology_required: topologies(&spec.topology_required),
-        topology_preferred: topologies(&spec.topology_preferred),
+        topology_required: topologies(spec.topology_required.clone()),
+        topology_preferred: topologies(spec.topology_preferred.clone()),
         ..Default::default()
     };
     match &spec.origin {
         Origin::Empty => {}
-        Origin::Snapshot(name) => shown.from_snapshot = Some(name.clone()),
+        Origin::Snapshot(name) => shown.from_snapshot = Some(scrubber.sentence(name)),
         Origin::Volume(name) => shown.from_volume = Some(name.to_string()),
-        Origin::External(ContentSource::Snapshot(id)) => shown.from_snapshot = Some(id.to_string()),
-        Origin::External(ContentSource::Volume(id)) => shown.from_volume = Some(id.to_string()),
-        Origin::Registered { external_id, context, topology } => {
-            shown.external_id = Some(external_id.to_string());
-            (shown.context, shown.topology) = (context.clone(), topologies(topology));
+        Origin::External(ContentSource::Snapshot(id)) => shown.from_snapshot = Some(scrubber.text(id.as_str())),
+        Origin::External(ContentSource::Volume(id)) => shown.from_volume = Some(scrubber.text(id.as_str())),
+        Origin::Registered { external_id, context: given, topology } => {
+            shown.external_id = id(Some(external_id), scrubber);
+            shown.context = context(given, spec, scrubber);
+            shown.topology = scrubbed_topologies(topology, scrubber);
         }
     }
     shown
@@ -142,26 +169,27 @@ fn spec(spec: &VolumeSpec) -> pb::VolumeSpec {
 /// One entry, or a group and then each of its members.
 pub fn snapshots(snapshot: &Snapshot, view: &dyn View) -> Vec<pb::Snapshot> {
     let activity = view.snapshot_activity(snapshot);
+    let scrubber = &Scrubber::current();
     let cuts = || snapshot.members.iter().filter_map(|member| member.cut.as_ref());
     let whole = pb::Snapshot {
         name: snapshot.name.to_string(),
         id: snapshot.id.to_string(),
         plugin: snapshot.plugin.to_string(),
-        external_id: text(snapshot.external_id()),
+        external_id: id(snapshot.external_id(), scrubber),
         state: snapshot.life.phase.to_string(),
         ready: snapshot.life.phase == Phase::Ready,
         size_bytes: cuts().fold(0, |sum, cut| cut.size.saturating_add(sum)),
         created: cuts().find_map(|cut| cut.created).map(format_timestamp),
         params: snapshot.params.clone(),
         secrets: secret_names(&snapshot.secrets),
-        step: activity.step,
+        step: activity.step.as_deref().map(sentence),
         error: error(activity.trouble),
         ..Default::default()
     };
     let member = |member: &Member| pb::Snapshot {
         name: snapshot.member_name(member),
         volume: Some(member.volume_name.to_string()),
-        external_id: text(member.cut.as_ref().map(|cut| &cut.external_id)),
+        external_id: id(member.cut.as_ref().map(|cut| &cut.external_id), scrubber),
         size_bytes: member.cut.as_ref().map_or(0, |cut| cut.size),
         created: member.cut.as_ref().and_then(|cut| cut.created).map(format_timestamp),
         group: snapshot.is_group.then(|| whole.name.clone()),
@@ -181,25 +209,26 @@ pub fn plugins(view: &dyn View) -> Vec<pb::Plugin> {
 
 fn plugin(config: &PluginConfig, status: &PluginStatus) -> pb::Plugin {
     let words = |features: Option<Features>| features.unwrap_or_default().iter().map(|one| one.to_string()).collect();
+    let scrubber = &Scrubber::current();
     let facts = status.facts.as_deref();
     let node = facts.and_then(|facts| facts.node.as_ref());
     pb::Plugin {
         name: config.name.to_string(),
         state: status.state.to_string(),
-        reason: unless_empty(&status.reason),
+        reason: unless_empty(&sentence(&status.reason)),
         controller_socket: path(config.controller_socket.as_deref()),
         node_socket: path(config.node_socket.as_deref()),
         node_local: config.node_local,
         timeout_ms: config.timeout.as_millis().try_into().unwrap_or(u64::MAX),
         max_calls: count(config.max_calls),
-        driver: facts.map(|facts| facts.name.clone()),
-        version: facts.map(|facts| facts.version.clone()),
+        driver: facts.map(|facts| scrubber.text(&facts.name)),
+        version: facts.map(|facts| scrubber.text(&facts.version)),
         plugin_capabilities: words(facts.map(|facts| facts.plugin)),
         controller_capabilities: words(facts.and_then(|facts| facts.controller)),
         node_capabilities: words(node.map(|node| node.features)),
-        node_id: text(node.and_then(|node| node.id.as_ref())),
+        node_id: id(node.and_then(|node| node.id.as_ref()), scrubber),
         max_volumes: node.map(|node| node.max_volumes).filter(|limit| *limit > 0),
-        topology: node.map(|node| node.topology.clone()).unwrap_or_default(),
+        topology: node.map(|node| scrubber.map(&node.topology)).unwrap_or_default(),
         ..Default::default()
     }
 }
@@ -231,43 +260,49 @@ pub fn stats(found: Finding) -> Option<pb::VolumeStats> {
     })
 }
 
-pub fn external_page(found: Finding) -> Option<pb::ExternalPage> {
+/// The token of the next page is as the plugin gave it.
+pub fn external_page(found: Finding, scrubber: &Scrubber) -> Option<pb::ExternalPage> {
     let (entries, next_page_token) = match found {
-        Finding::Volumes { entries, next_token } => (entries.into_iter().map(external_volume).collect(), next_token),
-        Finding::Snapshots { entries, next_token } => (entries.iter().map(external_snapshot).collect(), next_token),
+        Finding::Volumes { entries, next_token } => {
+            (entries.into_iter().map(|listed| external_volume(listed, scrubber)).collect(), next_token)
+        }
+        Finding::Snapshots { entries, next_token } => {
+            (entries.iter().map(|cut| external_snapshot(cut, scrubber)).collect(), next_token)
+        }
         _ => return None,
     };
     Some(pb::ExternalPage { entries, next_page_token, ..Default::default() })
 }
 
-fn external_volume(ListedVolume { provision, source, nodes, condition }: ListedVolume) -> pb::External {
-    let (source_volume, source_snapshot) = match source {
-        Some(ContentSource::Volume(id)) => (Some(id.to_string()), None),
-        Some(ContentSource::Snapshot(id)) => (None, Some(id.to_string())),
+fn external_volume(listed: ListedVolume, scrubber: &Scrubber) -> pb::External {
+    let ListedVolume { provision, source, nodes, condition } = listed;
+    let (source_volume, source_snapshot) = match &source {
+        Some(ContentSource::Volume(volume)) => (id(Some(volume), scrubber), None),
+        Some(ContentSource::Snapshot(snapshot)) => (None, id(Some(snapshot), scrubber)),
         None => (None, None),
     };
     pb::External {
-        external_id: provision.external_id.to_string(),
+        external_id: scrubber.text(provision.external_id.as_str()),
         size_bytes: provision.size,
         source_volume,
         source_snapshot,
-        context: provision.context.into(),
-        topology: topologies(&provision.topology),
-        nodes: nodes.unwrap_or_default(),
+        context: scrubber.map(&provision.context.to_map()),
+        topology: scrubbed_topologies(&provision.topology, scrubber),
+        nodes: nodes.iter().flatten().map(|node| scrubber.text(node)).collect(),
         abnormal: condition.as_ref().map(|condition| condition.abnormal),
-        condition: condition.map(|condition| condition.message),
+        condition: condition.map(|condition| scrubber.text(&condition.message)),
         ..Default::default()
     }
 }
 
-fn external_snapshot(cut: &Cut) -> pb::External {
+fn external_snapshot(cut: &Cut, scrubber: &Scrubber) -> pb::External {
     pb::External {
-        external_id: cut.external_id.to_string(),
+        external_id: scrubber.text(cut.external_id.as_str()),
         size_bytes: cut.size,
-        source_volume: Some(cut.source.to_string()),
+        source_volume: id(Some(&cut.source), scrubber),
         ready: Some(cut.ready),
         created: cut.created.map(format_timestamp),
-        group_id: text(cut.group.as_ref()),
+        group_id: id(cut.group.as_ref(), scrubber),
         ..Default::default()
     }
 }
@@ -279,7 +314,7 @@ pub fn event(Entry { sequence, time, happening }: Entry, missed: u64) -> pb::Eve
         level: happening.level.as_str().to_ascii_lowercase(),
         kind: happening.kind.into(),
         name: happening.name,
-        message: happening.message,
+        message: sentence(&happening.message),
         missed,
         ..Default::default()
     }

@@ -4,8 +4,7 @@ use protobuf::Message;
 use zeroize::Zeroizing;
 
 use super::Backend;
-use super::call::{Call, Fault, Outcome, unless_refused};
-use super::changes::Change;
+use super::call::{Call, Change, Fault, Outcome, unless_refused};
 use super::requests;
 use crate::host;
 use crate::model::{Ask, Invalid, Name, Request};
@@ -75,19 +74,6 @@ fn store(backend: &Backend, name: &Name, value: &[u8]) -> Outcome<Option<Ask>> {
     backend.secrets.set(name, value).map_err(Fault::refused)?;
     backend.gateway.secrets_changed();
     Ok(None)
-}
-
-/// Stores a manifest's inline secrets, and then submits `ask`.
-pub fn store_then(call: Change, mut values: Vec<(Name, Zeroizing<String>)>, ask: Ask, wait: pb::Wait) -> Outcome {
-    while let Some((name, value)) = values.pop() {
-        if let Some(put) = store(call.backend(), &name, value.as_bytes())? {
-            return call.ask(put, &wait.clone(), |call, answer, _| {
-                unless_refused(answer)?;
-                call.aside(|call| store_then(call, values, ask, wait))
-            });
-        }
-    }
-    call.operate(ask, &wait)
 }
 
 pub fn list(call: Call<pb::SecretList>, wait: pb::Wait) -> Outcome {

@@ -12,7 +12,7 @@ use super::call::{Call, Exchange, Fault, Outcome, Service};
 use super::events::Reader;
 use super::rpc::{self, Bytes, Rpc};
 use super::socket::{self, SocketFile};
-use super::{Backend, EventLog, Overloaded, changes, metrics, queries, reads, replies, requests, secrets};
+use super::{Backend, EventLog, Overloaded, apply, changes, metrics, queries, reads, replies, requests, secrets};
 use crate::limits;
 use crate::model::{Ask, Invalid, NodeVerb, Request};
 use crate::proto::berth as pb;
@@ -53,7 +53,7 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::GET_METRICS, metrics::metrics)
         .add(rpc::SHUTDOWN, |call, wait| call.operate(Ask::Shutdown, &wait))
         .add(rpc::AWAIT_OPERATION, |call, q| call.operate(Ask::Await(requests::goals(&q.token)?), &q.wait))
-        .add(rpc::APPLY, changes::apply)
+        .add(rpc::APPLY, apply::apply)
         .add(rpc::CREATE_VOLUME, |call, q| changes::change(call, requests::create_volume(&q)?, &q.wait))
         .add(rpc::GET_VOLUME, reads::volume)
         .add(rpc::LIST_VOLUMES, reads::volumes)

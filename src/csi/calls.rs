@@ -7,31 +7,37 @@ use grpcio::CallOption;
 use protobuf::MessageField;
 use zeroize::Zeroize;
 
+use super::clock;
 use super::connection::{Caller, Connection};
 use super::fault::{Fault, Tried};
 use super::replies;
 use super::requests::{self, ids, map, path, range};
-use super::scrub::Scrubber;
+use super::scrub::{self, Scrubber};
 use crate::host::{self, Resolved, Secrets};
 use crate::model::{
-    Call, Capability, Code, ExternalId, Features, Finding, Handle, Op, Outcome, Page, PluginCall, Reply,
+    Call, Capability, Code, ExternalId, Failure, Features, Finding, Handle, Op, Outcome, Page, PluginCall, Reply,
+    SecretRefs,
 };
 use crate::proto::csi as pb;
 use crate::proto::csi_grpc::{ControllerClient, GroupControllerClient, NodeClient};
 
 pub fn perform(caller: &Caller, connection: &Connection, secrets: &Secrets, work: &PluginCall) -> Outcome {
     let op = work.call.op();
-    let resolved = if takes_secrets(op) {
-        secrets.resolve(&work.secrets)
-    } else {
-        // The plugin may still repeat what an earlier call gave it.
-        Ok(secrets.resolve_some(&work.secrets).0)
-    };
-    let secrets =
-        resolved.map_err(|why| Fault::local(Code::FailedPrecondition, why).into_failure(op, &Scrubber::default()))?;
-    let scrubber = Scrubber { secrets: secrets.iter().map(|(_, value)| value).collect(), flags: &work.mount.flags.0 };
-    let attempt = Attempt { caller, connection, work, secrets: &secrets, scrubber };
-    attempt.run().map_err(|fault| fault.into_failure(op, &attempt.scrubber))
+    let resolved = if takes_secrets(op) { resolve(secrets, &work.secrets) } else { Ok(Resolved::default()) };
+    // The plugin may repeat them in its answer to any later call.
+    scrub::passwords(&work.mount.flags.0).for_each(Secrets::remember_unnamed);
+    let tried = resolved.and_then(|secrets| Attempt { caller, connection, work, secrets: &secrets }.run());
+    tried.map_err(|fault| fault.into_failure(op, &scrubber(work)))
+}
+
+/// Made once the reply is there, so that it knows what other calls have given the plugin meanwhile.
+fn scrubber(work: &PluginCall) -> Scrubber {
+    Scrubber::current().with_flags(&work.mount.flags.0)
+}
+
+fn resolve(secrets: &Secrets, refs: &SecretRefs) -> Tried<Resolved> {
+    secrets.await_release(refs).map_err(|why| Fault::local(Code::Unavailable, why))?;
+    secrets.resolve(refs).map_err(|why| Fault::local(Code::FailedPrecondition, why))
 }
 
 fn takes_secrets(op: Op) -> bool {
@@ -45,7 +51,8 @@ macro_rules! send {
         let mut request = blank(&client, |client, request, option| client.$stub(request, option));
         $(request.$field = $value;)+
         $(request.$secrets = $self.secrets();)?
-        let reply = $self.caller.send($self.work.call.op(), |option| client.$stub(&request, option));
+        let stub = |option| client.$stub(&request, option);
+        let reply = $self.check_in_time().and_then(|()| $self.caller.send($self.work.call.op(), stub));
         $(request.$secrets.values_mut().for_each(Zeroize::zeroize);)?
         reply?
     }};
@@ -61,7 +68,6 @@ struct Attempt<'a> {
     connection: &'a Connection,
     work: &'a PluginCall,
     secrets: &'a Resolved,
-    scrubber: Scrubber<'a>,
 }
 
 impl Attempt<'_> {
@@ -215,7 +221,7 @@ impl Attempt<'_> {
                     volume_path: path(Some(target)),
                     staging_target_path: path(staging.as_ref()),
                 });
-                found(replies::usage(&reply, &self.scrubber)?)
+                found(replies::usage(&reply, &scrubber(self.work))?)
             }
             Call::GetVolume { id } => found(self.get_volume(id)?),
             Call::GetSnapshot { id } => {
@@ -251,7 +257,7 @@ impl Attempt<'_> {
         let reply = send!(self.controller().controller_get_volume_opt {
             volume_id: id.to_string(),
         });
-        let condition = replies::condition(reply.status.volume_condition.as_ref(), &self.scrubber);
+        let condition = replies::condition(reply.status.volume_condition.as_ref(), &scrubber(self.work));
         let nodes = &reply.status.published_node_ids;
         let listed = replies::listed(reply.volume, nodes, condition, self.controller_features())?;
         replies::same(id, Some(&listed.provision.external_id))?;
@@ -263,9 +269,9 @@ impl Attempt<'_> {
             max_entries: i32::try_from(page.size).unwrap_or(i32::MAX),
             starting_token: page.token.clone(),
         });
-        let mut entries = Vec::new();
+        let (mut entries, scrubber) = (Vec::new(), scrubber(self.work));
         for entry in reply.entries {
-            let condition = replies::condition(entry.status.volume_condition.as_ref(), &self.scrubber);
+            let condition = replies::condition(entry.status.volume_condition.as_ref(), &scrubber);
             let nodes = &entry.status.published_node_ids;
             entries.push(replies::listed(entry.volume, nodes, condition, self.controller_features())?);
         }
@@ -284,6 +290,16 @@ impl Attempt<'_> {
             entries.extend(Some(replies::cut(entry.snapshot)?).filter(|cut| source.is_none_or(|id| cut.source == *id)));
         }
         Ok(Finding::Snapshots { entries, next_token: replies::token(reply.next_token)? })
+    }
+
+    /// Comes last before a call leaves: a queue, a secret or a directory may have taken any time, and once this node's
+    /// lease has lapsed another may have the volume.
+    fn check_in_time(&self) -> Tried<()> {
+        if !self.work.send_by.is_some_and(clock::is_past) {
+            return Ok(());
+        }
+        let Failure { code, cause, message, .. } = Failure::too_late(self.work.call.op());
+        Err(Fault { code, cause, text: message })
     }
 
     fn controller(&self) -> Tried<ControllerClient> {

@@ -2,7 +2,8 @@
 
 use grpcio::Error;
 
-use crate::model::{Cause, Code, Failure, Invalid, Op};
+use crate::limits::MESSAGE_BYTES;
+use crate::model::{Cause, Code, Failure, Invalid, Op, clip, printable};
 
 use super::scrub::Scrubber;
 
@@ -34,9 +35,13 @@ impl Fault {
     }
 
     pub fn into_failure(self, op: Op, scrubber: &Scrubber) -> Failure {
-        // Our own words hold no secret, and a name or path in them must not be mistaken for one.
-        let ours = matches!(self.cause, Cause::Local | Cause::Disconnected);
-        let text = if ours { Scrubber::default().clean(&self.text) } else { scrubber.clean(&self.text) };
+        let text = match self.cause {
+            // Our own words, in which a name or path must not be mistaken for a secret or a mount flag.
+            Cause::Local | Cause::Disconnected => {
+                clip(&printable(&Scrubber::current().sentence(&self.text)), MESSAGE_BYTES)
+            }
+            _ => scrubber.line(&self.text),
+        };
         Failure::new(op, self.code, self.cause, text)
     }
 }

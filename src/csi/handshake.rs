@@ -46,7 +46,7 @@ fn feature(known: &[Feature], number: i32) -> Option<Feature> {
 }
 
 fn failure(op: Op, fault: Fault) -> Failure {
-    fault.into_failure(op, &Scrubber::default())
+    fault.into_failure(op, &Scrubber::current())
 }
 
 pub fn probe(caller: &Caller, connection: &Connection) -> Result<(), Failure> {
@@ -91,7 +91,9 @@ fn connect(caller: &Caller, socket: &Path) -> Tried<Channel> {
     match probe_one(caller, &channel) {
         Err(fault) if fault.cause == Cause::Status && !is_ready(&channel) => {
             // gRPC puts the system's reason last, after several of its own.
-            Err(cannot_connect(socket, fault.text.rsplit(": ").next().unwrap_or_default()))
+            // It may also be the last words of a plugin that then hung up.
+            let text = Scrubber::current().line(&fault.text);
+            Err(cannot_connect(socket, text.rsplit(": ").next().unwrap_or_default()))
         }
         probed => probed.map(|()| channel),
     }
@@ -113,8 +115,8 @@ impl Asking<'_> {
     fn identity(&self, earlier: Option<Facts>) -> Result<Facts, Failure> {
         let identity = IdentityClient::new(self.channel.clone());
         let info = self.ask(Op::GetPluginInfo, |option| identity.get_plugin_info_opt(&Default::default(), option))?;
-        let [name, version] =
-            [info.name, info.vendor_version].map(|text| clip(&printable(&text), limits::CSI_STRING_BYTES));
+        let show = |text: String| clip(&printable(&Scrubber::current().known(&text)), limits::CSI_STRING_BYTES);
+        let [name, version] = [info.name, info.vendor_version].map(show);
         if name.is_empty() {
             return Err(failure(Op::GetPluginInfo, Fault::bad_reply("it has no name")));
         }

@@ -45,7 +45,9 @@ impl Plugins {
                     sink: self.sink.clone(),
                     connection: Mutex::default(),
                 };
-                (Arc::new(plugin), Pool::with_resident(&format!("csi-{}", config.name), config.max_calls))
+                // The node has at most `max_calls` calls out, and one probe or handshake, so none waits for a thread.
+                let threads = config.max_calls + 1;
+                (Arc::new(plugin), Pool::with_resident(&format!("csi-{}", config.name), threads))
             });
         }
     }
@@ -102,7 +104,7 @@ impl Plugin {
     }
 
     fn connection(&self, op: Op) -> Result<Arc<Connection>, Failure> {
-        self.connection.lock().clone().ok_or_else(|| closed().into_failure(op, &Scrubber::default()))
+        self.connection.lock().clone().ok_or_else(|| closed().into_failure(op, &Scrubber::current()))
     }
 
     fn disconnect(&self) {

@@ -148,7 +148,7 @@ pub fn token(next_token: String) -> Tried<String> {
 }
 
 pub fn condition(condition: Option<&pb::VolumeCondition>, scrubber: &Scrubber) -> Option<Condition> {
-    condition.map(|condition| Condition { abnormal: condition.abnormal, message: scrubber.clean(&condition.message) })
+    condition.map(|condition| Condition { abnormal: condition.abnormal, message: scrubber.line(&condition.message) })
 }
 
 pub fn listed(

@@ -1,15 +1,21 @@
 //! Turns the names of secrets into their values, and keeps the files that hold them.
 
+mod remembered;
+
 use std::collections::BTreeMap;
 use std::fmt;
 use std::fs::{self, DirBuilder, File, OpenOptions};
 use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::Duration;
 
-use parking_lot::{Mutex, RwLock};
+use parking_lot::{Condvar, Mutex, RwLock};
 use zeroize::Zeroizing;
 
+use self::remembered::{Remembered, Value};
 use crate::limits;
 use crate::model::{Name, SealedSecret, SecretRefs};
 
@@ -17,7 +23,14 @@ const BOM: &str = "\u{feff}";
 /// The longest file that can hold a value within the limit.
 const FILE_BYTES: usize = limits::CSI_MAP_BYTES + BOM.len() + "\r\n".len();
 
+/// How long a call waits for a held secret. A hold lasts for one commit and one sync.
+const HOLD_WAIT: Duration = Duration::from_secs(10);
+
 type Bytes = Zeroizing<Vec<u8>>;
+
+/// One for the process, like the log that is scrubbed with it.
+static REMEMBERED: Mutex<Remembered> = Mutex::new(Remembered::new());
+static HAS_READ_ALL: AtomicBool = AtomicBool::new(false);
 
 /// Encrypts secrets with a key that every node of a cluster has.
 pub trait Seal: Send + Sync {
@@ -49,6 +62,9 @@ pub struct Secrets {
     seal: Option<Box<dyn Seal>>,
     /// Writers share one temporary file.
     writing: Mutex<()>,
+    /// The secrets that may be about to change, once for each hold.
+    held: Mutex<Vec<Name>>,
+    released: Condvar,
 }
 
 impl Secrets {
@@ -59,6 +75,8 @@ impl Secrets {
             sealed: RwLock::default(),
             seal: None,
             writing: Mutex::default(),
+            held: Mutex::default(),
+            released: Condvar::new(),
         }
     }
 
@@ -68,7 +86,81 @@ impl Secrets {
 
     /// Replaces the whole set of the cluster's secrets.
     pub fn set_sealed(&self, secrets: Vec<SealedSecret>) {
+        for secret in secrets.iter().filter(|secret| self.sealed.read().get(&secret.name) != Some(secret)) {
+            if let Some(Ok(value)) = self.seal.as_ref().map(|seal| seal.open(secret)) {
+                remember(&secret.name, &value);
+            }
+        }
         *self.sealed.write() = secrets.into_iter().map(|secret| (secret.name.clone(), secret)).collect();
+    }
+
+    pub fn sealed(&self, name: &Name) -> Option<SealedSecret> {
+        self.sealed.read().get(name).cloned()
+    }
+
+    /// Reads every secret, so that text can be scrubbed of those that an earlier run gave to a plugin.
+    pub fn remember_all(&self) {
+        for dir in [Some(&self.dir), self.credentials.as_ref()].into_iter().flatten() {
+            let mut found = BTreeMap::new();
+            // What cannot be read is reported by the call that needs it.
+            let _ = list_into(&mut found, dir, "file");
+            for name in found.keys() {
+                if let Ok(Some(value)) = read(&dir.join(name.as_str())) {
+                    remember(name, &value);
+                }
+            }
+        }
+        HAS_READ_ALL.store(true, Ordering::Release);
+    }
+
+    /// Reads those of `names` that have not been read yet.
+    pub fn remember_new(&self, names: &[Name]) {
+        for name in names.iter().filter(|name| !Self::remembers(name)) {
+            let _ = self.value(name);
+        }
+    }
+
+    /// Has text scrubbed of a value that is not a stored secret.
+    pub fn remember_unnamed(value: &str) {
+        REMEMBERED.lock().add_unnamed(value);
+    }
+
+    pub fn remembers(name: &Name) -> bool {
+        REMEMBERED.lock().knows(name)
+    }
+
+    /// Whether [`Self::remember_all`] has returned.
+    pub fn remembers_all() -> bool {
+        HAS_READ_ALL.load(Ordering::Acquire)
+    }
+
+    /// All that must not be shown, in order. It waits for no disk.
+    pub fn remembered() -> Arc<[Value]> {
+        REMEMBERED.lock().sorted()
+    }
+
+    /// Makes calls that need this secret wait, until a [`Self::release`]. Meanwhile it does not count as missing.
+    pub fn hold(&self, name: &Name) {
+        self.held.lock().push(name.clone());
+    }
+
+    pub fn release(&self, name: &Name) {
+        let mut held = self.held.lock();
+        if let Some(index) = held.iter().position(|other| other == name) {
+            held.swap_remove(index);
+        }
+        self.released.notify_all();
+    }
+
+    /// Waits until none of these secrets is held. Fails if that takes too long.
+    pub fn await_release(&self, refs: &SecretRefs) -> Result<(), String> {
+        let first_held = |held: &[Name]| refs.values().find(|name| held.contains(name));
+        let mut held = self.held.lock();
+        self.released.wait_while_for(&mut held, |held| first_held(held).is_some(), HOLD_WAIT);
+        match first_held(&held) {
+            Some(name) => Err(format!("secret {name} is being stored from a manifest; berth tries again by itself")),
+            None => Ok(()),
+        }
     }
 
     /// `None` if there is no key to seal with.
@@ -94,7 +186,7 @@ impl Secrets {
     }
 
     /// The values that can be had, and what is wrong with the rest.
-    pub fn resolve_some(&self, refs: &SecretRefs) -> (Resolved, Vec<String>) {
+    fn resolve_some(&self, refs: &SecretRefs) -> (Resolved, Vec<String>) {
         let (mut resolved, mut faults, mut missing) = (Resolved::default(), Vec::new(), Vec::new());
         for (key, name) in refs {
             match self.value(name) {
@@ -116,6 +208,7 @@ impl Secrets {
         for name in names {
             let found = self.credential(name).is_some()
                 || self.sealed.read().contains_key(name)
+                || self.held.lock().contains(name)
                 || self.dir.join(name.as_str()).exists();
             if !found && !missing.contains(name) {
                 missing.push(name.clone());
@@ -126,16 +219,32 @@ impl Secrets {
 
     /// Stores the value durably. A power cut leaves the old value or the new one.
     pub fn set(&self, name: &Name, value: &[u8]) -> Result<(), String> {
+        let _alone = self.writing.lock();
+        if let Some(path) = self.file_to_change(name, value)? {
+            self.replace(&path, value).map_err(|error| cannot_write(&path, &error))?;
+        }
+        remember(name, value);
+        Ok(())
+    }
+
+    /// Whether [`Self::set`] would change the secret. It fails where that would, as far as can be known beforehand.
+    pub fn would_change(&self, name: &Name, value: &[u8]) -> Result<bool, String> {
+        let _alone = self.writing.lock();
+        let Some(path) = self.file_to_change(name, value)? else { return Ok(false) };
+        let trial = self.create_temporary().and_then(|mut file| file.write_all(&vec![0; value.len()]));
+        let _ = fs::remove_file(self.temporary());
+        trial.map(|()| true).map_err(|error| cannot_write(&path, &error))
+    }
+
+    /// `None` if the file has this value already.
+    fn file_to_change(&self, name: &Name, value: &[u8]) -> Result<Option<PathBuf>, String> {
         self.check_new(name, value)?;
         if self.sealed.read().contains_key(name) {
             return Err(format!("secret {name} belongs to the cluster; set it on a node that has secret_key_file"));
         }
         let path = self.dir.join(name.as_str());
-        let _alone = self.writing.lock();
-        if matches!(read(&path), Ok(Some(old)) if *old == value) {
-            return Ok(());
-        }
-        self.replace(&path, value).map_err(|error| format!("cannot write {}: {error}", path.display()))
+        let is_unchanged = matches!(read(&path), Ok(Some(old)) if *old == value);
+        Ok((!is_unchanged).then_some(path))
     }
 
     /// Whether there was a file to remove.
@@ -181,8 +290,7 @@ impl Secrets {
     }
 
     fn value(&self, name: &Name) -> Result<Option<Zeroizing<String>>, String> {
-        let sealed = self.sealed.read().get(name).cloned();
-        let bytes = match (self.credential(name), sealed, &self.seal) {
+        let bytes = match (self.credential(name), self.sealed(name), &self.seal) {
             (None, Some(secret), Some(seal)) => Some(seal.open(&secret)?),
             (None, Some(_), None) => {
                 return Err(format!(
@@ -194,21 +302,40 @@ impl Secrets {
                 read(&path).map_err(|error| format!("cannot read secret {name} from {}: {error}", path.display()))?
             }
         };
+        bytes.as_ref().inspect(|bytes| remember(name, bytes));
         bytes.map(|bytes| text(name, &bytes).map(|text| Zeroizing::new(text.to_owned()))).transpose()
     }
 
     fn replace(&self, path: &Path, value: &[u8]) -> io::Result<()> {
+        let (mut file, temporary) = (self.create_temporary()?, self.temporary());
+        let written = file.write_all(value).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&temporary, path));
+        written.inspect_err(|_| drop(fs::remove_file(&temporary)))?;
+        File::open(&self.dir)?.sync_all()
+    }
+
+    /// No secret's name starts with a dot.
+    fn temporary(&self) -> PathBuf {
+        self.dir.join(".new")
+    }
+
+    fn create_temporary(&self) -> io::Result<File> {
         if !self.dir.is_dir() {
             DirBuilder::new().recursive(true).mode(0o700).create(&self.dir)?;
             File::open(self.dir.join(".."))?.sync_all()?;
         }
-        // No name starts with a dot. What a power cut left here would make `create_new` fail.
-        let temporary = self.dir.join(".new");
-        let _ = fs::remove_file(&temporary);
-        let mut file = OpenOptions::new().write(true).create_new(true).mode(0o600).open(&temporary)?;
-        let written = file.write_all(value).and_then(|()| file.sync_all()).and_then(|()| fs::rename(&temporary, path));
-        written.inspect_err(|_| drop(fs::remove_file(&temporary)))?;
-        File::open(&self.dir)?.sync_all()
+        // What a power cut left here would make `create_new` fail.
+        let _ = fs::remove_file(self.temporary());
+        OpenOptions::new().write(true).create_new(true).mode(0o600).open(self.temporary())
+    }
+}
+
+fn cannot_write(path: &Path, error: &io::Error) -> String {
+    format!("cannot write {}: {error}", path.display())
+}
+
+fn remember(name: &Name, bytes: &[u8]) {
+    if let Ok(value) = text(name, bytes) {
+        REMEMBERED.lock().add(name, value);
     }
 }
 

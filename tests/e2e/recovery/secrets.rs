@@ -115,3 +115,208 @@ fn a_credential_from_init_comes_before_a_stored_secret() {
         assert_eq!(berth.json("secret ls"), json!([{"name": "login", "source": "credential"}]));
     });
 }
+
+/// [`VALUE`] as it is, in a URL, in the base64 of `u:VALUE`, and in hex.
+const ECHO: &str = "correct-horse-battery correct%2Dhorse%2Dbattery dTpjb3JyZWN0LWhvcnNlLWJhdHRlcnk= \
+                    636f72726563742d686f7273652d62617474657279";
+
+#[track_caller]
+fn assert_scrubbed(shown: &str) {
+    assert_has(shown, "[redacted]");
+    for part in ["horse", "WhvcnNl", "686f727365", FLAG_VALUE] {
+        assert!(!shown.contains(part), "{part} is in: {shown}");
+    }
+}
+
+#[test]
+fn a_context_is_shown_without_its_secrets_and_sent_back_with_them() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        berth.set_secret("login", VALUE);
+        let (array, echo) = (rig.array.clone(), format!("{ECHO} {FLAG_VALUE}"));
+        let context = echo.clone();
+        san.tamper(rpc::CREATE, 1, move |reply| {
+            let volume = reply.volume.as_mut().unwrap();
+            volume.volume_context.insert("url".into(), context.clone());
+            array.lock().volume(&volume.volume_id).unwrap().context = volume.volume_context.clone();
+        });
+        berth.create(&format!("db --secret password=login --mount-flag pass={FLAG_VALUE}"));
+        let look = |berth: &Agent| {
+            for line in ["volume inspect db", "volume ls --json", "volume ls --external --plugin san"] {
+                assert_scrubbed(&berth.ok(line));
+            }
+        };
+        look(&berth);
+        berth.kill();
+        berth.start();
+        look(&berth);
+        berth.set_secret("login", "its-successor");
+        look(&berth);
+        berth.mount("db --for app");
+        assert_eq!(rig.array.seen(rpc::STAGE)[0].volume_context["url"], echo);
+
+        // With its secret gone, the agent cannot tell which part of the context to hide.
+        berth.kill();
+        fs::remove_file(berth.dir.join("secrets/login")).unwrap();
+        berth.start();
+        assert_eq!(berth.volume("db")["context"]["url"], "[redacted]");
+    });
+}
+
+#[test]
+fn what_a_plugin_says_of_itself_is_scrubbed_although_this_run_has_sent_it_no_secret() {
+    isolated(|rig| {
+        let san = rig.plugin(Offer::default()).started();
+        let mut berth = rig.agent("n1").with_plugin("san", &san).with("plugins.san", "probe_interval", "50ms");
+        write(berth.dir.join("secrets/login"), VALUE);
+        san.tamper(rpc::PLUGIN_INFO, ALWAYS, |info| info.vendor_version = format!("1.0 {VALUE}"));
+        san.tamper(rpc::NODE_INFO, ALWAYS, |info| {
+            info.node_id = format!("iqn:{VALUE}");
+            info.accessible_topology.mut_or_insert_default().segments.insert("zone".into(), ECHO.into());
+        });
+        berth.start();
+        berth.await_plugin("san", "ready");
+        assert_scrubbed(&berth.ok("plugin inspect san --json"));
+        san.fail(rpc::PROBE, ALWAYS, Code::FAILED_PRECONDITION, &format!("cannot log in with {ECHO}"));
+        assert_scrubbed(&berth.await_problem("cannot log in"));
+        for line in ["status", "plugin ls --json", "events"] {
+            assert_scrubbed(&berth.ok(line));
+        }
+        berth.stop();
+        assert_scrubbed(&berth.log());
+    });
+}
+
+#[test]
+fn a_listing_shows_no_secret_in_an_id_or_a_page_token_and_can_still_be_walked() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        berth.set_secret("login", VALUE);
+        san.answer(rpc::LIST_VOLUMES, ALWAYS, |request, _| {
+            let is_second = request.starting_token == ECHO;
+            let mut entry = pb::list_volumes_response::Entry::new();
+            entry.volume.mut_or_insert_default().volume_id = format!("//u:{VALUE}@nas/{}", u8::from(is_second));
+            let next_token = if is_second { String::new() } else { ECHO.into() };
+            Ok(pb::ListVolumesResponse { entries: vec![entry], next_token, ..Default::default() })
+        });
+        let ids = berth.column("volume ls --external --plugin san", "external_id");
+        assert_eq!(ids, ["//u:[redacted]@nas/0", "//u:[redacted]@nas/1"]);
+        let first = berth.spawn("volume ls --external --plugin san --page-token ''").expect(0);
+        assert_scrubbed(&(first.stdout + &first.stderr));
+    });
+}
+
+/// A Nomad volume file.
+fn with_inline_secret(volume: &str, password: &str, pool: &str) -> String {
+    format!(
+        r#"id = "{volume}"
+        name = "{volume}"
+        type = "csi"
+        plugin_id = "san"
+        capability {{
+          access_mode = "single-node-writer"
+          attachment_mode = "file-system"
+        }}
+        secrets {{ password = "{password}" }}
+        parameters {{ pool = "{pool}" }}"#
+    )
+}
+
+fn stored_values(berth: &Agent) -> Vec<String> {
+    files_in(&berth.dir.join("secrets")).into_values().map(|bytes| String::from_utf8(bytes).unwrap()).collect()
+}
+
+#[test]
+fn only_an_apply_that_is_accepted_changes_a_secret() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        let file = |name: &str, text: &str| {
+            write(rig.root.join(name), text);
+            rig.root.join(name).display().to_string()
+        };
+        let db = |password, pool| file("db.hcl", &with_inline_secret("db", password, pool));
+        let app = file("app.toml", "[consumers.app]\nmounts = [{ source = \"db\" }]\n");
+        berth.ok(&format!("apply {} --dry-run", db("first", "fast")));
+        assert!(stored_values(&berth).is_empty());
+        assert_has(&berth.ok(&format!("apply {} {app} --json", db("first", "fast"))), "create volume db");
+        assert_eq!(rig.array.seen(rpc::CREATE)[0].secrets["password"], "first");
+
+        let other = file("other.hcl", &with_inline_secret("other", "other's", "fast"));
+        assert_has(&berth.fails(1, &format!("apply {} {other}", db("second", "slow"))), "Nothing was changed");
+        berth.ok(&format!("apply {} --dry-run", db("second", "fast")));
+        assert_eq!(stored_values(&berth), ["first"]);
+
+        // The new password is what a failed claim waits for.
+        berth.cut_power(&[&san]);
+        san.answer(rpc::STAGE, ALWAYS, |request, proceed| match &*request.secrets["password"] {
+            "second" => proceed(),
+            _ => Err(Refusal(Code::UNAUTHENTICATED, "the password is wrong".into())),
+        });
+        berth.start();
+        berth.await_claims("db", "app:failed");
+        berth.ok(&format!("apply {} {app}", db("second", "fast")));
+        assert_eq!((stored_values(&berth), berth.claims("db")), (vec!["second".into()], "app:mounted".into()));
+    });
+}
+
+#[test]
+fn an_apply_whose_secret_cannot_be_stored_changes_nothing() {
+    isolated(|rig| {
+        let (berth, _san) = rig.usual();
+        mount_tmpfs(&berth.dir.join("secrets"), "4k");
+        write(berth.dir.join("secrets/filler"), "full");
+        write(rig.root.join("db.hcl"), &with_inline_secret("db", "first", "fast"));
+        assert_has(&berth.fails(1, &format!("apply {}/db.hcl", rig.root.display())), "No space left");
+        assert_eq!((berth.volumes().len(), stored_values(&berth)), (0, vec!["full".into()]));
+    });
+}
+
+#[test]
+fn volumes_dir_changes_the_secrets_of_only_those_volumes_that_it_is_granted() {
+    isolated(|rig| {
+        let san = rig.plugin(Offer::default()).started();
+        let mut berth = rig.agent("n1").with_plugin("san", &san);
+        berth.declare("a.hcl", &with_inline_secret("a", "a-first", "fast"));
+        berth.declare("b.hcl", &with_inline_secret("b", "b-first", "fast"));
+        berth.start();
+        until_equal(|| berth.column("volume ls", "state"), ["ready"; 2]);
+        assert!(rig.array.seen(rpc::CREATE).iter().all(|call| call.secrets["password"].ends_with("-first")));
+
+        berth.declare("a.hcl", &with_inline_secret("a", "a-second", "slow"));
+        berth.declare("b.hcl", &with_inline_secret("b", "b-second", "fast"));
+        berth.declare("c.hcl", &with_inline_secret("c", "c-first", "fast").replace("\"san\"", "\"absent\""));
+        berth.reload();
+        berth.await_problem("another set of parameters");
+        berth.mount("a b --for app");
+        let staged = rig.array.seen(rpc::STAGE);
+        let mut sent: Vec<_> = staged.iter().map(|call| &call.secrets["password"]).collect();
+        sent.sort();
+        assert_eq!(sent, ["a-first", "b-second"]);
+        assert_eq!(stored_values(&berth), ["a-first", "b-second"]);
+    });
+}
+
+#[cfg(feature = "cluster")]
+#[test]
+fn a_refused_apply_changes_no_secret_of_the_cluster() {
+    isolated(|rig| {
+        if !crate::cluster::has_etcd() {
+            return;
+        }
+        let etcd = crate::etcd::Etcd::start(1);
+        let (san, key, file) = (rig.plugin(Offer::default()).started(), rig.root.join("key"), rig.root.join("db.hcl"));
+        write(&key, &"5a".repeat(32));
+        fs::set_permissions(&key, fs::Permissions::from_mode(0o600)).unwrap();
+        let berth = rig.agent("n1").with_plugin("san", &san).with("cluster", "etcd", etcd.addresses());
+        let berth = berth.with("cluster", "secret_key_file", &key).started();
+        until(|| crate::cluster::states(&berth) == "n1:ready");
+        berth.await_plugin("san", "ready");
+        rig.array.expect_secret("password", "first");
+        write(&file, &with_inline_secret("db", "first", "fast"));
+        berth.ok(&format!("apply {}", file.display()));
+        write(&file, &with_inline_secret("db", "second", "slow"));
+        assert_has(&berth.fails(1, &format!("apply {}", file.display())), "Nothing was changed");
+        berth.mount("db --for app");
+        assert_eq!(rig.array.seen(rpc::STAGE)[0].secrets["password"], "first");
+    });
+}

@@ -1,6 +1,9 @@
 //! Work that cannot go on: it says why, costs nothing, and has a way out.
 
 use std::fs;
+use std::process::Command;
+
+use rustix::process::{Pid, Signal, kill_process};
 
 use crate::harness::*;
 
@@ -202,5 +205,104 @@ fn a_plugin_that_was_taken_out_of_the_config_is_named_and_can_come_back() {
         berth.reload();
         until(|| berth.is_down("db"));
         assert!(rig.array.only().is_idle());
+    });
+}
+
+#[test]
+fn a_probe_that_hangs_holds_up_no_call() {
+    isolated(|rig| {
+        let san = rig.plugin(Offer::default()).started();
+        let berth = rig.agent("n1").with_plugin("san", &san).with("plugins.san", "max_calls", 1);
+        let berth = berth.with("plugins.san", "probe_interval", "50ms").started();
+        berth.await_plugin("san", "ready");
+        let probe = san.hold(rpc::PROBE);
+        probe.wait();
+        berth.create("db");
+        berth.mount("db --for app");
+        assert!(!berth.log().contains("DEADLINE_EXCEEDED"), "the calls waited for the probe to time out");
+        probe.release();
+    });
+}
+
+/// A library for `LD_PRELOAD` that adds `shift`, a C expression, to each reading of the wall clock.
+fn shifted_wall_clock(rig: &Rig, shift: &str) -> String {
+    const SOURCE: &str = "
+        #include <sys/syscall.h>
+        #include <sys/time.h>
+        #include <time.h>
+        #include <unistd.h>
+        static _Atomic long readings;
+        int clock_gettime(clockid_t clock, struct timespec *now) {
+            int result = syscall(SYS_clock_gettime, clock, now);
+            if (clock == CLOCK_REALTIME) now->tv_sec += SHIFT;
+            return result;
+        }
+        int gettimeofday(struct timeval *now, void *zone) {
+            int result = syscall(SYS_gettimeofday, now, zone);
+            now->tv_sec += SHIFT;
+            return result;
+        }";
+    let (source, library) = (rig.root.join("clock.c"), rig.root.join("clock.so"));
+    write(&source, SOURCE);
+    let mut compile = Command::new("cc");
+    compile.args(["-shared", "-fPIC", &format!("-DSHIFT={shift}"), "-o"]).arg(&library).arg(source);
+    assert!(compile.status().unwrap().success());
+    library.display().to_string()
+}
+
+/// Each reading is one from just before the kernel's clock was set back an hour.
+const SET_BACK: &str = "3600";
+
+#[test]
+fn a_call_times_out_although_the_wall_clock_is_set_back() {
+    isolated(|rig| {
+        let socket = rig.root.join("san.sock");
+        let mut berth = rig.agent("n1").with("plugins.san", "socket", &socket).with("plugins.san", "timeout", "1s");
+        let mut plugin = berth.spawn(&format!(
+            "plugin serve-local --endpoint {} --dir {}/san",
+            socket.display(),
+            rig.root.display()
+        ));
+        berth.env.insert("LD_PRELOAD".into(), shifted_wall_clock(rig, SET_BACK));
+        berth.start();
+        berth.await_plugin("san", "ready");
+        // A plugin that still ran would end the call itself.
+        kill_process(Pid::from_child(&plugin.child), Signal::STOP).unwrap();
+        berth.create("db --no-wait");
+        berth.await_error("db", "DEADLINE_EXCEEDED");
+        plugin.child.kill().unwrap();
+    });
+}
+
+#[test]
+fn a_command_gives_up_on_a_stopped_agent_although_the_wall_clock_is_set_back() {
+    isolated(|rig| {
+        let (berth, clock) = (rig.agent("n1").started(), shifted_wall_clock(rig, SET_BACK));
+        berth.signal(Signal::STOP);
+        let commands = ["status", "events"].map(|verb| {
+            let mut command = berth.command(&format!("{verb} --timeout 100ms"));
+            command.env("LD_PRELOAD", &clock);
+            Running::start(command, b"")
+        });
+        commands.into_iter().for_each(|command| assert_has(&command.expect(3).stderr, "is it stopped?"));
+    });
+}
+
+#[test]
+fn a_wall_clock_that_leaps_forward_cuts_no_call_short() {
+    isolated(|rig| {
+        let san = rig.plugin(Offer::default()).started();
+        let mut berth = rig.agent("n1").with_plugin("san", &san).with("plugins.san", "probe_interval", "50ms");
+        berth.env.insert("LD_PRELOAD".into(), shifted_wall_clock(rig, "3600*++readings"));
+        berth.start();
+        let call = san.hold(rpc::CREATE);
+        let create = berth.spawn("volume create db --plugin san");
+        call.wait();
+        // Each probe is logged with the time, and so is a leap.
+        let probes = rig.array.count(rpc::PROBE);
+        until(|| rig.array.count(rpc::PROBE) >= probes + 5);
+        call.release();
+        create.expect(0);
+        assert_eq!(rig.array.count(rpc::CREATE), 1);
     });
 }
