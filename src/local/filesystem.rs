@@ -1,4 +1,4 @@
-//! Making, checking and growing the filesystem in an image.
+//! The two filesystems that an image can hold, and what the kernel and e2fsprogs do to them.
 
 use std::fs::{self, File};
 use std::os::unix::fs::FileExt;
@@ -6,9 +6,11 @@ use std::path::Path;
 
 use rustix::fs::{ext4_ioc_resize_fs, fstatvfs};
 use rustix::io::Errno;
+use rustix::mount::{FsOpenFlags, fsconfig_create, fsconfig_set_flag, fsconfig_set_string, fsopen};
 use rustix::thread::{CapabilitySet, capabilities};
 
 use super::fault::{Context, Result, fault};
+use super::superblock::Superblock;
 use super::tools;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -17,27 +19,11 @@ pub enum Filesystem {
     Xfs,
 }
 
-/// What the superblock says before a mount.
-#[derive(Debug, PartialEq)]
-pub enum Superblock {
-    Sound,
-    /// The kernel has met errors, or a resize was cut short.
-    NeedsCheck,
-    Unrecognised,
-}
-
 impl Filesystem {
-    /// Formats a sparse image. mkfs discards it, which tells it that it reads as zeros and would undo any
-    /// preallocation, so that comes afterwards.
-    pub fn make(self, image: &Path) -> Result<()> {
+    pub fn name(self) -> &'static str {
         match self {
-            // Blocks of 4 KiB even when small, since the volume may grow; none set aside for root. With meta_bg, growth
-            // never moves what exists: without it, resize2fs can wreck a filesystem that grows over a thousandfold.
-            Filesystem::Ext4 => {
-                let options = ["-q", "-F", "-b", "4096", "-m", "0", "-O", "meta_bg,^resize_inode"];
-                tools::run("mkfs.ext4", &options, &[image])
-            }
-            Filesystem::Xfs => tools::run("mkfs.xfs", &["-q"], &[image]),
+            Filesystem::Ext4 => "ext4",
+            Filesystem::Xfs => "xfs",
         }
     }
 
@@ -46,26 +32,27 @@ impl Filesystem {
         match self {
             // New inode tables already read as zeros, and zeroing them again would punch holes in the image.
             Filesystem::Ext4 => "noinit_itable",
-            // A clone has the UUID of its source, and both may be mounted.
+            // A copy that could not be given a UUID has that of its source, and both may be mounted.
             Filesystem::Xfs => "nouuid",
         }
     }
 
-    pub fn superblock(self, device: &Path) -> Result<Superblock> {
+    /// `None` if the image or device does not hold this filesystem.
+    pub fn superblock(self, image: &Path) -> Result<Option<Superblock>> {
         let mut start = [0; 2048];
-        File::open(device).and_then(|file| file.read_exact_at(&mut start, 0)).context("read", device)?;
-        Ok(self.judge(&start))
+        File::open(image).and_then(|file| file.read_exact_at(&mut start, 0)).context("read", image)?;
+        Ok(match self {
+            Filesystem::Ext4 => Superblock::ext4(&start),
+            Filesystem::Xfs => Superblock::xfs(&start),
+        })
     }
 
-    fn judge(self, start: &[u8; 2048]) -> Superblock {
-        const EXT4_MAGIC_AT: usize = 1024 + 0x38;
-        const EXT4_HAS_ERRORS: u8 = 2;
-        match (self, start, &start[EXT4_MAGIC_AT..]) {
-            (Filesystem::Ext4, _, [0x53, 0xef, state, ..]) if state & EXT4_HAS_ERRORS != 0 => Superblock::NeedsCheck,
-            (Filesystem::Ext4, _, [0x53, 0xef, ..]) => Superblock::Sound,
-            (Filesystem::Xfs, [b'X', b'F', b'S', b'B', ..], _) => Superblock::Sound,
-            _ => Superblock::Unrecognised,
-        }
+    /// Has the kernel start the filesystem and end it cleanly. There is no mount point, so a crash leaves no mount.
+    pub fn replay_journal(self, device: &Path) -> rustix::io::Result<()> {
+        let context = fsopen(self.name(), FsOpenFlags::FSOPEN_CLOEXEC)?;
+        fsconfig_set_string(&context, "source", device)?;
+        fsconfig_set_flag(&context, self.mount_option())?;
+        fsconfig_create(&context)
     }
 
     pub fn grows_mounted(self) -> bool {
@@ -109,31 +96,14 @@ pub fn check_ext4(device: &Path, image: &Path) -> Result<()> {
     })
 }
 
-/// Grows an unmounted, checked ext4 to fill its device.
+/// Grows an unmounted ext4, which has just been checked, to fill its device.
 pub fn grow_ext4(device: &Path) -> Result<()> {
-    tools::run("resize2fs", &[], &[device])
+    // Unforced, it wants a check that is dated after the last mount, which a clock that was never set cannot give.
+    tools::run("resize2fs", &["-f"], &[device])
 }
 
 /// The errors that a mounted ext4 has met since its last check.
 pub fn ext4_errors(device: &Path) -> u64 {
     let counter = Path::new("/sys/fs/ext4").join(device.file_name().unwrap_or_default()).join("errors_count");
     fs::read_to_string(counter).ok().and_then(|text| text.trim().parse().ok()).unwrap_or(0)
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn superblocks_are_told_apart() {
-        let mut start = [0; 2048];
-        assert_eq!(Filesystem::Ext4.judge(&start), Superblock::Unrecognised);
-        start[1080..1083].copy_from_slice(&[0x53, 0xef, 1]);
-        assert_eq!(Filesystem::Ext4.judge(&start), Superblock::Sound);
-        assert_eq!(Filesystem::Xfs.judge(&start), Superblock::Unrecognised);
-        start[1082] = 3;
-        assert_eq!(Filesystem::Ext4.judge(&start), Superblock::NeedsCheck);
-        start[..4].copy_from_slice(b"XFSB");
-        assert_eq!(Filesystem::Xfs.judge(&start), Superblock::Sound);
-    }
 }

@@ -123,9 +123,25 @@ impl Freezer {
     }
 }
 
+impl Frozen<'_> {
+    /// False if somebody has thawed it. Only another freeze can tell, which the drop then undoes.
+    pub fn has_lasted(&self) -> bool {
+        let frozen = self.freezer.frozen.lock();
+        let again = frozen.get(&self.note).map(|root| control(root, FIFREEZE));
+        matches!(again, Some(Err(error)) if error.raw_os_error() == Some(libc::EBUSY))
+    }
+}
+
 impl Drop for Frozen<'_> {
     fn drop(&mut self) {
         self.freezer.thaw_where(&|note| note == self.note);
+    }
+}
+
+/// A filesystem that is unmounted while frozen keeps its device, and has no path left to be thawed through.
+pub fn thaw_before_unmount(point: &Path) {
+    if File::open(point).and_then(|root| control(&root, FITHAW)).is_ok() {
+        log::warn!("local: thawed {} in order to unmount it", point.display());
     }
 }
 

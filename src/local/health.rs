@@ -4,14 +4,13 @@ use rustix::fs::{StatVfsMountFlags, statvfs};
 
 use super::fault::{Context, Result};
 use super::loop_device::LoopDevice;
-use super::params::Params;
 use super::plugin::{Plugin, required};
 use super::record::Backing;
 use super::shelf::{Item, Kind};
 use super::size::signed;
 use super::space::Space;
 use super::targets::{self, Shown};
-use super::{filesystem, tree};
+use super::{filesystem, remains, tree, uuid};
 use crate::model::format_size;
 use crate::proto::csi::volume_usage::Unit;
 use crate::proto::csi::*;
@@ -21,6 +20,11 @@ pub fn stats(plugin: &Plugin, request: NodeGetVolumeStatsRequest) -> Result<Node
         (required("volume_id", &request.volume_id)?, required("volume_path", &request.volume_path)?.as_ref());
     let item = plugin.shelf.get(Kind::Volume, id)?;
     let device = LoopDevice::find(&item.place.image())?;
+    if targets::shown(&item.place, device.as_ref(), path).is_none() && remains::at(&item.place, path)?.is_some() {
+        let cause = problem(&item, None).map_or(String::new(), |cause| format!("{cause}, and "));
+        let condition = abnormal(format!("{cause}{}", remains::PROBLEM));
+        return Ok(NodeGetVolumeStatsResponse { volume_condition: Some(condition).into(), ..Default::default() });
+    }
     let (size, mut condition) = (item.record.size_bytes, condition(&item, device.as_ref()));
     let usage = match targets::require_shown(&item, device.as_ref(), path)? {
         Shown::Device => vec![usage(Unit::BYTES, size, 0, 0)],
@@ -78,7 +82,9 @@ fn problem(Item { place, record, .. }: &Item, device: Option<&LoopDevice>) -> Op
     if statvfs(&place.0).is_ok_and(|disk| disk.f_flag.contains(StatVfsMountFlags::RDONLY)) {
         return Some("the data disk is read-only".into());
     }
-    let needs_room = !is_image || Params::parse(&record.params).is_ok_and(|params| params.is_thin());
-    (needs_room && Space::of(&place.0).is_ok_and(|space| space.available() == 0))
-        .then(|| "the data disk is down to its reserve, and this volume's space is not preallocated".into())
+    let needs_room = !is_image || record.is_thin() == Ok(true);
+    if needs_room && Space::of(&place.0).is_ok_and(|space| space.available() == 0) {
+        return Some("the data disk is down to its reserve, and this volume's space is not preallocated".into());
+    }
+    uuid::problem(record.backing.filesystem()?, &path, record.shared_uuid?)
 }

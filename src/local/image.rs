@@ -1,8 +1,9 @@
 //! Image files: sizing, preallocating and copying them.
 
 use std::fs::{File, OpenOptions};
+use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 
 use parking_lot::Mutex;
 use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, fstatfs, ioctl_ficlone, seek};
@@ -54,6 +55,31 @@ impl Image {
         fstatfs(&self.file).is_ok_and(|disk| disk.f_type as u32 != BTRFS_MAGIC)
     }
 
+    /// Whether the image has no holes, on a disk that is known to overwrite blocks in place.
+    pub fn writes_need_no_space(&self) -> Result<bool> {
+        const EXT4_AND_TMPFS_MAGIC: [u32; 2] = [0xef53, 0x0102_1994];
+        let found = self.file.metadata().context("measure", &self.path)?;
+        let in_place = fstatfs(&self.file).is_ok_and(|disk| EXT4_AND_TMPFS_MAGIC.contains(&(disk.f_type as u32)));
+        Ok(in_place && found.blocks().saturating_mul(512) >= found.len())
+    }
+
+    /// True only if nothing else has the file open, in any process or driver: that is when the kernel grants a lease.
+    pub fn is_open_only_here(&self) -> bool {
+        const F_SETSIG: libc::c_int = 10;
+        // SAFETY: the descriptor is open, and these commands take a number.
+        let control = |command, argument: libc::c_int| unsafe { libc::fcntl(self.file.as_raw_fd(), command, argument) };
+        // An open during the lease sends us a signal, which must be one that is ignored.
+        control(F_SETSIG, libc::SIGURG) == 0
+            && control(libc::F_SETLEASE, libc::F_WRLCK) == 0
+            && control(libc::F_SETLEASE, libc::F_UNLCK) == 0
+    }
+
+    /// The flush makes the space free at once.
+    pub fn shorten(&self, bytes: u64) -> Result<()> {
+        self.file.set_len(bytes).context("shorten", &self.path)?;
+        self.sync()
+    }
+
     /// Makes the image at least `bytes` long; unless it is `thin`, with no holes. A failure keeps the old length.
     pub fn grow(&self, bytes: u64, thin: bool) -> Result<()> {
         let before = self.file.metadata().context("measure", &self.path)?;
@@ -92,25 +118,26 @@ impl Image {
     }
 
     /// Fills this empty image from `source`, and leaves the flush to the caller. `proceed` can end a long copy.
-    pub fn copy_from(&self, source: &Path, proceed: &dyn Fn() -> Result<()>) -> Result<Copied> {
-        let source = Image::open(source.to_owned(), false)?;
+    pub fn copy_from(&self, source: &Image, proceed: &dyn Fn() -> Result<()>) -> Result<Copied> {
         if ioctl_ficlone(&self.file, &source.file).is_ok() {
             return Ok(Copied::AtOnce);
         }
-        self.file.set_len(source.length()?).context("extend", &self.path)?;
+        let total = source.length()?;
+        self.file.set_len(total).context("extend", &self.path)?;
         // Read-ahead would cache preallocated space, which SEEK_DATA then reports as data. It is only a hint.
         let _ = fadvise(&source.file, 0, None, Advice::Random);
 
-        let (mut buffer, zeros) = (vec![0; COPY_CHUNK_BYTES], vec![0; COPY_CHUNK_BYTES]);
+        let chunk_bytes = usize::try_from(total).map_or(COPY_CHUNK_BYTES, |total| total.clamp(1, COPY_CHUNK_BYTES));
+        let (mut buffer, zeros) = (vec![0; chunk_bytes], vec![0; chunk_bytes]);
         let mut offset = 0;
         while let Some((start, end)) = source.data_from(offset)? {
-            for at in (start..end).step_by(COPY_CHUNK_BYTES) {
+            for at in (start..end).step_by(chunk_bytes) {
                 proceed()?;
-                let length = usize::try_from(end - at).map_or(COPY_CHUNK_BYTES, |rest| rest.min(COPY_CHUNK_BYTES));
+                let length = usize::try_from(end - at).map_or(chunk_bytes, |rest| rest.min(chunk_bytes));
                 let chunk = &mut buffer[..length];
                 source.file.read_exact_at(chunk, at).context("read", &source.path)?;
                 if !zeros.starts_with(chunk) {
-                    Space::of(&self.path)?.require(0)?;
+                    Space::of_open(&self.file, &self.path)?.require(0)?;
                     self.file.write_all_at(chunk, at).context("write", &self.path)?;
                 }
             }
@@ -147,7 +174,7 @@ mod tests {
         source.file.write_all_at(b"end", 16 * MIB - 3).unwrap();
 
         let copy = Image::create(dir.path().join("copy")).unwrap();
-        copy.copy_from(&source.path, &|| Ok(())).unwrap();
+        copy.copy_from(&source, &|| Ok(())).unwrap();
         assert!(fs::read(&copy.path).unwrap() == fs::read(&source.path).unwrap());
         assert!(copy.file.metadata().unwrap().blocks() * 512 < 8 * MIB);
     }

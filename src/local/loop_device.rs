@@ -5,20 +5,22 @@
 //! across crashes, processes and namespaces.
 
 use std::collections::BTreeMap;
+use std::ffi::OsStr;
 use std::fs::{self, File, OpenOptions};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 use std::{io, thread};
 
 use parking_lot::Mutex;
-use rustix::fs::{CWD, FileType, FlockOperation, Mode, flock, makedev, mknodat};
+use rustix::fs::{CWD, FileType, FlockOperation, Mode, flock, major, makedev, minor, mknodat};
 use rustix::io::Errno;
 
 use super::fault::{Context, Result, fault, if_present};
-use super::files;
 use super::image::Image;
 use super::loop_ioctl::{self, AUTOCLEAR, DIRECT_IO, READ_ONLY, Request};
+use super::{files, holders};
 use crate::host::mount_table;
 use crate::limits::{LOCAL_ATTACH_TRIES, LOCAL_RELEASE_WAIT};
 
@@ -69,11 +71,13 @@ impl LoopDevice {
             State::Free(image) => image,
             State::Attached(device) => return Ok(device),
         };
+        require_no_foreign_device(&image)?;
         let flags =
             AUTOCLEAR | if read_only { READ_ONLY } else { 0 } | if image.suits_direct_io() { DIRECT_IO } else { 0 };
         let device = take_free(&image, flags, thin)?;
         SEEN.lock().insert(identity(&image)?, device.number);
-        // The driver turns discards into holes, which would undo preallocation.
+        // The driver turns discards into holes, which would undo preallocation. This limit stops them since Linux
+        // 5.19. Older kernels take it for no limit, and `configure` has seen to those.
         if !thin
             && queue_limit(device.number, "discard_max_bytes") != Some(0)
             && let Err(error) = fs::write(sysfs(device.number, "queue/discard_max_bytes"), "0")
@@ -90,6 +94,14 @@ impl LoopDevice {
             None => make_node(number, &path).and_then(|()| open_device(&path))?,
         };
         Ok(LoopDevice { device: file.metadata()?.rdev(), file, number, flags: 0, path })
+    }
+
+    /// The loop device that has this major and minor number.
+    pub fn with_numbers(device: u64) -> Result<LoopDevice> {
+        let link = sysfs_of(device);
+        let name = fs::read_link(&link).context("find", &link)?;
+        let number = name.file_name().and_then(OsStr::to_str).and_then(number_in);
+        number.ok_or(io::ErrorKind::NotFound.into()).and_then(LoopDevice::open).context("open", &link)
     }
 
     fn open_if_on(number: u32, image: (u64, u64)) -> Option<LoopDevice> {
@@ -114,7 +126,10 @@ impl LoopDevice {
 
     /// Lets the device go once its last user has.
     pub fn detach(self) -> Result<()> {
-        self.sync()?;
+        // A disk that has died would fail every later flush too.
+        if let Err(fault) = self.sync() {
+            log::warn!("local: {}", fault.message);
+        }
         loop_ioctl::request(&self.file, Request::ClearFd, 0).map(drop).context("detach", &self.path)
     }
 
@@ -147,15 +162,45 @@ impl LoopDevice {
     }
 }
 
-/// Refuses while `image` is attached. A device lingers a moment after its unmount if udev is looking at it.
+/// Refuses while `image` is attached, and says who has the device. One lingers a moment if udev is looking at it.
 pub fn require_detached(image: &Path) -> Result<()> {
     let mut patience = Patience::new();
-    while let Some(path) = LoopDevice::find(image)?.map(|device| device.path) {
+    while files::exists(image)? {
+        // The device is closed again before the pause, since we count as a user too.
+        let (path, device) = match state(image, false)? {
+            State::Free(image) => return require_no_foreign_device(&image),
+            State::Attached(open) => (open.path.clone(), open.device),
+        };
         if !patience.pause() {
-            return Err(fault!(FAILED_PRECONDITION, "the volume is still in use through {}", path.display()));
+            let holder = holders::of_device(&path, device);
+            return Err(fault!(FAILED_PRECONDITION, "the volume is still in use through {}: {holder}", path.display()));
         }
     }
     Ok(())
+}
+
+/// `losetup` and `mount -o loop` take no lock, and two devices on one image would corrupt its filesystem.
+fn require_no_foreign_device(image: &Image) -> Result<()> {
+    if image.is_open_only_here() {
+        return Ok(());
+    }
+    let identity = identity(image)?;
+    for number in attached_numbers(&|_| true) {
+        if let Some(LoopDevice { path, .. }) = LoopDevice::open_if_on(number, identity) {
+            let path = path.display();
+            return Err(fault!(
+                FAILED_PRECONDITION,
+                "the volume is in use through {path}, which another program attached; unmount that, or run `losetup -d {path}`"
+            ));
+        }
+    }
+    Ok(())
+}
+
+/// Where the image of a loop device is or was, on whatever disk it had then. `None` for any other device.
+pub fn backing_path(device: u64) -> Option<PathBuf> {
+    let line = fs::read(sysfs_of(device).join("loop/backing_file")).ok()?;
+    Some(OsStr::from_bytes(line.strip_suffix(b"\n")?).into())
 }
 
 fn state(path: &Path, writable: bool) -> Result<State> {
@@ -170,7 +215,14 @@ fn state(path: &Path, writable: bool) -> Result<State> {
             }
         }
         let hinted = || LoopDevice::open_if_on(SEEN.lock().get(&identity).copied()?, identity);
-        if let Some(device) = hinted().or_else(|| scan().and_then(|()| hinted())) {
+        let scanned = |wanted: &dyn Fn(&[u8]) -> bool| {
+            scan(wanted);
+            hinted()
+        };
+        // Opening other people's devices would delay their detaching, so the likely ones come first. A name is only
+        // a hint: the image may have been attached under another.
+        let found = hinted().or_else(|| scanned(&|path| path.ends_with(b"/image\n")));
+        if let Some(device) = found.or_else(|| if patience.is_long() { scanned(&|_| true) } else { None }) {
             return Ok(State::Attached(device));
         }
         // A device on its way out, or a child between fork and exec, holds the lock for a moment.
@@ -181,17 +233,24 @@ fn state(path: &Path, writable: bool) -> Result<State> {
 }
 
 /// Learns every attached image at once, so this is needed about once after a restart.
-fn scan() -> Option<()> {
-    for name in files::names(Path::new("/sys/block")).ok()? {
-        let Some(number) = name.strip_prefix("loop").and_then(|digits| digits.parse().ok()) else { continue };
-        // Opening other people's devices would delay their detaching.
-        if fs::read(sysfs(number, "loop/backing_file")).is_ok_and(|path| path.ends_with(b"/image\n"))
-            && let Ok(status) = LoopDevice::open(number).and_then(|device| loop_ioctl::status(&device.file))
-        {
+fn scan(wanted: &dyn Fn(&[u8]) -> bool) {
+    for number in attached_numbers(wanted) {
+        if let Ok(status) = LoopDevice::open(number).and_then(|device| loop_ioctl::status(&device.file)) {
             SEEN.lock().insert((status.device, status.inode), number);
         }
     }
-    Some(())
+}
+
+/// The loop devices that have a file whose path is `wanted`.
+fn attached_numbers(wanted: &dyn Fn(&[u8]) -> bool) -> Vec<u32> {
+    let names = files::names(Path::new("/sys/block")).unwrap_or_default();
+    let mut numbers: Vec<u32> = names.iter().filter_map(|name| number_in(name)).collect();
+    numbers.retain(|&number| fs::read(sysfs(number, "loop/backing_file")).is_ok_and(|path| wanted(&path)));
+    numbers
+}
+
+fn number_in(name: &str) -> Option<u32> {
+    name.strip_prefix("loop")?.parse().ok()
 }
 
 fn take_free(image: &Image, flags: u32, thin: bool) -> Result<LoopDevice> {
@@ -203,7 +262,7 @@ fn take_free(image: &Image, flags: u32, thin: bool) -> Result<LoopDevice> {
             renew_if_discards_are_off(&control, number);
         }
         let device = LoopDevice::open(number)?;
-        loop_ioctl::configure(&device.file, &image.file, flags).map(|()| LoopDevice { flags, ..device })
+        loop_ioctl::configure(&device.file, &image.file, flags, thin).map(|()| LoopDevice { flags, ..device })
     };
     let mut result = attempt();
     for _ in 1..LOCAL_ATTACH_TRIES {
@@ -248,6 +307,10 @@ fn sysfs(number: u32, name: &str) -> PathBuf {
     format!("/sys/block/loop{number}/{name}").into()
 }
 
+fn sysfs_of(device: u64) -> PathBuf {
+    format!("/sys/dev/block/{}:{}", major(device), minor(device)).into()
+}
+
 fn queue_limit(number: u32, name: &str) -> Option<u64> {
     fs::read_to_string(sysfs(number, "queue").join(name)).ok()?.trim().parse().ok()
 }
@@ -261,6 +324,10 @@ struct Patience {
 impl Patience {
     fn new() -> Patience {
         Patience { since: Instant::now(), pause: Duration::from_millis(1) }
+    }
+
+    fn is_long(&self) -> bool {
+        self.since.elapsed() > LOCAL_RELEASE_WAIT / 4
     }
 
     fn pause(&mut self) -> bool {

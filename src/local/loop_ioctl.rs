@@ -15,7 +15,8 @@ pub struct Status {
     pub device: u64,
     pub inode: u64,
     geometry: [u64; 3],
-    number_and_encryption: [u32; 3],
+    number_and_cipher: [u32; 2],
+    key_size: u32,
     pub flags: u32,
     names_and_keys: [u64; 22],
 }
@@ -32,8 +33,18 @@ struct Config {
 const _: () = assert!(size_of::<Status>() == 232 && size_of::<Config>() == 304);
 
 impl Status {
-    fn with_flags(flags: u32) -> Status {
-        Status { device: 0, inode: 0, geometry: [0; 3], number_and_encryption: [0; 3], flags, names_and_keys: [0; 22] }
+    /// Before Linux 5.16, a device that has a key takes no discards. With no cipher, the key does nothing else.
+    fn new(flags: u32, discards: bool) -> Status {
+        let key_size = if discards { 0 } else { 1 };
+        Status {
+            device: 0,
+            inode: 0,
+            geometry: [0; 3],
+            number_and_cipher: [0; 2],
+            key_size,
+            flags,
+            names_and_keys: [0; 22],
+        }
     }
 }
 
@@ -54,28 +65,33 @@ pub fn request(file: &File, request: Request, argument: u32) -> io::Result<u32> 
 }
 
 pub fn status(device: &File) -> io::Result<Status> {
-    let mut status = Status::with_flags(0);
+    let mut status = Status::new(0, true);
     // SAFETY: LOOP_GET_STATUS64 writes one `loop_info64`, which `status` is laid out as.
     checked(unsafe { libc::ioctl(device.as_raw_fd(), 0x4c05, ptr::from_mut(&mut status)) })?;
     Ok(status)
 }
 
 pub fn set_flags(device: &File, flags: u32) -> io::Result<()> {
+    set_status(device, &Status { flags, ..status(device)? })
+}
+
+fn set_status(device: &File, status: &Status) -> io::Result<()> {
     // SAFETY: LOOP_SET_STATUS64 reads one `loop_info64`, which outlives the call.
-    checked(unsafe { libc::ioctl(device.as_raw_fd(), 0x4c04, ptr::from_ref(&Status::with_flags(flags))) }).map(drop)
+    checked(unsafe { libc::ioctl(device.as_raw_fd(), 0x4c04, ptr::from_ref(status)) }).map(drop)
 }
 
 /// Ties `device` to `image`, read-only if that was opened so.
-pub fn configure(device: &File, image: &File, flags: u32) -> io::Result<()> {
+pub fn configure(device: &File, image: &File, flags: u32, discards: bool) -> io::Result<()> {
     let fd = image.as_raw_fd().cast_unsigned();
     // The sector size is fixed, so that an image looks the same on every disk.
-    let config = Config { fd, block_size: 512, status: Status::with_flags(flags), reserved: [0; 8] };
+    let config = Config { fd, block_size: 512, status: Status::new(flags, discards), reserved: [0; 8] };
     // SAFETY: LOOP_CONFIGURE reads one `loop_config`, which outlives the call.
     match checked(unsafe { libc::ioctl(device.as_raw_fd(), 0x4c0a, ptr::from_ref(&config)) }) {
         // Before Linux 5.8 it takes two steps.
         Err(error) if matches!(error.raw_os_error(), Some(libc::EINVAL | libc::ENOTTY)) => {
             request(device, Request::SetFd, fd)?;
-            set_flags(device, flags & !DIRECT_IO).or_else(|error| request(device, Request::ClearFd, 0).and(Err(error)))
+            set_status(device, &Status::new(flags & !DIRECT_IO, discards))
+                .or_else(|error| request(device, Request::ClearFd, 0).and(Err(error)))
         }
         other => other.map(drop),
     }

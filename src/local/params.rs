@@ -9,6 +9,8 @@ use serde::{Deserialize, Serialize};
 
 use super::fault::{Context, Result, fault};
 
+pub const THIN: &str = "thin";
+
 #[derive(Debug, Default, PartialEq)]
 pub struct Params {
     pub thin: Option<bool>,
@@ -30,7 +32,7 @@ impl Params {
             let value = text.trim().to_ascii_lowercase();
             let bad = |expected: &str| fault!(INVALID_ARGUMENT, "the param {key} is {text:?}; give {expected}");
             match key.as_str() {
-                "thin" => parsed.thin = Some(boolean(&value).ok_or_else(|| bad("true or false"))?),
+                THIN => parsed.thin = Some(boolean(&value).ok_or_else(|| bad("true or false"))?),
                 "owner" => {
                     let number = |text| account(text).ok_or_else(|| bad("UID or UID:GID in numbers, as in 1000:1000"));
                     let (user, group) =

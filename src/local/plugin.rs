@@ -1,5 +1,6 @@
 //! The plugin's state, and what every call does first.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
@@ -7,7 +8,7 @@ use std::path::PathBuf;
 use parking_lot::Mutex;
 use rustix::fs::{FlockOperation, flock};
 
-use super::access::Rights;
+use super::access::{Access, Rights};
 use super::busy::{Busy, Hold, Use};
 use super::fault::{Context, Result, fault};
 use super::freeze::Freezer;
@@ -22,6 +23,8 @@ pub struct Plugin {
     pub node_id: String,
     pub busy: Busy,
     pub freezer: Freezer,
+    /// Why a staged ext4 did not grow before its mount, by volume. Only for the message of `NodeExpandVolume`.
+    pub growth_failures: Mutex<BTreeMap<String, String>>,
     identity: Mutex<Identity>,
     /// Held for I/O, as `identity` never is: the agent's engine asks for that.
     initialising: Mutex<()>,
@@ -36,6 +39,7 @@ impl Plugin {
             shelf: Shelf { root: dir },
             node_id,
             busy: Busy::default(),
+            growth_failures: Mutex::default(),
             identity: Mutex::new(identity),
             initialising: Mutex::new(()),
             recovered: Mutex::new(None),
@@ -61,7 +65,7 @@ impl Plugin {
     /// unmounted and no other process sweeps it. Between calls we hold nothing there.
     pub fn enter(&self) -> Result<File> {
         let (marker, root) = (self.verify()?, &self.shelf.root);
-        let this = marker.metadata().map(|found| (found.dev(), found.ino())).context("inspect", root)?;
+        let this = self.identify(&marker)?;
         let mut recovered = self.recovered.lock();
         if *recovered != Some(this) && flock(&marker, FlockOperation::NonBlockingLockExclusive).is_ok() {
             *recovered = Some(this);
@@ -69,6 +73,26 @@ impl Plugin {
         }
         flock(&marker, FlockOperation::LockShared).context("lock", root)?;
         Ok(marker)
+    }
+
+    /// After a call. A lazy unmount can take the disk away in spite of the marker, and whatever the call then found
+    /// missing is not gone.
+    pub fn require_same_disk(&self, entered: &File) -> Result<()> {
+        if self.identify(&self.verify()?)? == self.identify(entered)? {
+            return Ok(());
+        }
+        Err(fault!(UNAVAILABLE, "the data disk changed during the call; try again"))
+    }
+
+    fn identify(&self, marker: &File) -> Result<(u64, u64)> {
+        marker.metadata().map(|found| (found.dev(), found.ino())).context("inspect", &self.shelf.root)
+    }
+
+    pub fn require_allowed(&self, item: &Item, access: &Access) -> Result<()> {
+        match access.objection(item.record.backing, self.rights()) {
+            Some(why) => Err(fault!(FAILED_PRECONDITION, "{why}")),
+            None => Ok(()),
+        }
     }
 
     /// Asked each time, since the loop driver may be loaded after we start.

@@ -1,24 +1,22 @@
-//! The node's calls that put a volume at a target path, and take it away.
+//! The node's call that puts a volume at a target path.
 
 use std::fs::{self, OpenOptions};
 use std::io::ErrorKind;
 use std::os::unix::fs::symlink;
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use rustix::fs::statvfs;
-use rustix::io::Errno;
-use rustix::mount::{MountFlags, UnmountFlags, mount_bind, mount_remount, unmount};
+use rustix::mount::{MountFlags, mount_bind, mount_remount};
 
 use super::access::{Access, Rights, WHY_DIRECTORIES};
-use super::busy::{Hold, Use};
-use super::fault::{Context, Result, fault, if_present};
+use super::busy::Use;
+use super::devices;
+use super::fault::{Context, Result, fault};
 use super::loop_device::LoopDevice;
 use super::plugin::{Plugin, required};
 use super::record::Backing;
-use super::shelf::{Item, Kind, Place};
-use super::targets::{self, Shown, Targets, absolute};
-use super::{files, stage};
-use crate::host::mount_table;
+use super::shelf::{Item, Kind};
+use super::targets::{self, Shown, Targets, absolute, is_mounted};
 use crate::proto::csi::*;
 
 pub fn publish(plugin: &Plugin, request: NodePublishVolumeRequest) -> Result<NodePublishVolumeResponse> {
@@ -26,7 +24,7 @@ pub fn publish(plugin: &Plugin, request: NodePublishVolumeRequest) -> Result<Nod
     let target = absolute("target_path", &request.target_path)?;
     let access = Access::parse(&request.volume_capability)?;
     let (item, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
-    require_allowed(plugin, &item, &access)?;
+    plugin.require_allowed(&item, &access)?;
     let (staging, read_only) = (Path::new(&request.staging_target_path), request.readonly || access.read_only());
     if !staging.is_absolute() {
         return Err(fault!(FAILED_PRECONDITION, "staging_target_path is required; stage the volume first"));
@@ -52,6 +50,8 @@ pub fn publish(plugin: &Plugin, request: NodePublishVolumeRequest) -> Result<Nod
     } else if item.record.backing == Backing::Directory {
         publish_directory(&item.place.data(), target, read_only, plugin.rights())?;
     } else if access.block {
+        // Our own handle would count as a user.
+        drop(device);
         publish_device(&item, target, read_only)?;
     } else if targets::shown(&item.place, device.as_ref(), staging) == Some(Shown::Filesystem) {
         bind(staging, target, read_only)?;
@@ -61,12 +61,6 @@ pub fn publish(plugin: &Plugin, request: NodePublishVolumeRequest) -> Result<Nod
     }
     published.add(target);
     Ok(Default::default())
-}
-
-pub fn require_allowed(plugin: &Plugin, item: &Item, access: &Access) -> Result<()> {
-    access
-        .objection(item.record.backing, plugin.rights())
-        .map_or(Ok(()), |why| Err(fault!(FAILED_PRECONDITION, "{why}")))
 }
 
 fn require_same(
@@ -79,7 +73,7 @@ fn require_same(
     let is_block = targets::shown(&item.place, device, target) == Some(Shown::Device);
     let is_read_only = match device {
         Some(device) if is_block => device.read_only(),
-        _ => stage::is_read_only(target)?,
+        _ => targets::is_read_only(target)?,
     };
     if (is_block, is_read_only) == (access.block, read_only) {
         return Ok(());
@@ -93,7 +87,7 @@ fn publish_directory(data: &Path, target: &Path, read_only: bool, rights: Rights
     data.metadata().context("find", data)?;
     match rights {
         Rights::None if read_only => Err(fault!(FAILED_PRECONDITION, "{WHY_DIRECTORIES}, with no read-only access")),
-        Rights::None => remove_target(target).and_then(|()| symlink(data, target).context("create", target)),
+        Rights::None => targets::remove(target).and_then(|()| symlink(data, target).context("create", target)),
         Rights::Images | Rights::Binds => bind(data, target, read_only),
     }
 }
@@ -101,12 +95,13 @@ fn publish_directory(data: &Path, target: &Path, read_only: bool, rights: Rights
 /// The device is attached here and not by the stage, since only now is it known whether it may be written: a
 /// read-only bind would not protect it.
 fn publish_device(item: &Item, target: &Path, read_only: bool) -> Result<()> {
-    let mut device = stage::attach(item, read_only)?;
+    let mut device = devices::attach_for_block_access(item, read_only)?;
     if device.read_only() != read_only {
         return Err(fault!(FAILED_PRECONDITION, "a block volume cannot be read-only and writable at the same time"));
     }
     device.keep()?;
-    bind(&device.path, target, read_only).or_else(|failed| release(device).and(Err(failed)))
+    bind(&device.path, target, read_only)
+        .or_else(|failed| devices::release(&item.place.image(), device).and(Err(failed)))
 }
 
 fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
@@ -121,84 +116,11 @@ fn bind(source: &Path, target: &Path, read_only: bool) -> Result<()> {
 }
 
 fn make_read_only(target: &Path) -> Result<()> {
-    let kept = MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
-    let present = MountFlags::from_bits_truncate(statvfs(target).context("inspect", target)?.f_flag.bits() as u32);
-    mount_remount(target, present & kept | MountFlags::BIND | MountFlags::RDONLY, "").context("protect", target)
-}
-
-pub fn unpublish(plugin: &Plugin, request: NodeUnpublishVolumeRequest) -> Result<NodeUnpublishVolumeResponse> {
-    let id = required("volume_id", &request.volume_id)?;
-    let target = absolute("target_path", &request.target_path)?;
-    let Some((place, _hold)) = take_for_teardown(plugin, id, target)? else {
-        return remove_target(target).map(|()| Default::default());
-    };
-    let device = LoopDevice::find(&place.image())?;
-    unmount_own(&place, device.as_ref(), target)?;
-    if !is_mounted(target)? {
-        remove_target(target)?;
-    }
-    device.map(release).transpose()?;
-    Ok(Default::default())
-}
-
-/// Holds a volume without reading its record, which teardown does not need. `None` if neither it nor a mount is there.
-pub fn take_for_teardown<'a>(plugin: &'a Plugin, id: &str, path: &Path) -> Result<Option<(Place, Hold<'a>)>> {
-    if let Some(place) = plugin.shelf.locate(Kind::Volume, id) {
-        let hold = plugin.busy.hold(&place.0, Use::Change)?;
-        if files::exists(&place.0)? {
-            return Ok(Some((place, hold)));
-        }
-    }
-    if is_mounted(path)? {
-        return Err(fault!(NOT_FOUND, "there is no volume {id:?}, so what is mounted at {} is left", path.display()));
-    }
-    Ok(None)
-}
-
-/// Unmounts `path`, unless it plainly shows something other than this volume.
-pub fn unmount_own(place: &Place, device: Option<&LoopDevice>, path: &Path) -> Result<()> {
-    // A filesystem that has shut down answers no `stat`, and a deleted image identifies nothing.
-    let can_tell = path.exists() && (place.image().exists() || place.data().exists());
-    if !is_mounted(path)? || (can_tell && targets::shown(place, device, path).is_none()) {
-        return Ok(());
-    }
-    match unmount(path, UnmountFlags::NOFOLLOW) {
-        Err(Errno::BUSY) => Err(fault!(INTERNAL, "{} is busy: a process has files open there", path.display())),
-        other => other.context("unmount", path),
-    }
-}
-
-/// Detaches a kept device, unless its node is bound somewhere, which is then returned: with the number free again,
-/// that bind would come to show another volume. Any other device goes by itself.
-pub fn release(device: LoopDevice) -> Result<Option<PathBuf>> {
-    if !device.is_kept() {
-        return Ok(None);
-    }
-    let mut bound = None;
-    mount_table::visit(&mut |mount| {
-        if mount.root.file_name() == device.path.file_name() && mount.point != device.path {
-            bound = Some(mount.point.clone());
-        }
-    })
-    .context("find the binds of", &device.path)?;
-    if bound.is_none() {
-        device.detach()?;
-    }
-    Ok(bound)
-}
-
-/// Removes only what a publish makes: an empty directory, an empty file or a link.
-fn remove_target(target: &Path) -> Result<()> {
-    match if_present(target.symlink_metadata()).context("inspect", target)? {
-        None => Ok(()),
-        Some(found) if found.is_dir() => fs::remove_dir(target).context("remove", target),
-        Some(found) if found.is_symlink() || (found.is_file() && found.len() == 0) => {
-            fs::remove_file(target).context("remove", target)
-        }
-        Some(_) => Err(fault!(FAILED_PRECONDITION, "{} was not made by this plugin; move it away", target.display())),
-    }
-}
-
-pub fn is_mounted(path: &Path) -> Result<bool> {
-    mount_table::is_mount_point(path).context("look for a mount at", path)
+    /// `statvfs` has its own number for this flag. The kernel keeps the atime flags by itself.
+    const ST_NOSYMFOLLOW: u64 = 0x2000;
+    let present = statvfs(target).context("inspect", target)?.f_flag.bits();
+    let mut kept =
+        MountFlags::from_bits_truncate(present as u32) & (MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC);
+    kept.set(MountFlags::NOSYMFOLLOW, present & ST_NOSYMFOLLOW != 0);
+    mount_remount(target, kept | MountFlags::BIND | MountFlags::RDONLY, "").context("protect", target)
 }

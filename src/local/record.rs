@@ -10,7 +10,7 @@ use serde_json::Value;
 use super::fault::{Context, Fault, Result, fault};
 use super::files;
 use super::filesystem::Filesystem;
-use super::params::Ownership;
+use super::params::{Ownership, Params};
 
 const FILE: &str = "record.json";
 const VERSION: u32 = 1;
@@ -60,6 +60,9 @@ pub struct Record {
     /// The volume that this one was cloned from, or that this snapshot was cut from.
     pub source_volume: Option<String>,
     pub source_snapshot: Option<String>,
+    /// The filesystem UUID of the source, if this copy could not be given its own.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub shared_uuid: Option<[u8; 16]>,
     /// Seconds since 1970.
     pub created: u64,
     /// Fields of later firmware, kept through a rollback.
@@ -99,6 +102,14 @@ impl Record {
 
     pub fn save(&self, dir: &Path) -> Result<()> {
         files::replace(&dir.join(FILE), &serde_json::to_vec(self).context("encode the record of", dir)?)
+    }
+
+    pub fn is_thin(&self) -> Result<bool> {
+        Ok(Params::parse(&self.params)?.is_thin())
+    }
+
+    pub fn is_copy(&self) -> bool {
+        self.source_volume.is_some() || self.source_snapshot.is_some()
     }
 
     pub fn growth_owed(&self) -> bool {

@@ -14,7 +14,7 @@ use protobuf::Message;
 
 use super::fault::{Fault, Result, fault};
 use super::plugin::Plugin;
-use super::{about, health, listing, publish, snapshots, stage, volumes};
+use super::{about, growth, health, listing, publish, snapshots, stage, teardown, volumes};
 use crate::limits::{LOCAL_CALLS, MESSAGE_BYTES};
 use crate::model::clip;
 
@@ -53,10 +53,10 @@ const ON_DATA: &[(&str, Handler)] = routes![
     "GroupController/GetVolumeGroupSnapshot" => snapshots::get_group,
     "GroupController/DeleteVolumeGroupSnapshot" => snapshots::delete_group,
     "Node/NodeStageVolume" => stage::stage,
-    "Node/NodeUnstageVolume" => stage::unstage,
-    "Node/NodeExpandVolume" => stage::expand,
+    "Node/NodeUnstageVolume" => teardown::unstage,
+    "Node/NodeExpandVolume" => growth::expand,
     "Node/NodePublishVolume" => publish::publish,
-    "Node/NodeUnpublishVolume" => publish::unpublish,
+    "Node/NodeUnpublishVolume" => teardown::unpublish,
     "Node/NodeGetVolumeStats" => health::stats,
 ];
 
@@ -106,8 +106,12 @@ impl Route {
     }
 
     fn answer(&self, request: &[u8]) -> Result<Vec<u8>> {
-        let _marker = self.on_data.then(|| self.plugin.enter()).transpose()?;
-        (self.handler)(&self.plugin, request)
+        if !self.on_data {
+            return (self.handler)(&self.plugin, request);
+        }
+        let marker = self.plugin.enter()?;
+        let answer = (self.handler)(&self.plugin, request);
+        self.plugin.require_same_disk(&marker).and(answer)
     }
 }
 

@@ -2,14 +2,14 @@
 //! by one rename, so whatever is found in place is whole.
 
 use std::fs;
-use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
-use super::fault::{Context, Result, fault, if_present};
+use super::fault::{Context, Result, fault};
 use super::id::Id;
+use super::image::Image;
 use super::record::Record;
-use super::{files, tools, tree};
+use super::{files, tree};
 
 /// Between a group's id and a member's number, in the member's snapshot id.
 pub const MEMBER_SEPARATOR: char = '@';
@@ -42,6 +42,16 @@ impl Place {
     pub fn data(&self) -> PathBuf {
         self.0.join("data")
     }
+
+    pub fn spare(&self) -> PathBuf {
+        self.0.join("spare")
+    }
+
+    /// Whether `file` is directly in a directory named as this one is, wherever the data directory was at the time.
+    pub fn once_held(&self, file: &Path) -> bool {
+        let kind_and_id = self.0.iter().rev().take(2);
+        file.iter().rev().skip(1).take(2).eq(kind_and_id)
+    }
 }
 
 /// A volume or snapshot that exists.
@@ -49,6 +59,26 @@ pub struct Item {
     pub id: String,
     pub place: Place,
     pub record: Record,
+}
+
+impl Item {
+    pub fn open_image(&self, writable: bool) -> Result<Image> {
+        let image = Image::open(self.place.image(), writable)?;
+        if image.length()? < self.record.size_bytes {
+            return Err(fault!(DATA_LOSS, "{} has been cut short; restore it from a copy", image.path.display()));
+        }
+        Ok(image)
+    }
+
+    /// A full disk must not keep a preallocated volume from mounting. A debt that stays on record is only paid again.
+    pub fn note_debt_paid(&self) {
+        self.tolerate(self.record.save(&self.place.0));
+    }
+
+    /// Logs a failure that need not stop the mount. True if there was none.
+    pub fn tolerate(&self, result: Result<()>) -> bool {
+        result.inspect_err(|fault| log::warn!("local: volume {}: {}", self.id, fault.message)).is_ok()
+    }
 }
 
 pub struct Shelf {
@@ -128,11 +158,11 @@ impl Shelf {
         let (place, trash) = (self.place(kind, id).0, self.scratch().join(format!("{}-{id}", kind.noun())));
         if files::exists(&place)? {
             files::ensure_dir(&self.scratch())?;
-            erase(&trash)?;
+            tree::remove(&trash)?;
             fs::rename(&place, &trash).context("remove", &place)?;
         }
         self.settle(kind)?;
-        erase(&trash)
+        tree::remove(&trash)
     }
 
     /// Frees what a crash left half made or half removed. No call may be running.
@@ -151,19 +181,8 @@ impl Shelf {
     }
 }
 
-fn erase(dir: &Path) -> Result<()> {
-    match if_present(fs::remove_dir_all(dir)) {
-        // An ordinary user cannot empty a directory that a consumer left read-only.
-        Err(error) if error.kind() == ErrorKind::PermissionDenied => {
-            tools::run("chmod", &["-R", "u+rwX"], &[dir])?;
-            fs::remove_dir_all(dir).context("remove", dir)
-        }
-        other => other.map(drop).context("remove", dir),
-    }
-}
-
 fn erase_or_warn(dir: &Path) {
-    if let Err(fault) = erase(dir) {
+    if let Err(fault) = tree::remove(dir) {
         log::warn!("local: {}", fault.message);
     }
 }

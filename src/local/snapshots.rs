@@ -85,7 +85,8 @@ fn cut(plugin: &Plugin, kind: Kind, id: &Id, name: &str, volumes: &[String]) -> 
         pairs.iter().try_for_each(|(source, place)| {
             let Record { backing, size_bytes, filesystem_bytes, ownership_owed, .. } = source.record;
             let source_volume = Some(source.id.clone());
-            Record { backing, size_bytes, filesystem_bytes, ownership_owed, source_volume, ..blank.clone() }
+            let params = [(params::THIN.into(), source.record.is_thin()?.to_string())].into();
+            Record { backing, size_bytes, filesystem_bytes, ownership_owed, source_volume, params, ..blank.clone() }
                 .save(&place.0)
         })
     })

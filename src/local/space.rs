@@ -1,8 +1,9 @@
 //! How much room the data disk has, keeping a reserve.
 
+use std::fs::File;
 use std::path::Path;
 
-use rustix::fs::statvfs;
+use rustix::fs::{StatVfs, fstatvfs, statvfs};
 
 use super::fault::{Context, Result, fault};
 use crate::limits::{LOCAL_RESERVE_MAX_BYTES, LOCAL_RESERVE_MIN_BYTES};
@@ -13,14 +14,28 @@ pub struct Space {
     reserve: u64,
 }
 
+impl From<StatVfs> for Space {
+    fn from(disk: StatVfs) -> Space {
+        Space::new(disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize))
+    }
+}
+
 impl Space {
     pub fn of(dir: &Path) -> Result<Space> {
-        let disk = statvfs(dir).context("measure the disk of", dir)?;
-        Ok(Space::new(disk.f_blocks.saturating_mul(disk.f_frsize), disk.f_bavail.saturating_mul(disk.f_frsize)))
+        statvfs(dir).map(Space::from).context("measure the disk of", dir)
+    }
+
+    pub fn of_open(file: &File, path: &Path) -> Result<Space> {
+        fstatvfs(file).map(Space::from).context("measure the disk of", path)
     }
 
     fn new(total: u64, free: u64) -> Space {
         Space { free, reserve: (total / 20).clamp(LOCAL_RESERVE_MIN_BYTES, LOCAL_RESERVE_MAX_BYTES) }
+    }
+
+    /// With the reserve.
+    pub fn free(&self) -> u64 {
+        self.free
     }
 
     pub fn available(&self) -> u64 {

@@ -6,10 +6,13 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::{FileTypeExt, MetadataExt};
 use std::path::{Path, PathBuf};
 
-use super::fault::{Result, fault};
+use rustix::fs::{StatVfsMountFlags, statvfs};
+
+use super::fault::{Context, Result, fault, if_present};
 use super::loop_device::LoopDevice;
 use super::plugin::required;
 use super::shelf::{Item, Place};
+use crate::host::mount_table;
 
 #[derive(Clone, Copy, PartialEq)]
 pub enum Shown {
@@ -43,6 +46,26 @@ pub fn absolute<'a>(field: &str, text: &'a str) -> Result<&'a Path> {
     Err(fault!(INVALID_ARGUMENT, "{field} must be an absolute path, not {text:?}"))
 }
 
+/// Removes only what a publish makes: an empty directory, an empty file or a link.
+pub fn remove(target: &Path) -> Result<()> {
+    match if_present(target.symlink_metadata()).context("inspect", target)? {
+        None => Ok(()),
+        Some(found) if found.is_dir() => fs::remove_dir(target).context("remove", target),
+        Some(found) if found.is_symlink() || (found.is_file() && found.len() == 0) => {
+            fs::remove_file(target).context("remove", target)
+        }
+        Some(_) => Err(fault!(FAILED_PRECONDITION, "{} was not made by this plugin; move it away", target.display())),
+    }
+}
+
+pub fn is_mounted(path: &Path) -> Result<bool> {
+    mount_table::is_mount_point(path).context("look for a mount at", path)
+}
+
+pub fn is_read_only(point: &Path) -> Result<bool> {
+    Ok(statvfs(point).context("inspect", point)?.f_flag.contains(StatVfsMountFlags::RDONLY))
+}
+
 /// The paths at which a volume is published.
 ///
 /// A note beside the volume lists the candidates, which spares reading the mount table; each counts only if it
@@ -54,10 +77,17 @@ pub struct Targets {
 
 impl Targets {
     pub fn load(place: &Place, device: Option<&LoopDevice>) -> Targets {
+        let mut targets = Targets::noted(place);
+        targets.paths.retain(|path| shown(place, device, path).is_some());
+        targets
+    }
+
+    /// The candidates, whatever they show now.
+    pub fn noted(place: &Place) -> Targets {
         let note = place.0.join("targets");
         let listed = fs::read(&note).unwrap_or_default();
         let paths = listed.split(|&byte| byte == 0).map(|path| PathBuf::from(OsStr::from_bytes(path)));
-        Targets { paths: paths.filter(|path| shown(place, device, path).is_some()).collect(), note }
+        Targets { paths: paths.collect(), note }
     }
 
     pub fn contains(&self, target: &Path) -> bool {

@@ -22,11 +22,7 @@ pub fn find(name: &str) -> Result<PathBuf> {
         .map(|dir| dir.join(name))
         .find(|file| file.metadata().is_ok_and(|found| found.is_file() && found.permissions().mode() & 0o111 != 0))
         .ok_or_else(|| {
-            let package = match name {
-                "mkfs.ext4" | "e2fsck" | "resize2fs" => "e2fsprogs",
-                "mkfs.xfs" | "xfs_growfs" => "xfsprogs",
-                _ => "coreutils or BusyBox",
-            };
+            let package = if name.contains("xfs") { "xfsprogs" } else { "e2fsprogs" };
             fault!(FAILED_PRECONDITION, "{name} is neither on PATH nor in an sbin directory; install {package}")
         })
 }
@@ -63,7 +59,7 @@ mod tests {
         let script = ["-c", "echo no space >&2; exit 3"];
         assert_eq!(run("sh", &script, &[]).unwrap_err().message, "sh failed (exit status: 3): no space");
         assert_eq!(run_allowing("sh", &script, &[], 3), Ok(()));
-        let denied = run("sh", &["-c", "echo cp: x: Permission denied; exit 1"], &[]).unwrap_err();
+        let denied = run("sh", &["-c", "echo mkfs: x: Permission denied; exit 1"], &[]).unwrap_err();
         assert_eq!(denied.code, RpcStatusCode::FAILED_PRECONDITION);
         assert!(run("mkfs.none", &[], &[]).unwrap_err().message.contains("mkfs.none is neither on PATH"));
     }

@@ -1,15 +1,16 @@
 //! Directory trees, which hold the data where images cannot be mounted.
 
-use std::fs::{self, File};
-use std::os::unix::fs::MetadataExt;
+use std::fs::{self, Metadata, Permissions};
+use std::io;
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::{MetadataExt, PermissionsExt};
 use std::path::{Path, PathBuf};
 
-use rustix::fs::Access;
+use rustix::fs::{Access, AtFlags, OFlags, accessat, unlinkat};
 
 use super::fault::{Context, Result, fault, if_present};
 use super::id::fnv1a;
-use super::space::Space;
-use super::tools;
+use super::walk::{Entry, Visitor, walk};
 use crate::host::mount_table;
 
 #[derive(Debug, Default, PartialEq)]
@@ -21,28 +22,57 @@ pub struct Survey {
 
 /// Leaves out what is in directories that this user cannot read.
 pub fn survey(root: &Path) -> Result<Survey> {
-    let (mut survey, mut pending) = (Survey::default(), vec![root.to_owned()]);
-    // Entries may vanish under the walk, since the volume may be in use.
-    while let Some(path) = pending.pop() {
-        let Some(found) = if_present(path.symlink_metadata()).context("measure", &path)? else { continue };
-        let state = [found.ino(), found.size(), found.ctime().cast_unsigned(), found.ctime_nsec().cast_unsigned()];
-        survey.fingerprint = survey.fingerprint.wrapping_add(fnv1a(state.map(u64::to_le_bytes).as_flattened()));
-        survey.bytes = survey.bytes.saturating_add(found.blocks().saturating_mul(512));
-        let is_readable = || rustix::fs::access(&path, Access::READ_OK | Access::EXEC_OK).is_ok();
-        if found.is_dir() && is_readable() {
-            for entry in if_present(fs::read_dir(&path)).context("list", &path)?.into_iter().flatten() {
-                pending.push(entry.context("list", &path)?.path());
-            }
-        }
-    }
+    let mut survey = Survey::default();
+    walk(root, &mut survey).context("measure", root)?;
     Ok(survey)
 }
 
-/// Copies `source` to the new directory `copy`, with owners, modes, times and links, and flushes it.
-pub fn copy(source: &Path, copy: &Path, bytes: u64) -> Result<()> {
-    Space::of(source)?.require(bytes)?;
-    tools::run("cp", &["-a"], &[source, copy])?;
-    File::open(copy).and_then(|dir| Ok(rustix::fs::syncfs(dir)?)).context("flush", copy)
+impl Visitor for Survey {
+    fn file(&mut self, _: Entry, found: &Metadata) -> io::Result<()> {
+        let state = [found.ino(), found.size(), found.ctime().cast_unsigned(), found.ctime_nsec().cast_unsigned()];
+        self.fingerprint = self.fingerprint.wrapping_add(fnv1a(state.map(u64::to_le_bytes).as_flattened()));
+        self.bytes = self.bytes.saturating_add(found.blocks().saturating_mul(512));
+        Ok(())
+    }
+
+    fn enter(&mut self, entry: Entry, found: &Metadata) -> io::Result<bool> {
+        self.file(entry, found)?;
+        Ok(accessat(entry.dir, entry.name, Access::READ_OK | Access::EXEC_OK, AtFlags::empty()).is_ok())
+    }
+
+    fn leave(&mut self, _: Entry, _: &Metadata) -> io::Result<()> {
+        Ok(())
+    }
+}
+
+/// Removes `root` and all that is in it, if it is there.
+pub fn remove(root: &Path) -> Result<()> {
+    walk(root, &mut Remover).context("remove", root)
+}
+
+struct Remover;
+
+impl Visitor for Remover {
+    fn file(&mut self, entry: Entry, _: &Metadata) -> io::Result<()> {
+        unlink(entry, AtFlags::empty())
+    }
+
+    fn enter(&mut self, entry: Entry, found: &Metadata) -> io::Result<bool> {
+        // An ordinary user cannot empty a directory that a consumer left read-only. If this fails, so does the rest.
+        if found.mode() & 0o700 != 0o700 {
+            let dir = entry.open(OFlags::PATH | OFlags::DIRECTORY)?;
+            let _ = fs::set_permissions(format!("/proc/self/fd/{}", dir.as_raw_fd()), Permissions::from_mode(0o700));
+        }
+        Ok(true)
+    }
+
+    fn leave(&mut self, entry: Entry, _: &Metadata) -> io::Result<()> {
+        unlink(entry, AtFlags::REMOVEDIR)
+    }
+}
+
+fn unlink(entry: Entry, flags: AtFlags) -> io::Result<()> {
+    if_present(unlinkat(entry.dir, entry.name, flags).map_err(io::Error::from)).map(drop)
 }
 
 /// Refuses a tree with a mount inside: removing it would reach into that filesystem.

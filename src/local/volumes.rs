@@ -1,5 +1,6 @@
 //! The controller's calls that make, check, grow and remove volumes.
 
+use std::collections::BTreeMap;
 use std::fs::{self, Permissions};
 use std::os::unix::fs::PermissionsExt;
 
@@ -15,7 +16,7 @@ use super::shelf::{Item, Kind, Place};
 use super::size::{self, Range, signed};
 use super::space::Space;
 use super::targets::Targets;
-use super::{copy, files, loop_device, tree};
+use super::{copy, files, holders, loop_device, mkfs, tree, uuid};
 use crate::model::format_size;
 use crate::proto::csi::*;
 
@@ -59,7 +60,7 @@ fn difference(existing: &Record, wanted: &Record, range: &Range) -> Option<Strin
         Some(format!("it is spelled {:?}", existing.name))
     } else if !range.contains(existing.size_bytes) {
         Some(format!("its size is {}", format_size(existing.size_bytes)))
-    } else if Params::parse(&existing.params) != Params::parse(&wanted.params) {
+    } else if !was_made_with(existing, &wanted.params) {
         Some("its params differ".into())
     } else if ![(None, None), sources(existing)].contains(&sources(wanted)) {
         // With no source named, a caller that has lost its records finds a copy again by its name.
@@ -67,6 +68,27 @@ fn difference(existing: &Record, wanted: &Record, range: &Range) -> Option<Strin
     } else {
         None
     }
+}
+
+/// A copy may have inherited `thin`, so a request that leaves that out fits it either way.
+fn was_made_with(existing: &Record, asked: &BTreeMap<String, String>) -> bool {
+    let mut made_with = existing.params.clone();
+    if existing.is_copy() && !asked.contains_key(params::THIN) {
+        made_with.remove(params::THIN);
+    }
+    Params::parse(&made_with) == Params::parse(asked)
+}
+
+fn is_thin_source(plugin: &Plugin, source: &Record, kind: Kind) -> Result<bool> {
+    // Not every snapshot on disk says what its volume was. The volume itself may still tell.
+    if matches!(kind, Kind::Snapshot)
+        && !source.params.contains_key(params::THIN)
+        && let Some(id) = &source.source_volume
+        && let Ok(Some(volume)) = plugin.shelf.find(Kind::Volume, id)
+    {
+        return volume.record.is_thin();
+    }
+    source.is_thin()
 }
 
 /// Completes `record` and makes the volume it describes.
@@ -85,6 +107,12 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
         None => range.for_new(record.backing)?,
     };
     record.filesystem_bytes = source.map_or(record.size_bytes, |from| from.record.filesystem_bytes);
+    let source_kind = if record.source_volume.is_some() { Kind::Volume } else { Kind::Snapshot };
+    if let Some(from) = source
+        && is_thin_source(plugin, &from.record, source_kind)?
+    {
+        record.params.entry(params::THIN.into()).or_insert_with(|| "true".into());
+    }
     let params = checked_params(record)?;
     if record.backing.filesystem().is_some() {
         record.ownership_owed = source.map_or(params.ownership, |from| params.ownership.or(from.record.ownership_owed));
@@ -126,17 +154,21 @@ fn fill_directory(draft: &Place, params: &Params, source: Option<&Item>) -> Resu
     params.ownership.apply(&data)
 }
 
-fn fill_image(draft: &Place, record: &Record, thin: bool, source: Option<&Item>) -> Result<()> {
+fn fill_image(draft: &Place, record: &mut Record, thin: bool, source: Option<&Item>) -> Result<()> {
     let image = if source.is_some() { Image::open(draft.image(), true)? } else { Image::create(draft.image())? };
     match (source, record.backing.filesystem()) {
         (Some(_), _) if !thin => image.unshare()?,
         // The only place that formats: an image made a moment ago, which no volume has yet.
         (None, Some(filesystem)) => {
             image.grow(record.size_bytes, true)?;
-            filesystem.make(&image.path)?;
+            mkfs::format(filesystem, &image.path)?;
             Space::of(&image.path)?.require(0)?;
         }
         _ => {}
+    }
+    if let (Some(_), Some(filesystem)) = (source, record.backing.filesystem()) {
+        record.shared_uuid = uuid::renew(filesystem, &image.path, thin)?;
+        Space::of(&image.path)?.require(0)?;
     }
     image.grow(record.size_bytes, thin)?;
     image.sync()
@@ -164,6 +196,9 @@ pub fn delete(plugin: &Plugin, request: DeleteVolumeRequest) -> Result<DeleteVol
     // The record is not read: a volume whose record is damaged can still be removed.
     if files::exists(&place.data())? {
         Targets::load(&place, None).require_none()?;
+        if let Some(holder) = holders::of_directory(&place.data())? {
+            return Err(fault!(FAILED_PRECONDITION, "the volume is still in use: {holder}"));
+        }
         tree::require_no_mounts(&place.0)?;
     }
     loop_device::require_detached(&place.image())?;
@@ -177,11 +212,11 @@ pub fn validate(
     let id = required("volume_id", &request.volume_id)?;
     let accesses = Access::parse_all(&request.volume_capabilities)?;
     let record = plugin.shelf.get(Kind::Volume, id)?.record;
-    let asked = params::refuse_any(&request.mutable_parameters, MUTABLE)
-        .and_then(|()| Params::parse(&params::ordered(request.parameters.clone())));
-    let objection = match asked {
+    let asked = params::ordered(request.parameters.clone());
+    let objection = match params::refuse_any(&request.mutable_parameters, MUTABLE).and_then(|()| Params::parse(&asked))
+    {
         Err(fault) => Some(fault.message),
-        asked if !request.parameters.is_empty() && asked != Params::parse(&record.params) => {
+        Ok(_) if !asked.is_empty() && !was_made_with(&record, &asked) => {
             Some("the volume was made with other params".into())
         }
         _ => access::first_objection(&accesses, record.backing, plugin.rights()),
@@ -205,7 +240,7 @@ pub fn expand(plugin: &Plugin, request: ControllerExpandVolumeRequest) -> Result
     let range = Range::parse(range?)?;
     let (Item { place, mut record, .. }, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
     if !range.is_met_by(record.size_bytes) {
-        let (bytes, thin) = (range.at_least(record.size_bytes)?, Params::parse(&record.params)?.is_thin());
+        let (bytes, thin) = (range.at_least(record.size_bytes)?, record.is_thin()?);
         if record.backing == Backing::Directory {
             Space::of(&place.0)?.require(if thin { 0 } else { bytes.saturating_sub(record.size_bytes) })?;
         } else {

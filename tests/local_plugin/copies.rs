@@ -1,5 +1,6 @@
 //! Snapshots, groups and clones of images.
 
+use std::collections::BTreeSet;
 use std::fs::{self, OpenOptions};
 use std::io::Write;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -95,4 +96,92 @@ fn a_start_thaws_and_sweeps_what_a_crash_left_but_no_other_freeze() {
     rig.snapshot(&theirs, "nightly").unwrap();
     assert!(!thaw(&ours.target, &rig.dir), "it was still frozen");
     assert!(thaw(&theirs.target, &rig.dir), "it was thawed for somebody else");
+}
+
+fn uuid(rig: &Rig, volume: &Vol) -> String {
+    rig.sh(&format!("blkid -p -s UUID -o value {}", volume.image.display()))
+}
+
+#[test]
+fn each_copy_has_a_uuid_of_its_own_even_if_its_journal_was_dirty() {
+    let Some(rig) = Rig::as_root("") else { return };
+    for (kind, size, check) in [("ext4", 16, "e2fsck -fn"), ("xfs", 300, "xfs_repair -n -f")] {
+        let source = rig.mounted(with_params(request("source", kind, size), &[("thin", "true")]));
+        rig.sh("echo first >source/file");
+        let frozen = rig.create(from_volume(request("frozen", kind, 0), &source)).unwrap();
+        rig.sh("echo later >source/new; sync source/new");
+        rig.shut_down("source");
+        rig.down(&source);
+        let snapshot = rig.snapshot(&source, kind).unwrap();
+        let dirty = rig.create(from_snapshot(request("dirty", kind, 0), &snapshot)).unwrap();
+
+        rig.up(&frozen);
+        rig.up(&dirty);
+        assert_eq!(rig.sh("cat frozen/file dirty/new"), "first\nlater");
+        let mut uuids = BTreeSet::from([uuid(&rig, &source)]);
+        for copy in [frozen, dirty] {
+            assert!(!rig.stats(&copy).volume_condition.abnormal);
+            rig.down(&copy);
+            assert!(uuids.insert(uuid(&rig, &copy)), "{kind} {}", copy.id);
+            rig.sh(&format!("{check} {}", copy.image.display()));
+            rig.delete(&copy).unwrap();
+        }
+        rig.delete(&source).unwrap();
+    }
+}
+
+#[test]
+fn a_crash_while_the_uuid_is_changed_leaves_no_copy_with_the_old_one() {
+    let Some(mut rig) = Rig::as_root("") else { return };
+    let source = rig.create(request("source", "", 8)).unwrap();
+    let clone = from_volume(request("clone", "", 0), &source);
+    rig.wrap("tune2fs", "kill -KILL $PPID");
+    assert!(rig.create(clone.clone()).is_err());
+    rig.kill();
+    rig.start();
+    rig.wrap("tune2fs", "exit 0");
+    assert_refused(rig.create(clone.clone()), Code::INTERNAL, "UUID");
+    assert_eq!(rig.sh("rm bin/tune2fs; ls data/volumes; ls data/scratch"), "source");
+    assert_ne!(uuid(&rig, &rig.create(clone).unwrap()), uuid(&rig, &source));
+}
+
+#[test]
+fn a_copy_that_must_keep_its_uuid_says_so_until_that_is_cured() {
+    let Some(rig) = Rig::as_root("") else { return };
+    let source = rig.create(request("source", "", 8)).unwrap();
+    // With no root directory the kernel will not replay the journal.
+    rig.sh("printf 'clri <2>\\nfeature needs_recovery\\n' | debugfs -w data/volumes/source/image");
+    let volume_id = rig.create(from_volume(request("clone", "", 0), &source)).unwrap().id;
+    let get = ControllerGetVolumeRequest { volume_id, ..Default::default() };
+    let condition = || rig.controller().controller_get_volume(&get).unwrap().status.volume_condition.clone().unwrap();
+    assert!(condition().abnormal);
+    let advice = condition().message;
+    rig.sh("e2fsck -fy data/volumes/clone/image || :");
+    rig.sh(advice.split('`').nth(1).unwrap());
+    assert!(!condition().abnormal);
+}
+
+#[test]
+fn a_copy_of_a_thin_volume_is_thin_unless_it_is_asked_not_to_be() {
+    let Some(rig) = Rig::as_root("") else { return };
+    let source = rig.create(with_params(request("source", "", 64), &[("thin", "true")])).unwrap();
+    let [new, old] = ["new", "old"].map(|name| rig.snapshot(&source, name).unwrap());
+    rig.sh(r#"sed -i 's/"thin":"true"//' data/snapshots/old/record.json"#);
+    let is_thin = |request: CreateVolumeRequest| {
+        rig.create(request.clone()).unwrap();
+        allocated(&rig.mounted(request)) < 32 * MIB
+    };
+    assert!(is_thin(from_volume(request("a", "", 0), &source)));
+    assert!(is_thin(from_snapshot(request("b", "", 0), &old)));
+    rig.delete(&source).unwrap();
+    assert!(is_thin(from_snapshot(request("c", "", 0), &new)));
+    assert!(!is_thin(with_params(from_snapshot(request("d", "", 0), &new), &[("thin", "false")])));
+}
+
+#[test]
+fn an_image_that_was_cut_short_is_not_copied_as_if_it_were_whole() {
+    let Some(rig) = Rig::as_root("") else { return };
+    let source = rig.create(request("source", "", 8)).unwrap();
+    rig.sh("truncate -s 4M data/volumes/source/image");
+    assert_refused(rig.create(from_volume(request("clone", "", 0), &source)), Code::DATA_LOSS, "cut short");
 }

@@ -1,23 +1,19 @@
 //! Image volumes: space, devices, growth and damage.
 
 use std::fs;
-use std::os::unix::fs::MetadataExt;
 
 use grpcio::RpcStatusCode as Code;
 
 use crate::proto::csi::ProbeRequest;
 use crate::rig::*;
 
-fn allocated(volume: &Vol) -> i64 {
-    volume.image.metadata().unwrap().blocks() as i64 * 512
-}
-
 #[test]
 fn preallocation_survives_mkfs_and_discards_and_a_thin_volume_gives_space_back() {
     let Some(rig) = Rig::as_root("") else { return };
     for (kind, size) in [("ext4", 32), ("xfs", 300), ("block", 8)] {
         let volume = rig.mounted(request(kind, kind, size));
-        rig.sh(&format!("fstrim {kind} || blkdiscard {kind} || :"));
+        let refusal = rig.try_sh(&format!("{} {kind}", if kind == "block" { "blkdiscard" } else { "fstrim" }));
+        assert!(refusal.as_ref().is_err_and(|said| said.contains("not supported")), "{kind}: {refusal:?}");
         assert!(allocated(&volume) >= size * MIB, "{kind}");
         rig.down(&volume);
     }
@@ -191,4 +187,42 @@ fn nothing_happens_while_the_data_disk_is_away() {
     assert_eq!(rig.sh("ls -A data; umount data"), "");
     assert!(rig.identity().probe(&ProbeRequest::new()).unwrap().ready.value);
     rig.up(&volume);
+}
+
+#[test]
+fn no_filesystem_is_made_with_a_feature_that_the_oldest_kernel_lacks() {
+    let Some(rig) = Rig::as_root("") else { return };
+    // Each is given the defaults of a later version.
+    rig.wrap("mkfs.ext4", "exec $real -O orphan_file \"$@\"");
+    rig.wrap("mkfs.xfs", "case $* in *nrext64*) ;; *) set -- -i nrext64=1 \"$@\" ;; esac; exec $real \"$@\"");
+    rig.mounted(request("ext4", "ext4", 64));
+    rig.mounted(request("xfs", "xfs", 300));
+    let features = rig.sh("dumpe2fs -h data/volumes/ext4/image; xfs_db -r -c version data/volumes/xfs/image");
+    assert!(features.contains("has_journal") && !features.contains("orphan_file"), "{features}");
+    assert!(features.contains("CRC") && !features.contains("NREXT64"), "{features}");
+}
+
+#[test]
+fn a_thin_volume_that_filled_the_disk_is_mounted_to_free_space() {
+    for kind in ["ext4", "xfs"] {
+        let disk = "truncate -s 160M disk; mkfs.ext4 -q -m 0 -b 4096 disk; mount -o loop disk data";
+        let Some(rig) = Rig::as_root(disk) else { return };
+        let volume = rig.mounted(with_params(request("db", kind, 1024), &[("thin", "true")]));
+        rig.sh("echo kept >db/file; dd if=/dev/zero of=db/big bs=1M count=30; sync -f db");
+        // The second time, the volume's user has filled the disk again.
+        for round in ["a", "b"] {
+            rig.sh(&format!(
+                "cat /dev/zero >data/filler-{round} || :; sync -f data; cat /dev/zero >>data/filler-{round} || :"
+            ));
+            rig.sh(&format!("for n in $(seq 12); do mkdir db/{round}$n && sync -f db || :; done"));
+            rig.down(&volume);
+            rig.up(&volume);
+            assert_eq!(rig.sh("cat db/file"), "kept", "{kind}");
+        }
+        let before = allocated(&volume);
+        rig.sh("rm db/big; sync -f db");
+        wait_until("the space is back", || {
+            rig.sh("sync -f db; fstrim db").is_empty() && allocated(&volume) < before - 20 * MIB
+        });
+    }
 }

@@ -5,6 +5,8 @@ mod copies;
 mod directories;
 #[path = "../support/freeze.rs"]
 mod freeze;
+mod growth;
+mod holders;
 mod images;
 mod rig;
 

@@ -2,6 +2,8 @@
 
 use std::fs;
 use std::io::{self, Write};
+use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::os::unix::process::CommandExt;
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, Stdio};
@@ -67,9 +69,10 @@ impl Rig {
         Rig { dir: temporary.path().into(), user, plugin: None, channel: None, temporary: Some(temporary) }
     }
 
-    fn command(&self, program: &Path) -> Command {
+    pub fn command(&self, program: &Path) -> Command {
         let mut command = Command::new(program);
-        command.current_dir(&self.dir).env("PATH", std::env::var("PATH").unwrap() + ":/usr/sbin:/sbin");
+        let path = format!("{}/bin:{}:/usr/sbin:/sbin", self.dir.display(), std::env::var("PATH").unwrap());
+        command.current_dir(&self.dir).env("PATH", path);
         if let Some(user) = self.user {
             command.uid(user).gid(user);
         }
@@ -103,6 +106,32 @@ impl Rig {
         let output = self.command(Path::new("sh")).args(["-ec", script]).output().unwrap();
         let text = |bytes: &[u8]| String::from_utf8_lossy(bytes).trim().to_owned();
         if output.status.success() { Ok(text(&output.stdout)) } else { Err(text(&output.stderr)) }
+    }
+
+    /// Puts shell in the place of a program. It finds the program itself in `$real`.
+    pub fn wrap(&self, program: &str, script: &str) {
+        let real = self.sh(&format!("mkdir -p bin; rm -f bin/{program}; command -v {program}"));
+        // Written by a child, since a file that one of our threads has open for writing cannot be run.
+        self.sh(&format!("cat >bin/{program} <<'END'\n#!/bin/sh\nreal={real}\n{script}\nEND\nchmod +x bin/{program}"));
+    }
+
+    /// Stops a filesystem as the loss of its disk would, with nothing flushed.
+    pub fn shut_down(&self, point: &str) {
+        const FS_IOC_SHUTDOWN: u32 = 0x8004_587d;
+        const NO_LOG_FLUSH: u32 = 2;
+        let point = self.dir.join(point);
+        assert!(is_ours(&point, &self.dir), "{} is not on one of this test's loop devices", point.display());
+        let top = fs::File::open(point).unwrap();
+        // SAFETY: the descriptor is open, and the request reads one `u32`.
+        assert_eq!(unsafe { libc::ioctl(top.as_raw_fd(), FS_IOC_SHUTDOWN as _, &NO_LOG_FLUSH) }, 0);
+    }
+
+    /// A directory volume under a plugin that would make an image. It is made while there is no loop driver.
+    pub fn directory(&self, name: &str) -> Vol {
+        self.sh("mount --bind /proc/version /dev/loop-control; mount -o remount,bind,ro /dev/loop-control");
+        let made = self.create(request(name, "", 1));
+        self.sh("umount /dev/loop-control");
+        made.unwrap()
     }
 
     /// The loop devices on this rig's volumes.
@@ -239,6 +268,11 @@ impl Drop for Rig {
             std::mem::forget(self.temporary.take());
         }
     }
+}
+
+/// What the volume's image takes on the disk.
+pub fn allocated(volume: &Vol) -> i64 {
+    volume.image.metadata().unwrap().blocks() as i64 * 512
 }
 
 /// `kind` is `block`, or a filesystem, or empty for the default one.
