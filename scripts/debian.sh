@@ -53,3 +53,25 @@ EOF
     done
     return 1
 }
+
+# usage: unpack_kernel RELEASE METAPACKAGE DIR. The x86-64 kernel of any release of Debian, from DEBIAN_MIRROR or else
+# from the mirror that this system uses.
+unpack_kernel() {
+    local mirror kernel
+    # shellcheck disable=SC2016 # The variable is apt's.
+    mirror=${DEBIAN_MIRROR:-$(private_apt apt-get indextargets --format '$(REPO_URI)' 'Label: Debian' | head -n 1)}
+    if [ -z "$mirror" ]; then
+        echo "This system has no Debian mirror among its package sources. Set DEBIAN_MIRROR to one." >&2
+        return 1
+    fi
+    # Within this function, apt has lists of that release alone.
+    local TOOLS=$TOOLS/$1
+    mkdir -p "$TOOLS" || return
+    echo "deb [arch=amd64 signed-by=/usr/share/keyrings/debian-archive-keyring.gpg] $mirror $1 main" >"$TOOLS/sources.list"
+    printf '%s "%s";\n' Dir::Etc::SourceList "$TOOLS/sources.list" Dir::Etc::SourceParts - \
+        Dir::State::Status /dev/null >"$TOOLS/apt.conf"
+    local -x APT_CONFIG=$TOOLS/apt.conf
+    refresh_package_lists &&
+        kernel=$(private_apt apt-cache depends "$2" | awk '/Depends: linux-image/ { print $2 }') &&
+        [ -n "$kernel" ] && unpack_package "$kernel" "$3"
+}

@@ -1,0 +1,4 @@
+.PHONY: kernel-test
+kernel-test: ## Run the tests of mounts and of the built-in plugin on Linux 5.10, in QEMU (TESTS="NAME..." picks some)
+	@scripts/need build debug test qemu
+	tests/kernel/run "$(CARGO_TARGET_DIR)" $(TESTS)
