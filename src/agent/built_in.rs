@@ -1,6 +1,6 @@
 //! Runs the built-in plugin: inside the agent, or by itself for any other CSI caller.
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use grpcio::Environment;
@@ -12,7 +12,7 @@ use super::process;
 use crate::config::LocalConfig;
 use crate::engine::Event;
 use crate::local::{self, Options};
-use crate::model::{Cause, Code, Failure, Id, Identity, Name, Op, Task, WorkNews};
+use crate::model::{Cause, Code, Failure, Id, Identity, Name, Op, Task, Work, WorkNews};
 
 /// Serves until a signal ends the process with status 0. It returns only if it cannot start.
 pub fn serve_local(endpoint: PathBuf, dir: PathBuf) -> Result<(), String> {
@@ -53,6 +53,16 @@ impl BuiltIn {
 
     pub fn must_start_for(&self, plugin: &Name) -> bool {
         self.server.is_none() && self.config.is_some() && *plugin == Name::local()
+    }
+
+    /// The data directory, if `work` goes to this plugin.
+    pub fn dir_for(&self, work: &Work) -> Option<&Path> {
+        let plugin = match work {
+            Work::Handshake(plugin) | Work::Probe(plugin) => plugin,
+            Work::Call(call) => &call.plugin,
+            _ => return None,
+        };
+        self.config.as_ref().filter(|_| *plugin == Name::local()).map(|config| &*config.dir)
     }
 
     /// Ends in [`Message::LocalStarted`], or in the failure of `handshake`.

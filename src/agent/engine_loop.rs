@@ -5,29 +5,32 @@ use std::mem::ManuallyDrop;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use crossbeam_channel::Receiver;
+use crossbeam_channel::{Receiver, never, select};
 
 use super::built_in::BuiltIn;
+use super::data_gate::{DataGate, Passed};
 use super::etcd::Etcd;
 use super::inbox::{Client, Message};
 use super::inputs::Inputs;
 use super::notify::Notifier;
 use super::process;
+use super::state::State;
 use crate::api::{self, EventLog};
 use crate::csi::Plugins;
 use crate::engine::{Action, Engine, Event, Now};
 use crate::host::{Host, Secrets};
 use crate::limits::{TRIM_AFTER_MESSAGES, TRIM_AFTER_QUIET, TURN_MESSAGES};
 use crate::model::{Task, View, Work};
-use crate::store::Database;
 
 pub struct Agent {
     pub started: Instant,
     pub engine: Engine,
-    pub database: Database,
+    pub state: State,
     pub plugins: Plugins,
     pub host: Host,
     pub built_in: BuiltIn,
+    /// `None` once the built-in plugin's data has been found in step with the records.
+    pub gate: Option<DataGate>,
     pub etcd: Etcd,
     pub inputs: Inputs,
     pub secrets: Arc<Secrets>,
@@ -51,6 +54,7 @@ impl Agent {
         // Loading the state was a burst too.
         let mut since_trim = TRIM_AFTER_MESSAGES;
         let mut first = None;
+        let mut passed = self.gate.as_ref().map_or_else(never, |gate| gate.passed.clone());
         loop {
             let mut stopping = false;
             for message in first.into_iter().chain(messages.try_iter()).take(TURN_MESSAGES) {
@@ -69,12 +73,33 @@ impl Agent {
             }
             let trimming = (since_trim >= TRIM_AFTER_MESSAGES).then(|| now + TRIM_AFTER_QUIET);
             let deadline = [self.engine.next_deadline(), feeding, trimming].into_iter().flatten().min();
-            first = messages.recv_timeout(deadline.map_or(Duration::MAX, |at| at.saturating_sub(now))).ok();
+            first = self.wait(messages, &mut passed, deadline.map_or(Duration::MAX, |at| at.saturating_sub(now)));
             if first.is_none() && trimming.is_some() && deadline == trimming {
                 process::trim_memory();
                 since_trim = 0;
             }
         }
+    }
+
+    /// Gives the next message, if that is what ends the wait.
+    fn wait(&mut self, messages: &Receiver<Message>, passed: &mut Receiver<Passed>, most: Duration) -> Option<Message> {
+        select! {
+            recv(messages) -> message => return message.ok(),
+            recv(passed) -> task => match task {
+                Ok(task) => self.let_pass(task),
+                Err(_the_gate_is_gone) => *passed = never(),
+            },
+            default(most) => {}
+        }
+        None
+    }
+
+    fn let_pass(&mut self, Passed { task, in_step }: Passed) {
+        if let Some((dir, stored)) = in_step {
+            self.gate = None;
+            self.state.count_in(dir, stored.count);
+        }
+        self.submit(task);
     }
 
     fn receive(&mut self, message: Message) {
@@ -119,7 +144,7 @@ impl Agent {
             self.handle(Event::DataMarker(marker));
         }
         let mut finished = false;
-        for action in self.engine.turn(self.started.elapsed(), &mut self.database) {
+        for action in self.engine.turn(self.started.elapsed(), &mut self.state) {
             match action {
                 Action::Run(task) => self.dispatch(task),
                 Action::Answer { client, answer } => {
@@ -144,6 +169,13 @@ impl Agent {
     }
 
     fn dispatch(&mut self, task: Task) {
+        match (&self.gate, self.built_in.dir_for(&task.work)) {
+            (Some(gate), Some(dir)) => gate.submit(dir, task),
+            _ => self.submit(task),
+        }
+    }
+
+    fn submit(&mut self, task: Task) {
         match &task.work {
             Work::Handshake(plugin) if self.built_in.must_start_for(plugin) => {
                 self.built_in.start(self.engine.identity(), task);
@@ -160,7 +192,7 @@ impl Agent {
         log::info!("stopping");
         let _still_at_work = ManuallyDrop::new((self.plugins, self.host, self.engine));
         self.built_in.stop();
-        self.database.close();
+        self.state.close();
         drop((self.clients, server));
         self.etcd.close();
     }

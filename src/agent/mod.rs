@@ -1,15 +1,22 @@
 //! The running agent: the thin shell that gives the pure engine its clock, disk, threads and signals.
 
+mod accept;
 mod built_in;
+mod data_dir;
+mod data_gate;
 mod engine_loop;
 mod etcd;
 mod inbox;
 mod inputs;
+mod live_mounts;
 mod logging;
 mod notify;
 mod process;
+mod staleness;
 mod start;
+mod state;
 
+pub use accept::{Acceptance, accept_state};
 pub use built_in::serve_local;
 pub use process::limit_arenas;
 pub use start::{check_state, run};

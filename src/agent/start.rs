@@ -8,30 +8,82 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::built_in::BuiltIn;
+use super::data_dir::{Expected, Verdict};
+use super::data_gate::DataGate;
 use super::engine_loop::Agent;
 use super::etcd::{self, Etcd};
 use super::inbox::{Inbox, Message};
 use super::inputs::Inputs;
 use super::notify::Notifier;
 use super::process;
+use super::staleness::{DATA_WAIT_AT_START, DATA_WAIT_OFFLINE, Evidence, Wording};
+use super::state::State;
 use crate::api::{self, Backend, EventLog};
 use crate::config::Config;
 use crate::csi::{CallMetrics, Plugins};
 use crate::engine::{ClusterSetup, Engine, Event, Setup};
 use crate::host::{Host, HostOptions, Secrets, Sink};
+use crate::limits::STATE_CHECK_TRIES;
 use crate::model::{Record, STATE_FORMAT};
-use crate::store::{self, Database, DirectoryLock};
+use crate::store::{self, Contents, DirectoryLock, Locked};
 
 /// Runs the agent. It returns only if it cannot start; a stop ends the process with status 0.
 pub fn run(config: Config) -> Result<(), String> {
     process::run(Box::new(move |signals| serve(config, signals)))
 }
 
-/// Tells whether this binary can read the state, and changes nothing.
+/// Tells whether this binary would start on the state, and changes nothing.
 pub fn check_state(config: &Config) -> Result<String, String> {
     let dir = config.state_dir.display();
-    let Some(records) = store::check(&config.state_dir)? else { return Ok(format!("{dir} holds no state yet")) };
-    Ok(format!("{dir}/state.db is sound and readable: format {STATE_FORMAT}, {} records", records.len()))
+    let contents = read_unless_stale(config)?;
+    if !contents.exists() {
+        return Ok(format!("{dir} holds no state yet"));
+    }
+    Ok(format!("{dir}/state.db is sound and readable: format {STATE_FORMAT}, {} records", contents.records.len()))
+}
+
+fn read_unless_stale(config: &Config) -> Result<Contents, String> {
+    let mut earlier = None;
+    for _ in 0..STATE_CHECK_TRIES {
+        // In this order, no count is ahead only because an agent is running.
+        let evidence = Evidence::gather(config, DATA_WAIT_OFFLINE)?;
+        let contents = store::check(&config.state_dir)?;
+        let signs = evidence.signs(&contents, &Expected::by(&contents.records, contents.local_count(), config));
+        // A mount can be, if that agent has unmounted and forgotten it between the two reads. Its count then moves.
+        let has_moved = earlier.replace(contents.count()) != Some(contents.count());
+        if signs.is_empty() || !has_moved {
+            return Wording::new(config).refuse(&signs, &contents).map(|()| contents);
+        }
+    }
+    Err("the state kept changing while it was checked: try again when the agent is less busy".into())
+}
+
+/// The state, open, and the lock on `run_dir`.
+struct Opened {
+    state: State,
+    records: Vec<Record>,
+    /// `None` if the data directory needs no further look.
+    gate: Option<DataGate>,
+    run_lock: DirectoryLock,
+}
+
+fn open_unless_stale(config: &Config, inbox: &Inbox) -> Result<Opened, String> {
+    let locked = Locked::take(&config.state_dir)?;
+    let run_lock = lock_run_dir(&config.run_dir)?;
+    let (contents, wording) = (locked.contents(), Wording::new(config));
+    let expected = Expected::by(&contents.records, contents.local_count(), config);
+    let evidence = Evidence::gather(config, DATA_WAIT_AT_START)?;
+    wording.refuse(&evidence.signs(contents, &expected), contents)?;
+
+    let (database, records) = locked.open()?;
+    let mut state = State::new(database, &records, config);
+    let mut gate = None;
+    match evidence.data {
+        Some((dir, stored)) if expected.judge(&stored) == Verdict::InStep => state.count_in(dir, stored.count),
+        _ if config.cluster.is_some() => {}
+        _ => gate = Some(DataGate::new(expected, wording, inbox.clone())),
+    }
+    Ok(Opened { state, records, gate, run_lock })
 }
 
 fn serve(config: Config, signals: Signals) -> Result<(), String> {
@@ -42,8 +94,7 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
     let (to_engine, to_reader) = (inbox.clone(), inputs.clone());
     super::spawn("signals", move || follow(signals, &to_engine, &to_reader))?;
 
-    let (database, records) = Database::open(&config.state_dir)?;
-    let run_lock = lock_run_dir(&config.run_dir)?;
+    let Opened { state, records, gate, run_lock } = open_unless_stale(&config, &inbox)?;
     let credentials = std::env::var_os("CREDENTIALS_DIRECTORY").filter(|dir| !dir.is_empty()).map(PathBuf::from);
     let secrets = Arc::new(etcd::with_seal(Secrets::new(config.secrets_dir.clone(), credentials), &config)?);
     let (grpc, calls, events) =
@@ -67,7 +118,7 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
     log::info!("berth {} is running as node {node}, on {}", env!("CARGO_PKG_VERSION"), socket.display());
 
     let clients = Default::default();
-    Agent { started, engine, database, plugins, host, built_in, etcd, inputs, secrets, events, notifier, clients }
+    Agent { started, engine, state, plugins, host, built_in, gate, etcd, inputs, secrets, events, notifier, clients }
         .run(&messages, server);
     drop(run_lock);
     Ok(())
@@ -106,7 +157,7 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
 }
 
 /// Open to all, since consumers that run as other users find their mounts under it.
-fn lock_run_dir(run_dir: &Path) -> Result<DirectoryLock, String> {
+pub(super) fn lock_run_dir(run_dir: &Path) -> Result<DirectoryLock, String> {
     let dir = run_dir.display();
     DirectoryLock::take(run_dir, 0o755)
         .map_err(|error| format!("cannot use {dir}: {error}. run_dir must be a directory that this user can write to"))?

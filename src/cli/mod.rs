@@ -13,6 +13,7 @@ mod process;
 mod secret;
 mod snapshot;
 mod spec;
+mod state;
 mod status;
 mod table;
 mod volume;
@@ -53,6 +54,7 @@ static BERTH: Verb = Verb::family(
     &[
         process::RUN,
         process::CHECK,
+        state::STATE,
         status::STATUS,
         process::SHUTDOWN,
         volume::VOLUME,

@@ -18,7 +18,8 @@ use crate::model::{Invalid, quoted};
 use crate::proto::berth as pb;
 use crate::{agent, limits};
 
-const CONFIG: Param = Param::value("config", "FILE", "The config [default: $BERTH_CONFIG, or /etc/berth/berth.toml]");
+pub const CONFIG: Param =
+    Param::value("config", "FILE", "The config [default: $BERTH_CONFIG, or /etc/berth/berth.toml]");
 const SHELL: Param = Param::operand("SHELL", "bash, zsh or fish");
 
 pub const RUN: Verb = Verb::new("run", "Run the agent in the foreground", run).params(&[&[CONFIG]]).help(
@@ -35,7 +36,8 @@ pub const CHECK: Verb = Verb::new("check", "Check the config and state, or manif
     .params(&[&[CONFIG, FILES.required(false)]])
     .help(
         "\
-Without files it checks the config, the manifests in its volumes_dir, and that this release can read the state.
+Without files it checks the config, the manifests in its volumes_dir, that this release can read the state, and that
+the state is not older than the machine.
 
 Examples:
   berth check --config new.toml
@@ -106,6 +108,7 @@ fn shutdown(given: &Invocation) -> Outcome {
     progress.step("taking volumes down; `berth status` shows what is left");
     let operation = waiting.change(connection, rpc::SHUTDOWN, pb::Wait::new())?;
     drop(progress);
+    operation.notes.iter().for_each(|note| output::note(note));
     let deadline = Instant::now() + limits::EXIT_WAIT;
     while operation.done && socket.is_some() && identity(&given.socket) == socket {
         if Instant::now() > deadline {

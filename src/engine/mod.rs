@@ -198,7 +198,7 @@ impl Engine {
         if !changes.is_empty() || self.node.has_unsaved() {
             changes.append(&mut self.node.changes());
             if let Err(error) = store.commit(&changes) {
-                return self.roll_back(error.into());
+                return self.roll_back(error);
             }
             self.node.saved();
             self.identity_is_stored = true;

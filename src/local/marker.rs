@@ -6,6 +6,7 @@ use std::path::Path;
 
 use super::fault::{Context, Result, fault, if_present};
 use super::files;
+use super::shelf::{Kind, Shelf};
 use crate::limits::LOCAL_MARKER_BYTES;
 
 const FILE: &str = "identity";
@@ -20,6 +21,18 @@ pub enum Identity {
 }
 
 impl Identity {
+    /// The token in the marker of `dir`, if there is one that can be read.
+    pub fn found_in(dir: &Path) -> Option<String> {
+        read(dir).ok().flatten().map(|(_, token)| token)
+    }
+
+    /// The ids of the volumes in `dir`, in order. `None` if they cannot be listed.
+    pub fn volumes_in(dir: &Path) -> Option<Vec<String>> {
+        let mut ids = Shelf { root: dir.into() }.ids(Kind::Volume).ok()?;
+        ids.sort();
+        Some(ids)
+    }
+
     /// Opens the marker if it is the right one. `Initialise` becomes `Expect` the first time that succeeds.
     pub fn verify(&mut self, dir: &Path) -> Result<File> {
         let token = match self {

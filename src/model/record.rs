@@ -126,16 +126,10 @@ pub struct CommitError {
     pub may_be_stored: bool,
 }
 
-impl From<String> for CommitError {
-    fn from(reason: String) -> Self {
-        Self { reason, may_be_stored: false }
-    }
-}
-
 /// Where a node's records become durable.
 pub trait Store {
     /// Stores all of the changes or none, and returns once they would survive a power cut.
-    fn commit(&mut self, changes: &[Change]) -> Result<(), String>;
+    fn commit(&mut self, changes: &[Change]) -> Result<(), CommitError>;
 }
 
 impl Record {

@@ -15,77 +15,252 @@ use rusqlite::{Connection, ErrorCode, OpenFlags, params};
 use rustix::fs::{FallocateFlags, fallocate};
 use rustix::io::Errno;
 
+use super::count::Count;
 use super::directory::DirectoryLock;
 use super::files::{Files, PAGE_BYTES, checksum, open_private};
-use super::reading;
+use super::inodes::{Displaced, Held};
+use super::reading::{self, Contents};
+use super::totals::{Step, Totals};
 use crate::limits::{STATE_CACHE_KIB, STATE_LOG_BYTES, STATE_SPARE_BYTES};
-use crate::model::{Change, Record, STATE_FORMAT, Store};
+use crate::model::{Change, CommitError, Id, Record, STATE_FORMAT, Store};
+
+/// A state directory that has been taken for this process and read. Nothing has been written or made.
+pub struct Locked {
+    files: Files,
+    /// `None` if there is no such directory yet.
+    lock: Option<DirectoryLock>,
+    contents: Contents,
+}
+
+impl Locked {
+    pub fn take(state_dir: &Path) -> Result<Self, String> {
+        let files = Files::within(state_dir);
+        if !state_dir.try_exists().map_err(|error| unusable(&files, &error))? {
+            return Ok(Self { files, lock: None, contents: Contents::default() });
+        }
+        let lock = Some(lock(&files)?);
+        let contents = reading::read(&files).map_err(|flaw| flaw.explain(&files))?;
+        Ok(Self { files, lock, contents })
+    }
+
+    pub fn contents(&self) -> &Contents {
+        &self.contents
+    }
+
+    /// Goes on from these contents, whatever they have lost, and gives their records.
+    pub fn open(self) -> Result<(Database, Vec<Record>), String> {
+        let Self { files, lock: taken, contents } = self;
+        let lock = taken.map_or_else(|| lock(&files), Ok)?;
+        if !contents.exists {
+            if files.database.exists() {
+                return Err(format!("{} appeared while the agent was starting. Start again", files.database.display()));
+            }
+            files.create_database().and_then(|()| lock.sync()).map_err(|error| unusable(&files, &error))?;
+        }
+        let connection = connect(&files.database).map_err(|error| match error.sqlite_error_code() {
+            Some(ErrorCode::DatabaseBusy) => {
+                format!("{} is locked by another program. Close it and start again", files.database.display())
+            }
+            _ => unusable(&files, &error),
+        })?;
+        let hold = |path: &Path| {
+            open_private(path).and_then(|file| Held::new(file, path.into())).map_err(|error| unusable(&files, &error))
+        };
+        let (file, log) = (hold(&files.database)?, hold(&files.log)?);
+        // An agent that was killed between a write and its sync leaves a commit that we have read and will act on.
+        log.file.sync_data().map_err(|error| unusable(&files, &error))?;
+        let (totals, machine) = (contents.totals, contents.count().machine);
+        let mut database =
+            Database { connection, file, log, count: None, files, totals, machine, in_doubt: false, lock };
+        // A loss stays on record until `Database::supersede` has stored that it is accepted.
+        if contents.loss.is_none() {
+            database.begin_counting();
+        }
+        database.settle();
+        Ok((database, contents.records))
+    }
+}
+
+fn lock(files: &Files) -> Result<DirectoryLock, String> {
+    DirectoryLock::take(&files.directory, 0o700).map_err(|error| unusable(files, &error))?.ok_or_else(|| {
+        let path = files.database.display();
+        format!("{path} is locked: another berth agent is running on it. Stop that one, or use another state_dir")
+    })
+}
+
+fn unusable(files: &Files, error: &dyn Error) -> String {
+    let path = files.database.display();
+    format!("cannot open {path}: {error}. state_dir must be a directory that this user can write to, with free space")
+}
 
 pub struct Database {
     connection: Connection,
     /// Closing any descriptor of the database drops SQLite's lock on it, so this one outlives the connection.
-    file: File,
-    log: File,
+    file: Held,
+    log: Held,
+    /// `None` if the disk was too full or too ill to take a count at the start.
+    count: Option<Held>,
     files: Files,
-    _lock: DirectoryLock,
+    /// As last committed. `None` until their table is.
+    totals: Option<Totals>,
+    machine: Option<Id>,
+    /// The end of the log may hold a commit that was reported as failed.
+    in_doubt: bool,
+    lock: DirectoryLock,
 }
 
 impl Database {
-    /// Takes the state directory for this process, and gives all of its records.
-    pub fn open(state_dir: &Path) -> Result<(Self, Vec<Record>), String> {
-        let files = Files::within(state_dir);
-        let path = files.database.display().to_string();
-        let unusable = |error: &dyn Error| {
-            format!(
-                "cannot open {path}: {error}. state_dir must be a directory that this user can write to, with free space"
-            )
-        };
-        let lock = DirectoryLock::take(state_dir, 0o700).map_err(|error| unusable(&error))?.ok_or_else(|| {
-            format!("{path} is locked: another berth agent is running on it. Stop that one, or use another state_dir")
-        })?;
-        let records = reading::read(&files).map_err(|flaw| flaw.explain(&files))?;
-        if records.is_none() {
-            files.create_database().and_then(|()| lock.sync()).map_err(|error| unusable(&error))?;
-        }
-        let connection = connect(&files.database).map_err(|error| match error.sqlite_error_code() {
-            Some(ErrorCode::DatabaseBusy) => format!("{path} is locked by another program. Close it and start again"),
-            _ => unusable(&error),
-        })?;
-        let database = Self::prepare(connection, files, lock).map_err(|error| unusable(&error))?;
-        Ok((database, records.unwrap_or_default()))
+    /// Of all changes.
+    pub fn count(&self) -> Count {
+        Count { machine: self.machine, changes: self.totals.unwrap_or_default().changes }
     }
 
-    fn prepare(connection: Connection, files: Files, lock: DirectoryLock) -> io::Result<Self> {
-        let (file, log) = (open_private(&files.database)?, open_private(&files.log)?);
-        // An agent that was killed between a write and its sync leaves a commit that we have read and will act on.
-        log.sync_data()?;
-        let _unless_the_disk_is_full = open_private(&files.witness);
-        let database = Self { connection, file, log, files, _lock: lock };
-        database.stock_up();
-        Ok(database)
+    /// Of those that [`Self::commit_local`] has stored.
+    pub fn local_count(&self) -> Count {
+        Count { machine: self.machine, changes: self.totals.unwrap_or_default().local_changes }
+    }
+
+    /// A commit that concerns the built-in plugin's data.
+    pub fn commit_local(&mut self, changes: &[Change]) -> Result<(), CommitError> {
+        self.commit_with(changes, Step { local_changes: 1, ..self.step() })
+    }
+
+    /// Stores `changes`, and makes these records newer than any that have reached the given counts.
+    pub fn supersede(&mut self, changes: &[Change], count: u64, local_count: u64) -> Result<(), CommitError> {
+        let step = Step {
+            changes: count.saturating_sub(self.count().changes).saturating_add(1),
+            local_changes: local_count.saturating_sub(self.local_count().changes).saturating_add(1),
+            counted: false,
+        };
+        self.commit_with(changes, step)?;
+        self.begin_counting();
+        self.settle();
+        Ok(())
     }
 
     /// Moves the log into `state.db`, which is then complete by itself. Nothing is lost if this is skipped or fails.
-    pub fn close(self) {
+    pub fn close(mut self) {
+        // Whatever has taken the files' place is not ours to write into.
+        if let Err(displaced) = self.check_files() {
+            return log::warn!("{}", displaced.explain());
+        }
+        let _unless_the_disk_fails = self.transact(&[], Step::default());
         if let Err(error) = self.connection.execute_batch("PRAGMA wal_checkpoint(TRUNCATE)") {
             log::warn!("the latest changes stay in {}: {error}", self.files.log.display());
         }
         self.stock_up();
     }
 
-    fn write(&self, changes: &[Change]) -> Result<(), Box<dyn Error>> {
+    /// Makes the count durable, and only then has `state.db` itself say that there must be one. Without that mark,
+    /// the loss of both the log and the count would look like a backup made after a clean stop.
+    fn begin_counting(&mut self) {
+        // After a failed sync, Linux keeps pages in its cache that it will never write. This writes what was read.
+        self.checkpoint();
+        match self.store_count() {
+            Ok(count) => self.count = Some(count),
+            Err(error) => log::warn!("cannot write {}: {error}", self.files.count.display()),
+        }
+        let _the_first_commit_tries_again = self.transact(&[], self.step());
+        self.checkpoint();
+    }
+
+    fn store_count(&self) -> io::Result<Held> {
+        let file = open_private(&self.files.count)?;
+        self.count().write_to(&file)?;
+        file.sync_data()?;
+        self.lock.sync()?;
+        Held::new(file, self.files.count.clone())
+    }
+
+    fn step(&self) -> Step {
+        Step { counted: self.count.is_some(), ..Step::default() }
+    }
+
+    fn commit_with(&mut self, changes: &[Change], step: Step) -> Result<(), CommitError> {
+        if let Err(displaced) = self.check_files() {
+            return Err(CommitError { reason: displaced.explain(), may_be_stored: false });
+        }
+        let outcome = match self.transact(changes, step) {
+            Ok(()) => self.acknowledge(),
+            Err(error) => Err(self.recover(&*error)),
+        };
+        self.settle();
+        outcome
+    }
+
+    fn check_files(&self) -> Result<(), Displaced> {
+        [&self.file, &self.log].into_iter().chain(&self.count).try_for_each(Held::check_contents)
+    }
+
+    /// The commit is durable, in files that may have been taken away meanwhile.
+    fn acknowledge(&self) -> Result<(), CommitError> {
+        for held in [&self.file, &self.log] {
+            held.check_place().map_err(|displaced| CommitError { reason: displaced.explain(), may_be_stored: true })?;
+        }
+        if let Some(count) = &self.count {
+            let _a_count_may_lag = self.count().write_to(&count.file);
+        }
+        Ok(())
+    }
+
+    /// A commit whose sync failed is whole in the log, where the next start would find it. SQLite writes the next
+    /// commit over it, so once an empty one is durable, the failed one is void.
+    fn recover(&mut self, error: &dyn Error) -> CommitError {
+        let may_be_stored = self.in_doubt && self.transact(&[], self.step()).is_err();
+        // An emptied log is reused from its start, which needs no new space.
+        self.checkpoint();
+        let path = self.files.database.display();
+        let reason = format!("cannot write {path}: {error}. Free some space on its disk, or repair it");
+        CommitError { reason, may_be_stored }
+    }
+
+    fn checkpoint(&self) {
+        let _the_log_keeps_it = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
+    }
+
+    /// Ends each spell of writing.
+    fn settle(&mut self) {
+        self.stock_up();
+        self.file.note_contents();
+        self.log.note_contents();
+    }
+
+    fn transact(&mut self, changes: &[Change], step: Step) -> Result<(), Box<dyn Error>> {
+        let written = self.write(changes, step);
+        if !self.connection.is_autocommit() {
+            // If this fails too, so does the next commit, which then tries again.
+            let _ = self.execute("ROLLBACK", &[]);
+        }
+        written
+    }
+
+    fn write(&mut self, changes: &[Change], step: Step) -> Result<(), Box<dyn Error>> {
         self.execute("BEGIN IMMEDIATE", &[])?;
-        let mut adds_records = false;
+        if self.totals.is_none() {
+            Totals::install(&self.connection)?;
+        }
+        let (mut adds_records, mut machine) = (false, self.machine);
         for change in changes {
             let key = change.key().to_string();
             match change {
                 Change::Put(record) => adds_records |= self.put(&key, &record.encode()?)?,
                 Change::Delete(_) => _ = self.execute("DELETE FROM records WHERE key = ?1", &[&key])?,
             }
+            if let Change::Put(Record::Identity(identity)) = change {
+                machine = Some(identity.machine);
+            }
         }
+        let totals = Totals::advance(&self.connection, step)?;
         // Without room for what the log holds, no checkpoint could ever empty it.
-        allocate(&self.file, self.bytes_needed(if adds_records { STATE_SPARE_BYTES } else { 0 })?)?;
-        self.execute("COMMIT", &[])?;
+        allocate(&self.file.file, self.bytes_needed(if adds_records { STATE_SPARE_BYTES } else { 0 })?)?;
+        if let Err(error) = self.execute("COMMIT", &[]) {
+            // On a full disk the commit's last frame was not written.
+            self.in_doubt |= error.sqlite_error_code() != Some(ErrorCode::DiskFull);
+            return Err(error.into());
+        }
+        self.in_doubt = false;
+        self.totals = Some(totals);
+        self.machine = machine;
         Ok(())
     }
 
@@ -113,34 +288,19 @@ impl Database {
 
     /// Allocates ahead, as far as the disk allows. Each checkpoint trims the database's share.
     fn stock_up(&self) {
-        let _ = allocate(&self.log, STATE_LOG_BYTES);
+        let _ = allocate(&self.log.file, STATE_LOG_BYTES);
         if let Ok(bytes) = self.bytes_needed(STATE_SPARE_BYTES) {
-            let _ = allocate(&self.file, bytes.next_multiple_of(STATE_SPARE_BYTES));
+            let _ = allocate(&self.file.file, bytes.next_multiple_of(STATE_SPARE_BYTES));
         }
     }
 }
 
 impl Store for Database {
-    fn commit(&mut self, changes: &[Change]) -> Result<(), String> {
+    fn commit(&mut self, changes: &[Change]) -> Result<(), CommitError> {
         if changes.is_empty() {
             return Ok(());
         }
-        let written = self.write(changes);
-        if !self.connection.is_autocommit() {
-            // If this fails too, so does the next commit, which then tries again.
-            let _ = self.execute("ROLLBACK", &[]);
-        }
-        if written.is_err() {
-            // An emptied log is reused from its start, which needs no new space.
-            let _ = self.connection.execute_batch("PRAGMA wal_checkpoint(RESTART)");
-        }
-        self.stock_up();
-        written.map_err(|error| {
-            format!(
-                "cannot write {}: {error}. Free some space on its disk, or repair it",
-                self.files.database.display()
-            )
-        })
+        self.commit_with(changes, self.step())
     }
 }
 

@@ -22,8 +22,8 @@ pub struct Files {
     pub database: PathBuf,
     /// SQLite's write-ahead log. It holds the latest commits, until a checkpoint or a clean stop.
     pub log: PathBuf,
-    /// Empty. It tells a lost database from a first start.
-    pub witness: PathBuf,
+    /// Tells a lost database from a first start, and holds the count of its changes. Earlier releases leave it empty.
+    pub count: PathBuf,
 }
 
 impl Files {
@@ -32,7 +32,7 @@ impl Files {
             directory: directory.to_owned(),
             database: directory.join("state.db"),
             log: directory.join("state.db-wal"),
-            witness: directory.join("state.db.created"),
+            count: directory.join("state.db.created"),
         }
     }
 

@@ -11,16 +11,33 @@ use serde_json::Value;
 use tempfile::{TempDir, tempdir};
 
 use super::files::checksum;
-use super::{Database, check};
+use super::{Contents, Database, Locked, Loss, check};
 use crate::model::{Change, Id, Key, Life, Name, Record, Store, Volume, VolumeSpec};
 
-fn volume(number: u64, padding: usize) -> Record {
+pub fn volume(number: u64, padding: usize) -> Record {
     let (name, life) = (format!("v{number}").parse().unwrap(), Life::new("x".repeat(padding), None));
     Record::Volume(Arc::new(Volume::new(Id(number), name, VolumeSpec::on(Name::local()), life)))
 }
 
 fn volumes(count: u64) -> Vec<Record> {
     (0..count).map(|number| volume(number, 600)).collect()
+}
+
+fn refuse_loss(contents: &Contents) -> Result<(), String> {
+    contents.loss.map_or(Ok(()), |loss| Err(format!("state.db has lost commits: {loss:?}")))
+}
+
+/// As the agent starts.
+pub fn open(dir: &Path) -> Result<(Database, Vec<Record>), String> {
+    let locked = Locked::take(dir)?;
+    refuse_loss(locked.contents())?;
+    locked.open()
+}
+
+/// As `berth check` reads.
+pub fn whole(dir: &Path) -> Result<Vec<Record>, String> {
+    let contents = check(dir)?;
+    refuse_loss(&contents).map(|()| contents.records)
 }
 
 fn put(database: &mut Database, records: &[Record]) {
@@ -30,23 +47,23 @@ fn put(database: &mut Database, records: &[Record]) {
 /// Twenty volumes in `state.db`; after a crash, one more in the log.
 fn state(crashed: bool) -> TempDir {
     let dir = tempdir().unwrap();
-    let (mut database, _) = Database::open(dir.path()).unwrap();
+    let (mut database, _) = open(dir.path()).unwrap();
     put(&mut database, &volumes(20));
     database.close();
     if crashed {
-        put(&mut Database::open(dir.path()).unwrap().0, &[volume(20, 600)]);
+        put(&mut open(dir.path()).unwrap().0, &[volume(20, 600)]);
     }
     dir
 }
 
-fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
+pub fn contents(dir: &Path) -> BTreeMap<PathBuf, Vec<u8>> {
     let paths = fs::read_dir(dir).unwrap().map(|entry| entry.unwrap().path());
     paths.map(|path| (path.clone(), fs::read(path).unwrap())).collect()
 }
 
 fn assert_refused(dir: &Path, reason: &str) {
     let before = contents(dir);
-    for message in [check(dir).unwrap_err(), Database::open(dir).err().expect("it was opened")] {
+    for message in [whole(dir).unwrap_err(), open(dir).err().expect("it was opened")] {
         assert!(message.contains("state.db") && message.contains(reason), "{message}");
     }
     assert!(contents(dir) == before, "files changed");
@@ -68,41 +85,41 @@ fn body_of(dir: &Path, key: &str) -> Vec<u8> {
 #[test]
 fn commits_outlast_a_crash() {
     let dir = state(true);
-    let (mut database, records) = Database::open(dir.path()).unwrap();
+    let (mut database, records) = open(dir.path()).unwrap();
     assert_eq!(records, volumes(21));
     let mut changes: Vec<_> = (1..30).map(|number| Change::Delete(Key::Volume(Id(number)))).collect();
     changes.push(Change::Put(volume(0, 5000)));
     database.commit(&changes).unwrap();
     drop(database);
-    assert_eq!(Database::open(dir.path()).unwrap().1, [volume(0, 5000)]);
+    assert_eq!(open(dir.path()).unwrap().1, [volume(0, 5000)]);
 }
 
 #[test]
 fn after_a_clean_stop_the_one_file_is_a_backup() {
     let (dir, restored) = (state(false), tempdir().unwrap());
     fs::copy(dir.path().join("state.db"), restored.path().join("state.db")).unwrap();
-    assert_eq!(Database::open(restored.path()).unwrap().1, volumes(20));
+    assert_eq!(open(restored.path()).unwrap().1, volumes(20));
 }
 
 #[test]
 fn state_is_private_under_any_path() {
     let root = tempdir().unwrap();
     let dir = root.path().join("a b?mode=ro#%41/state");
-    put(&mut Database::open(&dir).unwrap().0, &volumes(1));
+    put(&mut open(&dir).unwrap().0, &volumes(1));
     let mode = |path: &Path| fs::metadata(path).unwrap().permissions().mode() & 0o777;
     assert_eq!(mode(&dir), 0o700);
     assert_eq!(contents(&dir).keys().map(|path| mode(path)).collect::<Vec<_>>(), [0o600; 3]);
-    assert_eq!(check(&dir), Ok(Some(volumes(1))));
+    assert_eq!(whole(&dir), Ok(volumes(1)));
 }
 
 #[test]
 fn a_second_agent_is_refused_and_a_check_is_not() {
     let dir = state(true);
-    let (mut database, _) = Database::open(dir.path()).unwrap();
-    assert!(Database::open(dir.path()).err().unwrap().contains("state.db is locked"));
+    let (mut database, _) = open(dir.path()).unwrap();
+    assert!(open(dir.path()).err().unwrap().contains("state.db is locked"));
     put(&mut database, &[volume(21, 600)]);
     let before = contents(dir.path());
-    assert_eq!(check(dir.path()), Ok(Some(volumes(22))));
+    assert_eq!(whole(dir.path()), Ok(volumes(22)));
     assert!(contents(dir.path()) == before);
 }
 
@@ -111,13 +128,13 @@ fn a_lock_held_by_another_program_is_named() {
     let dir = state(false);
     let other = sql(dir.path());
     other.execute_batch("BEGIN EXCLUSIVE").unwrap();
-    assert!(Database::open(dir.path()).err().unwrap().contains("state.db is locked"));
+    assert!(open(dir.path()).err().unwrap().contains("state.db is locked"));
 }
 
 #[test]
 fn a_check_before_the_first_start_makes_nothing() {
     let root = tempdir().unwrap();
-    assert_eq!(check(&root.path().join("state")), Ok(None));
+    assert_eq!(check(&root.path().join("state")), Ok(Contents::default()));
     assert!(contents(root.path()).is_empty());
 }
 
@@ -125,7 +142,7 @@ fn a_check_before_the_first_start_makes_nothing() {
 fn an_interrupted_first_start_is_begun_again() {
     let dir = tempdir().unwrap();
     fs::write(dir.path().join("state.db.new"), "half of a").unwrap();
-    assert_eq!(Database::open(dir.path()).unwrap().1, []);
+    assert_eq!(open(dir.path()).unwrap().1, []);
 }
 
 #[test]
@@ -148,9 +165,9 @@ fn damage_is_refused_untouched() {
     for crashed in [false, true] {
         let dir = state(crashed);
         let path = dir.path().join("state.db");
-        let whole = fs::read(&path).unwrap();
+        let sound = fs::read(&path).unwrap();
         for (damage, reason) in cases {
-            let mut bytes = whole.clone();
+            let mut bytes = sound.clone();
             damage(&mut bytes);
             fs::write(&path, bytes).unwrap();
             assert_refused(dir.path(), reason);
@@ -162,12 +179,12 @@ fn damage_is_refused_untouched() {
 fn no_damaged_page_header_hides_a_record() {
     let dir = state(false);
     let path = dir.path().join("state.db");
-    let whole = fs::read(&path).unwrap();
-    for at in (0..whole.len()).filter(|at| at % 1024 < 12) {
-        let mut bytes = whole.clone();
+    let sound = fs::read(&path).unwrap();
+    for at in (0..sound.len()).filter(|at| at % 1024 < 12) {
+        let mut bytes = sound.clone();
         bytes[at] ^= 1;
         fs::write(&path, bytes).unwrap();
-        assert!(check(dir.path()).ok().is_none_or(|records| records == Some(volumes(20))), "byte {at}");
+        assert!(whole(dir.path()).ok().is_none_or(|records| records == volumes(20)), "byte {at}");
     }
 }
 
@@ -183,13 +200,60 @@ fn a_vanished_database_is_not_a_first_start() {
 }
 
 #[test]
-fn a_log_cut_anywhere_gives_the_old_state_or_the_new() {
+fn a_log_cut_anywhere_is_refused() {
     let dir = state(true);
     let path = dir.path().join("state.db-wal");
     let log = fs::read(&path).unwrap();
-    for length in (0..log.len()).step_by(97).chain([log.len()]) {
+    for length in (0..log.len()).step_by(97) {
         fs::write(&path, &log[..length]).unwrap();
-        assert_eq!(check(dir.path()), Ok(Some(volumes(if length == log.len() { 21 } else { 20 }))));
+        assert_refused(dir.path(), "Behind");
+    }
+}
+
+#[test]
+fn after_a_crash_the_one_file_is_not_taken_for_a_backup() {
+    let dir = state(true);
+    for name in ["state.db-wal", "state.db.created"] {
+        fs::remove_file(dir.path().join(name)).unwrap();
+    }
+    assert_refused(dir.path(), "Uncounted");
+}
+
+#[test]
+fn a_loss_ends_only_once_the_records_supersede_it() {
+    let dir = state(true);
+    fs::remove_file(dir.path().join("state.db-wal")).unwrap();
+    drop(Locked::take(dir.path()).unwrap().open().unwrap());
+    let Some(Loss::Behind(beside)) = check(dir.path()).unwrap().loss else { panic!("the loss is forgotten") };
+    let (mut database, _) = Locked::take(dir.path()).unwrap().open().unwrap();
+    database.supersede(&[], beside.changes, 7).unwrap();
+    assert_eq!((database.count().changes, database.local_count().changes), (beside.changes + 1, 8));
+    assert_eq!(whole(dir.path()), Ok(volumes(20)));
+}
+
+#[test]
+fn no_commit_goes_into_a_file_that_was_removed_replaced_or_overwritten() {
+    type Mishap = fn(&Path);
+    let mishaps: [Mishap; 3] = [
+        |path| fs::remove_file(path).unwrap(),
+        |path| {
+            fs::copy(path, path.with_extension("copy")).unwrap();
+            fs::rename(path.with_extension("copy"), path).unwrap();
+        },
+        |path| fs::write(path, "older").unwrap(),
+    ];
+    for name in ["state.db", "state.db-wal", "state.db.created"] {
+        // The count is written whole after each commit, so overwriting it does no harm.
+        for mishap in &mishaps[..if name == "state.db.created" { 2 } else { 3 }] {
+            let dir = state(true);
+            let (mut database, _) = open(dir.path()).unwrap();
+            mishap(&dir.path().join(name));
+            let before = contents(dir.path());
+            let error = database.commit(&[Change::Put(volume(99, 1))]).unwrap_err();
+            assert!(error.reason.contains(name) && !error.may_be_stored, "{}", error.reason);
+            database.close();
+            assert!(contents(dir.path()) == before, "{name}: files changed");
+        }
     }
 }
 
@@ -206,7 +270,7 @@ fn a_newer_format_is_refused_before_its_body_is_read() {
 fn records_of_a_later_release_are_left_alone() {
     let dir = state(false);
     insert_row(dir.path(), "quota/media", 1, b"anything");
-    let (mut database, records) = Database::open(dir.path()).unwrap();
+    let (mut database, records) = open(dir.path()).unwrap();
     assert_eq!(records, volumes(20));
     database.commit(&records.iter().map(|record| Change::Delete(record.key())).collect::<Vec<_>>()).unwrap();
     database.close();
@@ -217,7 +281,7 @@ fn records_of_a_later_release_are_left_alone() {
 fn format_1() -> Vec<(Key, Value)> {
     let dir = tempdir().unwrap();
     fs::write(dir.path().join("state.db"), include_bytes!("../../tests/fixtures/format-1/state.db")).unwrap();
-    let keys = Vec::from_iter(check(dir.path()).unwrap().unwrap().iter().map(Record::key));
+    let keys = Vec::from_iter(whole(dir.path()).unwrap().iter().map(Record::key));
     assert_eq!(sql(dir.path()).query_row("SELECT count(*) FROM records", [], |row| row.get(0)), Ok(keys.len()));
     let body = |key: &Key| serde_json::from_slice(&body_of(dir.path(), &key.to_string())).unwrap();
     keys.into_iter().map(|key| (key.clone(), body(&key))).collect()

@@ -1,6 +1,9 @@
 //! The state's disk is full or failing, or what is on it cannot be trusted.
 
+mod older;
+
 use std::fs;
+use std::process::Command;
 
 use rustix::process::{Resource, Rlimit, prlimit};
 
@@ -149,5 +152,65 @@ fn with_a_name_prefix_an_appliance_that_lost_its_state_finds_its_data_again() {
         berth.create("db");
         assert_eq!(read(berth.mount("db --for app").join("row")), "kept");
         assert_eq!(rig.array.only().name, "SN4711-db");
+    });
+}
+
+#[test]
+fn nothing_is_acknowledged_into_a_state_dir_that_is_gone() {
+    isolated(|rig| {
+        let (berth, _san) = rig.usual();
+        let (state, away) = (berth.dir.join("state"), berth.dir.join("away"));
+        fs::rename(&state, &away).unwrap();
+        assert_has(&berth.fails(1, "volume create db --plugin san"), "state.db was removed");
+        berth.await_problem("state.db was removed");
+
+        fs::rename(&away, &state).unwrap();
+        berth.create("db");
+        berth.await_no_problem();
+
+        mount_tmpfs(&state, "1m");
+        write(state.join("state.db"), "another");
+        assert_has(&berth.fails(1, "volume rm db"), "state.db was replaced");
+        assert_eq!(rig.array.steps(), rpc::UP[..1]);
+    });
+}
+
+/// Has the agent's `fdatasync` fail while the file `always` is in its directory, and once for the file `once`.
+fn with_failing_syncs(berth: &mut Agent) {
+    const SOURCE: &str = r#"
+        #include <errno.h>
+        #include <sys/syscall.h>
+        #include <unistd.h>
+        int fdatasync(int file) {
+            if (access(DIR "/always", F_OK) != 0 && unlink(DIR "/once") != 0) return syscall(SYS_fdatasync, file);
+            errno = EIO;
+            return -1;
+        }"#;
+    write(berth.dir.join("sync.c"), &format!("#define DIR {:?}\n{SOURCE}", berth.dir));
+    let mut compile = Command::new("cc");
+    compile.args(["-shared", "-fPIC", "-o", "sync.so", "sync.c"]).current_dir(&berth.dir);
+    assert!(compile.status().unwrap().success());
+    berth.env.insert("LD_PRELOAD".into(), berth.dir.join("sync.so").display().to_string());
+}
+
+#[test]
+fn a_commit_whose_sync_failed_is_made_void_or_called_doubtful() {
+    isolated(|rig| {
+        let san = rig.plugin(Offer::default()).started();
+        let mut berth = rig.agent("n1").with_plugin("san", &san).with("local", "enabled", false);
+        with_failing_syncs(&mut berth);
+        berth.start();
+        berth.create("db");
+        for (switch, answer) in [("once", "nothing was changed"), ("always", "may still be carried out")] {
+            write(berth.dir.join(switch), "");
+            assert_has(&berth.fails(1, "volume rm db"), answer);
+            berth.kill();
+            let _unless_it_is_spent = fs::remove_file(berth.dir.join(switch));
+            berth.start();
+            // Only a power cut could bring the doubtful one back.
+            assert_eq!(berth.volume("db")["state"], "ready");
+            berth.ok(&format!("volume update db --label failed={switch}"));
+        }
+        assert_eq!(rig.array.steps(), rpc::UP[..1]);
     });
 }
