@@ -1,5 +1,7 @@
 //! State that one release wrote, in the hands of another. See tests/fixtures/README.md.
 
+mod released;
+
 use std::fs;
 use std::path::{Path, PathBuf};
 
