@@ -24,7 +24,7 @@ impl Manager {
         let obstacles = match self.catalog.place(waiting.as_ref().map_or(&demand, |queued| &queued.demand)) {
             Ok(placement) if waiting.is_none() => {
                 let batch = self.random.id();
-                let batches = self.grant(&demand, placement, batch, false);
+                let batches = self.grant(&demand, placement, batch, None);
                 return awaiting(Goal::Mounted { demand, batches });
             }
             Ok(_) => Vec::new(),
@@ -51,13 +51,16 @@ impl Manager {
         let fits = |queued: &Arc<Queued>| Some((Arc::clone(queued), self.catalog.place(&queued.demand).ok()?));
         let Some((queued, placement)) = self.catalog.line(from).find_map(fits) else { return false };
         self.write(Change::Delete(Key::Queued(queued.id)));
-        self.grant(&queued.demand, placement, queued.id, queued.proven);
+        self.grant(&queued.demand, placement, queued.id, Some(&queued));
         self.line_from = self.line_from.or(Some(queued.position));
         true
     }
 
     /// Adds, revives or keeps each claim. Gives the batches that they belong to.
-    fn grant(&mut self, demand: &Demand, placement: Placement, batch: Id, proven: bool) -> Vec<Id> {
+    fn grant(&mut self, demand: &Demand, placement: Placement, batch: Id, queued: Option<&Queued>) -> Vec<Id> {
+        let proven = queued.is_some_and(|queued| queued.proven);
+        // A manifest that is read again asks for nothing new, and a demand in line may be older than a mount's death.
+        let asks_anew = queued.is_none() && !demand.tenure.is_from_manifest();
         let Placement { node, volumes } = placement;
         let held = self.catalog.claims_of(&demand.consumer);
         let first_rank = held.iter().map(|(_, claim)| claim.rank.saturating_add(1)).max().unwrap_or(0);
@@ -83,7 +86,7 @@ impl Manager {
                 repairs: 0,
                 unknown: Unknown::new(),
             };
-            batches.push(self.hold(&mut volume, fresh, &undecided));
+            batches.push(self.hold(&mut volume, fresh, &undecided, asks_anew));
             self.put_volume(volume);
         }
         batches.dedup();
@@ -91,7 +94,7 @@ impl Manager {
     }
 
     /// The `undecided` batches may yet fail on a volume that this request does not ask for.
-    fn hold(&self, volume: &mut Volume, fresh: Claim, undecided: &[Id]) -> Id {
+    fn hold(&self, volume: &mut Volume, fresh: Claim, undecided: &[Id], asks_anew: bool) -> Id {
         let position = volume.claims.iter().position(|it| it.consumer == fresh.consumer && it.node == fresh.node);
         let Some(index) = position else {
             // A new consumer should not be failed by a refusal that an earlier one met.
@@ -107,8 +110,7 @@ impl Manager {
             volume.life.try_again();
         }
         let claim = &mut volume.claims[index];
-        // A manifest that is read again asks for nothing new.
-        if !is_held || (has_trouble && !fresh.tenure.is_from_manifest()) {
+        if !is_held || (has_trouble && asks_anew) {
             claim.repairs = claim.repairs.wrapping_add(1);
         }
         if is_held {

@@ -159,7 +159,12 @@ impl Mounts {
             Chore::Bind => holder.bound = reached(holder.bound),
             _ if outcome.is_err() && !abandoned => {}
             Chore::Uncover => holder.covered = Effect::None,
-            Chore::Unbind => (holder.bound, holder.lost, holder.repair) = (Effect::None, None, false),
+            Chore::Unbind => {
+                // A repair does not look for other users, so a release that follows it must still do so.
+                holder.bound = if holder.repair && !abandoned { Effect::Unknown } else { Effect::None };
+                holder.lost = None;
+                holder.repair = false;
+            }
             Chore::CheckProcess | Chore::Terminate => {
                 if let Some(command) = &mut holder.command {
                     command.ended = outcome == Ok(Reply::Ended);
