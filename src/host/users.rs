@@ -21,8 +21,8 @@ type Device = (u32, u32);
 
 /// Who has the volume, in words. `reserved` are the directories that berth and its plugins mount in.
 pub fn find(volume: Id, check: &UseCheck, unbound: Unbound, reserved: &[PathBuf]) -> Tried<Option<String>> {
-    let Some(found) = paths::glance(&check.target, AtFlags::empty(), StatxFlags::TYPE) else { return Ok(None) };
-    if FileType::from_raw_mode(found.stx_mode.into()) == FileType::BlockDevice {
+    let target = paths::glance(&check.target, AtFlags::empty(), StatxFlags::TYPE);
+    if let Some(found) = target.filter(|it| FileType::from_raw_mode(it.stx_mode.into()) == FileType::BlockDevice) {
         let is_held = !check.writers_only && is_held(&check.target);
         return Ok(is_held.then(|| holder_of((found.stx_rdev_major, found.stx_rdev_minor))));
     }
@@ -53,11 +53,12 @@ pub fn holder_of(device: Device) -> String {
 }
 
 fn filesystem_users(volume: Id, check: &UseCheck, unbound: Unbound, reserved: &[PathBuf]) -> Tried<Option<String>> {
-    let target = paths::resolve_parent(&check.target);
+    // By its last two parts, which name the volume: the directories above may have been renamed or hidden.
+    let target = Path::new(&volume.to_string()).join(check.target.file_name().unwrap_or_default());
     let mut published = None;
     let mut own_table = Vec::new();
     mounts::visit(&mut |mount| {
-        if mount.point == target {
+        if mount.point.ends_with(&target) {
             published = Some(mount.clone());
         }
         own_table.push(Entry::of(mount));

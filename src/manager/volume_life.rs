@@ -8,7 +8,7 @@ use super::profile::Profile;
 use super::wording::lacks;
 use crate::model::{
     Cause, Change, Code, ContentSource, Effect, Errand, Failure, Feature, Id, Key, Life, Op, Origin, Phase, Provision,
-    Refusal, Reply, Trouble, Unknown, Volume, quoted,
+    Refusal, Reply, Trouble, Unknown, Volume,
 };
 
 impl Manager {
@@ -65,8 +65,7 @@ impl Manager {
         volume.life.maybe_created = false;
         if let Some(twin) = self.twin_of(volume, &provision.external_id) {
             // Deleting either record's volume would take the other's data with it.
-            let id = quoted(provision.external_id.as_str());
-            let message = format!("the plugin answered with the id {id}, which is volume {}", twin.name);
+            let message = format!("the plugin answered with the id of volume {}", twin.name);
             let failure = Failure::new(Op::CreateVolume, Code::AlreadyExists, Cause::BadReply, message);
             return fail(&mut volume.life, Trouble::at_once(failure));
         }
@@ -186,7 +185,8 @@ pub fn cannot_delete(volume: &Volume) -> Refusal {
 fn adopt(volume: &mut Volume) {
     if let Origin::Registered { external_id, context, topology } = volume.spec.origin.clone() {
         let (size, context) = (volume.spec.size.min, context.into());
-        volume.provision = Some(Provision { external_id, size, context, topology, unknown: Unknown::new() });
+        volume.provision =
+            Some(Provision { external_id, size, context, secret_keys: Vec::new(), topology, unknown: Unknown::new() });
         volume.life.phase = Phase::Ready;
     }
 }

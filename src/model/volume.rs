@@ -73,6 +73,9 @@ pub struct Provision {
     pub size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Context,
+    /// The keys of `context` whose values held a secret when the plugin gave them.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub secret_keys: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology: Vec<Map>,
     #[serde(flatten)]

@@ -161,7 +161,7 @@ impl Mounts {
             Chore::Uncover => holder.covered = Effect::None,
             Chore::Unbind => {
                 // A repair does not look for other users, so a release that follows it must still do so.
-                holder.bound = if holder.repair && !abandoned { Effect::Unknown } else { Effect::None };
+                holder.bound = if holder.repair { Effect::Unknown } else { Effect::None };
                 holder.lost = None;
                 holder.repair = false;
             }

@@ -38,6 +38,23 @@ fn a_bind_is_found_after_a_link_or_a_name_in_its_path_has_changed() {
 }
 
 #[test]
+fn a_volume_is_not_given_back_while_berths_own_directories_are_moved() {
+    isolated(|rig| {
+        let (berth, _san) = rig.usual();
+        berth.create("db");
+        berth.mount("db --for app");
+        let (ours, moved) = (berth.dir.join("run/mounts"), berth.dir.join("run/moved"));
+        fs::rename(&ours, &moved).unwrap();
+        berth.ok("unmount --for app --no-wait");
+        berth.await_error("db", "run/moved/db/app");
+        assert_eq!(rig.array.count(rpc::UNPUBLISH), 0);
+        fs::rename(&moved, &ours).unwrap();
+        berth.ok("unmount --for app");
+        assert_eq!(mounts_under(&rig.root), [] as [PathBuf; 0]);
+    });
+}
+
+#[test]
 fn a_claim_that_a_later_mount_hides_has_failed_and_keeps_its_volume() {
     isolated(|rig| {
         let (berth, _san) = rig.usual();
