@@ -8,11 +8,11 @@ use serde::Serialize;
 
 use super::data_dir::{self, Expected, Verdict};
 use super::live_mounts::LiveMounts;
+use super::opening::lock_run_dir;
 use super::process;
 use super::staleness::{DATA_WAIT_OFFLINE, Evidence, Sign};
-use super::start::lock_run_dir;
 use crate::config::Config;
-use crate::model::{Change, Id, Identity, Key, Record, Unknown, Volume};
+use crate::model::{Change, Id, Identity, Key, Phase, Record, Unknown, Volume};
 use crate::store::{Copies, Locked, Loss};
 
 type Records = BTreeMap<Key, Record>;
@@ -24,7 +24,7 @@ pub struct Acceptance {
     pub reasons: Vec<String>,
     /// The names of volumes that are mounted, and whose latest records were taken from `run_dir`.
     pub mounted: Vec<String>,
-    /// Older records that had the name or the storage of one of those.
+    /// Older records that had the name or the storage of one of those, or were about to delete their data.
     pub dropped: Vec<String>,
     /// The external ids of the built-in plugin's volumes that no record knows.
     pub unknown: Vec<String>,
@@ -47,7 +47,7 @@ pub fn accept_state(config: &Config) -> Result<Acceptance, String> {
     let mut records = before.clone();
     let copies = Copies::within(&config.run_dir);
     let adopted = adopt(&mut records, &copies.records(), &evidence.mounts);
-    let dropped = make_room(&mut records, &adopted);
+    let dropped = drop_harmful(&mut records, &adopted);
     let data = evidence.data.as_ref().filter(|(_, stored)| expected.judge(stored) != Verdict::Absent);
     let marker = data.and_then(|(_, stored)| stored.marker.clone());
     let after: Vec<Record> = records.values().cloned().collect();
@@ -89,13 +89,16 @@ fn changes(before: &Records, after: &Records) -> Vec<Change> {
 /// Takes the latest records of every mounted volume from `copies`, so that its consumers keep their claims. Gives
 /// those volumes.
 fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<Arc<Volume>> {
+    let mounted = |copy: &Record| match copy {
+        Record::Footprint(footprint) if mounts.shows(footprint) => Some(footprint.volume),
+        _ => None,
+    };
+    let adopted: BTreeSet<Id> = copies.iter().filter_map(mounted).collect();
     let mut volumes = Vec::new();
-    let mut adopted = BTreeSet::new();
     for copy in copies {
         if let Record::Volume(volume) = copy
-            && mounts.has(volume.id)
+            && adopted.contains(&volume.id)
         {
-            adopted.insert(volume.id);
             volumes.push(volume.clone());
             records.insert(copy.key(), copy.clone());
         }
@@ -116,26 +119,29 @@ fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<A
     volumes
 }
 
-/// An old record may have the name or the storage of an adopted volume. It must not hide that volume, or delete it.
-/// Drops those records, and gives the name and external id of each.
-fn make_room(records: &mut Records, adopted: &[Arc<Volume>]) -> Vec<String> {
+/// Drops the old records that could hide or delete later data, and gives the name and external id of each. One may
+/// have the name or the storage of an adopted volume. Another may be deleting what has been made again since.
+fn drop_harmful(records: &mut Records, adopted: &[Arc<Volume>]) -> Vec<String> {
     let name = |volume: &Volume| volume.name.as_str().to_ascii_lowercase();
     let storage = |volume: &Volume| Some((volume.spec.plugin.clone(), volume.external_id()?.clone()));
     let ids: BTreeSet<_> = adopted.iter().map(|volume| volume.id).collect();
     let names: BTreeSet<_> = adopted.iter().map(|volume| name(volume)).collect();
     let storages: BTreeSet<_> = adopted.iter().filter_map(|volume| storage(volume)).collect();
-    let mut dropped = Vec::new();
-    records.retain(|_, record| {
-        let Record::Volume(old) = record else { return true };
+    let mut dropped = BTreeMap::new();
+    for record in records.values() {
+        let Record::Volume(old) = record else { continue };
         let clashes = names.contains(&name(old)) || storage(old).is_some_and(|it| storages.contains(&it));
-        if !clashes || ids.contains(&old.id) {
-            return true;
+        let deletes = old.life.phase == Phase::Deleting && !old.life.forget;
+        if (clashes || deletes) && !ids.contains(&old.id) {
+            let external_id = old.external_id().map_or("no external id".into(), ToString::to_string);
+            dropped.insert(old.id, format!("{} ({external_id})", old.name));
         }
-        let external_id = old.external_id().map_or("no external id".into(), ToString::to_string);
-        dropped.push(format!("{} ({external_id})", old.name));
-        false
-    });
-    dropped
+    }
+    for id in dropped.keys() {
+        records.remove(&Key::Volume(*id));
+        records.remove(&Key::Footprint(*id));
+    }
+    dropped.into_values().collect()
 }
 
 /// With no record of a mount, berth could detach or delete the volume under its user.

@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::host::mount_table::{self, Mount};
-use crate::model::{Id, Record};
+use crate::model::{Bind, Footprint, Id, Record};
 
 /// A consumer's mount of a volume.
 struct LiveBind {
@@ -19,6 +19,10 @@ pub struct LiveMounts {
     /// The plugins' staging paths and targets, by volume.
     of_plugins: BTreeMap<Id, Vec<PathBuf>>,
     binds: Vec<LiveBind>,
+    /// Every mount at a claim's path in `run_dir`, whatever it shows.
+    at_claims: BTreeSet<PathBuf>,
+    /// The volumes that have a cover with something on it.
+    on_covers: BTreeSet<Id>,
 }
 
 impl LiveMounts {
@@ -43,6 +47,12 @@ impl LiveMounts {
         }
         let covers: BTreeMap<_, _> = table.iter().filter_map(|mount| Some((&mount.point, cover(mount)?))).collect();
         for mount in table {
+            if two_names_below(claims_dir, &mount.point).is_some() {
+                live.at_claims.insert(mount.point.clone());
+            }
+            if cover(mount).is_none() {
+                live.on_covers.extend(covers.get(&mount.point).map(|(volume, _)| *volume));
+            }
             let Some(volumes) = shown.get(&(mount.device, &mount.root)) else { continue };
             let owner = match (covers.get(&mount.point), two_names_below(claims_dir, &mount.point)) {
                 (Some((volume, consumer)), _) => volumes.contains(volume).then_some((*volume, *consumer)),
@@ -56,8 +66,12 @@ impl LiveMounts {
         live
     }
 
-    pub fn has(&self, volume: Id) -> bool {
-        self.of_plugins.contains_key(&volume)
+    /// Whether anything of this footprint is in place. A plugin may publish a device node or a link, and no mount.
+    pub fn shows(&self, footprint: &Footprint) -> bool {
+        let is_in_place = |bind: &Bind| self.at_claims.contains(&bind.path) || (bind.direct && bind.path.is_symlink());
+        self.of_plugins.contains_key(&footprint.volume)
+            || self.on_covers.contains(&footprint.volume)
+            || footprint.binds.iter().any(is_in_place)
     }
 
     /// The mounts that `records` should know and do not, in an order in which they can be unmounted.
@@ -78,6 +92,10 @@ impl LiveMounts {
         let unknown = Vec::from_iter(self.binds.iter().filter(|bind| !is_known(bind)));
         let in_use: BTreeSet<Id> = unknown.iter().map(|bind| bind.volume).collect();
         let mut points: Vec<PathBuf> = unknown.iter().map(|bind| bind.point.clone()).collect();
+        if records.is_empty() {
+            let named: BTreeSet<PathBuf> = points.iter().cloned().collect();
+            points.extend(self.at_claims.difference(&named).cloned());
+        }
         for (volume, of_plugin) in &self.of_plugins {
             if records.is_empty() || (in_use.contains(volume) && !volumes.contains(volume)) {
                 points.extend(of_plugin.iter().rev().cloned());
@@ -146,6 +164,6 @@ mod tests {
             mount("/srv/other", 1, "shared"),
         ];
         assert_eq!(unknown(&table, &[footprint(2, "app")]), [""; 0]);
-        assert_eq!(unknown(&table, &[]), ["/run/plugins/san/1/rw"]);
+        assert_eq!(unknown(&table, &[]), ["/run/mounts/db/app", "/run/plugins/san/1/rw"]);
     }
 }

@@ -11,6 +11,7 @@ mod inputs;
 mod live_mounts;
 mod logging;
 mod notify;
+mod opening;
 mod process;
 mod staleness;
 mod start;
@@ -18,8 +19,9 @@ mod state;
 
 pub use accept::{Acceptance, accept_state};
 pub use built_in::serve_local;
+pub use opening::check_state;
 pub use process::limit_arenas;
-pub use start::{check_state, run};
+pub use start::run;
 
 /// Starts a thread that nobody joins.
 fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> Result<(), String> {

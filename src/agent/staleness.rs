@@ -147,7 +147,7 @@ impl Wording {
     }
 }
 
-pub fn all_of(signs: &[Sign]) -> String {
+fn all_of(signs: &[Sign]) -> String {
     signs.iter().map(Sign::describe).collect::<Vec<_>>().join("; ")
 }
 

@@ -1,6 +1,6 @@
 //! Puts the agent together, in an order that touches nothing before the locks are held and the state is verified.
 
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Instant;
 
@@ -8,82 +8,23 @@ use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
 
 use super::built_in::BuiltIn;
-use super::data_dir::{Expected, Verdict};
-use super::data_gate::DataGate;
 use super::engine_loop::Agent;
 use super::etcd::{self, Etcd};
 use super::inbox::{Inbox, Message};
 use super::inputs::Inputs;
 use super::notify::Notifier;
+use super::opening::{Opened, open_unless_stale};
 use super::process;
-use super::staleness::{DATA_WAIT_AT_START, DATA_WAIT_OFFLINE, Evidence, Wording};
-use super::state::State;
 use crate::api::{self, Backend, EventLog};
 use crate::config::Config;
 use crate::csi::{CallMetrics, Plugins};
 use crate::engine::{ClusterSetup, Engine, Event, Setup};
 use crate::host::{Host, HostOptions, Secrets, Sink};
-use crate::limits::STATE_CHECK_TRIES;
-use crate::model::{Record, STATE_FORMAT};
-use crate::store::{self, Contents, DirectoryLock, Locked};
+use crate::model::Record;
 
 /// Runs the agent. It returns only if it cannot start; a stop ends the process with status 0.
 pub fn run(config: Config) -> Result<(), String> {
     process::run(Box::new(move |signals| serve(config, signals)))
-}
-
-/// Tells whether this binary would start on the state, and changes nothing.
-pub fn check_state(config: &Config) -> Result<String, String> {
-    let dir = config.state_dir.display();
-    let contents = read_unless_stale(config)?;
-    if !contents.exists() {
-        return Ok(format!("{dir} holds no state yet"));
-    }
-    Ok(format!("{dir}/state.db is sound and readable: format {STATE_FORMAT}, {} records", contents.records.len()))
-}
-
-fn read_unless_stale(config: &Config) -> Result<Contents, String> {
-    let mut earlier = None;
-    for _ in 0..STATE_CHECK_TRIES {
-        // In this order, no count is ahead only because an agent is running.
-        let evidence = Evidence::gather(config, DATA_WAIT_OFFLINE)?;
-        let contents = store::check(&config.state_dir)?;
-        let signs = evidence.signs(&contents, &Expected::by(&contents.records, contents.local_count(), config));
-        // A mount can be, if that agent has unmounted and forgotten it between the two reads. Its count then moves.
-        let has_moved = earlier.replace(contents.count()) != Some(contents.count());
-        if signs.is_empty() || !has_moved {
-            return Wording::new(config).refuse(&signs, &contents).map(|()| contents);
-        }
-    }
-    Err("the state kept changing while it was checked: try again when the agent is less busy".into())
-}
-
-/// The state, open, and the lock on `run_dir`.
-struct Opened {
-    state: State,
-    records: Vec<Record>,
-    /// `None` if the data directory needs no further look.
-    gate: Option<DataGate>,
-    run_lock: DirectoryLock,
-}
-
-fn open_unless_stale(config: &Config, inbox: &Inbox) -> Result<Opened, String> {
-    let locked = Locked::take(&config.state_dir)?;
-    let run_lock = lock_run_dir(&config.run_dir)?;
-    let (contents, wording) = (locked.contents(), Wording::new(config));
-    let expected = Expected::by(&contents.records, contents.local_count(), config);
-    let evidence = Evidence::gather(config, DATA_WAIT_AT_START)?;
-    wording.refuse(&evidence.signs(contents, &expected), contents)?;
-
-    let (database, records) = locked.open()?;
-    let mut state = State::new(database, &records, config);
-    let mut gate = None;
-    match evidence.data {
-        Some((dir, stored)) if expected.judge(&stored) == Verdict::InStep => state.count_in(dir, stored.count),
-        _ if config.cluster.is_some() => {}
-        _ => gate = Some(DataGate::new(expected, wording, inbox.clone())),
-    }
-    Ok(Opened { state, records, gate, run_lock })
 }
 
 fn serve(config: Config, signals: Signals) -> Result<(), String> {
@@ -154,14 +95,6 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
         records,
         seed: process::random()?,
     })
-}
-
-/// Open to all, since consumers that run as other users find their mounts under it.
-pub(super) fn lock_run_dir(run_dir: &Path) -> Result<DirectoryLock, String> {
-    let dir = run_dir.display();
-    DirectoryLock::take(run_dir, 0o755)
-        .map_err(|error| format!("cannot use {dir}: {error}. run_dir must be a directory that this user can write to"))?
-        .ok_or_else(|| format!("another berth agent is running in {dir}. Stop that one, or use another run_dir"))
 }
 
 fn follow(mut signals: Signals, inbox: &Inbox, inputs: &Inputs) {

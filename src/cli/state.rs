@@ -37,7 +37,10 @@ fn explain(Acceptance { reasons, mounted, dropped, unknown, missing }: &Acceptan
     let mut text = format!("The state is accepted, although {}.\n", reasons.join("; "));
     for (heading, items) in [
         ("These volumes are still mounted, and keep their latest records and claims", mounted),
-        ("These older records were dropped, since a mounted volume has their name or their storage", dropped),
+        (
+            "These records were dropped, and any data left alone. Each was being deleted, or gave way to a mounted volume",
+            dropped,
+        ),
         (
             "These volumes of the built-in plugin have no record. Their data stays; adopt each with\n\
              `berth volume register NAME --plugin local --external-id ID`",

@@ -7,6 +7,7 @@ mod directory;
 mod files;
 mod flaw;
 mod inodes;
+mod opening;
 #[cfg(test)]
 mod properties;
 mod reading;
@@ -16,6 +17,7 @@ mod totals;
 
 pub use copies::Copies;
 pub use count::Count;
-pub use database::{Database, Locked};
+pub use database::Database;
 pub use directory::DirectoryLock;
+pub use opening::Locked;
 pub use reading::{Contents, Loss, check};

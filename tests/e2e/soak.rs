@@ -196,7 +196,7 @@ fn assert_nothing_is_left(rig: &Rig, berth: &Agent) {
     assert_eq!(rig.array.lock().snapshots.len(), 0);
     until_equal(|| loop_devices_of(&rig.root), [] as [PathBuf; 0]);
     let data = berth.dir.join("state-data");
-    assert_eq!(Vec::from_iter(files_in(&data).into_keys()), [data.join("identity")]);
+    assert_eq!(Vec::from_iter(files_in(&data).into_keys()), [data.join("count"), data.join("identity")]);
     for tree in ["run/mounts", "run/plugins/san", "run/plugins/local"] {
         let left = fs::read_dir(berth.dir.join(tree)).unwrap().map(|entry| entry.unwrap().path());
         assert_eq!(Vec::from_iter(left), [] as [PathBuf; 0]);

@@ -71,7 +71,7 @@ fn a_backup_beside_live_mounts_is_refused_and_once_accepted_their_claims_hold() 
 
         let said = accept(&mut berth);
         assert_has(&said, "claims:\n  known\n  reused\n");
-        assert_has(&said, "their storage:\n  reused (");
+        assert_has(&said, "a mounted volume:\n  reused (");
         assert_has(&berth.fails(1, "volume rm known"), "claimed by app");
         assert_has(&berth.fails(1, "volume rm reused"), "claimed by web");
         assert_eq!([berth.claims("known"), berth.claims("reused")], ["app:mounted", "web:mounted"]);
@@ -138,6 +138,30 @@ fn a_backup_is_refused_within_a_boot_although_nothing_is_mounted() {
         lose_state(&berth);
         copy(&berth.dir.join("latest"), &berth.dir.join("state"));
         assert_refused(&berth, "later changes");
+    });
+}
+
+#[test]
+fn a_deletion_in_an_accepted_backup_spares_what_was_made_again_since() {
+    isolated(|rig| {
+        let mut berth = rig.agent("n1").with("", "name_prefix", "SN1-").started();
+        berth.ok("volume create db --size 8MiB");
+        berth.stop();
+        berth.set("local", "enabled", false);
+        berth.start();
+        berth.ok("volume rm db --no-wait");
+        berth.set("local", "enabled", true);
+        back_up(&mut berth);
+        until(|| berth.volumes().is_empty());
+        let id = create_local(&berth, "db");
+        write(berth.mount("db --for app").join("row"), "kept");
+        berth.ok("unmount --for app");
+        berth.stop();
+        put_back(&berth);
+
+        assert_has(&accept(&mut berth), &format!("  db ({id})\n"));
+        create_local(&berth, "db");
+        assert_eq!(read(berth.mount("db --for app").join("row")), "kept");
     });
 }
 
