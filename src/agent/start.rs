@@ -2,7 +2,6 @@
 
 use std::path::PathBuf;
 use std::sync::Arc;
-use std::time::Instant;
 
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM};
 use signal_hook::iterator::Signals;
@@ -17,7 +16,7 @@ use super::opening::{Opened, open_unless_stale};
 use super::process;
 use crate::api::{self, Backend, EventLog};
 use crate::config::Config;
-use crate::csi::{CallMetrics, Plugins};
+use crate::csi::{self, CallMetrics, Plugins};
 use crate::engine::{ClusterSetup, Engine, Event, Setup};
 use crate::host::{Host, HostOptions, Secrets, Sink};
 use crate::model::Record;
@@ -28,7 +27,7 @@ pub fn run(config: Config) -> Result<(), String> {
 }
 
 fn serve(config: Config, signals: Signals) -> Result<(), String> {
-    let started = Instant::now();
+    let started = csi::start_of_time();
     let (inbox, messages) = Inbox::new();
     let notifier = Arc::new(Notifier::from_environment());
     let (inputs, reader) = Inputs::new();
