@@ -11,9 +11,10 @@ use grpcio::{RpcContext, RpcStatus, RpcStatusCode, UnarySink};
 use parking_lot::{Condvar, Mutex};
 use protobuf::Message;
 
+use super::backend::{Backend, Overloaded};
 use super::page_tokens::PageTokens;
+use super::replies;
 use super::rpc::{self, Bytes};
-use super::{Backend, Overloaded, replies};
 use crate::csi::Scrubber;
 use crate::host::Pool;
 use crate::limits;

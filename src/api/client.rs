@@ -4,8 +4,10 @@ use std::collections::BTreeMap;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::connection::Connection;
+use super::error::Error;
 use super::rpc::{self, Rpc, Timed};
-use super::{Connection, Error, Waiting};
+use super::waiting::Waiting;
 use crate::proto::berth as pb;
 use crate::{config, limits};
 

@@ -13,8 +13,8 @@ use std::time::{Duration, Instant};
 use grpcio::{CallOption, ChannelBuilder, Environment, MethodType, RpcStatusCode};
 use protobuf::Message;
 
+use super::error::{Error, ErrorKind};
 use super::rpc::{self, Bytes, Paged, Rpc, Timed};
-use super::{Error, ErrorKind};
 use crate::limits;
 use crate::model::format_duration;
 use crate::proto::berth as pb;

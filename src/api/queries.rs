@@ -29,9 +29,13 @@ fn list(call: Listing, query: Query, wait: &pb::Wait) -> Outcome {
     call.ask(Ask::Query(query), wait, |call, answer, view| {
         let scrubber =
             Scrubber::current().with_passwords(view.volumes("").flat_map(|volume| &volume.spec.mount.flags.0));
-        let mut page = replies::external_page(finding(answer)?, &scrubber).ok_or_else(Fault::mismatch)?;
-        page.next_page_token = call.page_tokens().show(page.next_page_token, &scrubber);
-        call.reply(&page)
+        let found = finding(answer)?;
+        // A plugin's list may have megabytes to scrub.
+        call.aside(move |call| {
+            let mut page = replies::external_page(found, &scrubber).ok_or_else(Fault::mismatch)?;
+            page.next_page_token = call.page_tokens().show(page.next_page_token, &scrubber);
+            call.reply(&page)
+        })
     })
 }
 

@@ -2,9 +2,10 @@
 
 use protobuf::Message;
 
+use super::backend::VERSION;
 use super::call::{Call, Fault, Outcome};
 use super::requests::{name, optional_name};
-use super::{VERSION, metrics, replies};
+use super::{metrics, replies};
 use crate::limits;
 use crate::model::{Ask, Name, Problem, Queued, View, check_map, check_snapshot_name};
 use crate::proto::berth as pb;

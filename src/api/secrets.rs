@@ -3,7 +3,7 @@
 use protobuf::Message;
 use zeroize::Zeroizing;
 
-use super::Backend;
+use super::backend::Backend;
 use super::call::{Call, Change, Fault, Outcome, unless_refused};
 use super::requests;
 use crate::host;

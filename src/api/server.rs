@@ -8,11 +8,12 @@ use futures_util::SinkExt;
 use grpcio::{ChannelBuilder, Environment, MethodType, RpcContext, ServerBuilder, ServerStreamingSink, ServiceBuilder};
 use protobuf::Message;
 
+use super::backend::{Backend, Overloaded};
 use super::call::{Call, Exchange, Fault, Outcome, Service};
-use super::events::Reader;
+use super::events::{EventLog, Reader};
 use super::rpc::{self, Bytes, Rpc};
 use super::socket::{self, SocketFile};
-use super::{Backend, EventLog, Overloaded, apply, changes, metrics, queries, reads, replies, requests, secrets};
+use super::{apply, changes, metrics, queries, reads, replies, requests, secrets};
 use crate::limits;
 use crate::model::{Ask, Invalid, NodeVerb, Request};
 use crate::proto::berth as pb;

@@ -3,9 +3,9 @@
 use std::fmt;
 use std::time::{Duration, Instant};
 
-use super::connection::{Miss, decode};
+use super::connection::{Connection, Miss, decode};
+use super::error::{Error, ErrorKind};
 use super::rpc::{self, Bytes, Rpc, Timed};
-use super::{Connection, Error, ErrorKind};
 use crate::limits;
 use crate::model::format_duration;
 use crate::proto::berth as pb;

@@ -5,8 +5,8 @@ use std::time::Instant;
 
 use crossbeam_channel::Receiver;
 
-use super::link::Shared;
 use super::progress::{Position, Stage};
+use super::shared::Shared;
 use crate::limits;
 use crate::model::FromEtcd;
 use crate::proto::etcd::RangeRequest;

@@ -1,9 +1,13 @@
 //! Merges what is wrong in each of the link's jobs into one `Fault`, and tells the engine when it changes.
 
+use std::sync::Arc;
+
 use parking_lot::Mutex;
 
-use super::Sink;
 use crate::model::FromEtcd;
+
+/// Takes what the link has to tell the engine. It is called from the link's own threads only.
+pub type Sink = Arc<dyn Fn(FromEtcd) + Send + Sync>;
 
 /// An earlier one hides the later ones.
 #[derive(Clone, Copy)]

@@ -7,8 +7,8 @@ use crossbeam_channel::Sender;
 use super::catch_up::Job;
 use super::etcd::{self, Kind};
 use super::faults::Part;
-use super::link::Shared;
 use super::route::Visit;
+use super::shared::Shared;
 use crate::limits;
 use crate::model::{FromEtcd, Lease};
 

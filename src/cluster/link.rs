@@ -10,24 +10,15 @@ use parking_lot::Mutex;
 
 use super::catch_up::{self, Job};
 use super::dial::Dialer;
-use super::faults::Faults;
+use super::faults::{Faults, Sink};
 use super::keyspace::Keyspace;
 use super::progress::Progress;
 use super::route::Route;
-use super::{Sink, commit, lease, watch};
+use super::shared::Shared;
+use super::{commit, lease, watch};
 use crate::config::ClusterConfig;
 use crate::limits;
-use crate::model::{Lease, ToEtcd, Transaction};
-
-/// What the link's threads have in common.
-pub struct Shared {
-    pub keyspace: Keyspace,
-    pub route: Route,
-    pub progress: Progress,
-    pub faults: Arc<Faults>,
-    pub lease: Mutex<Option<Lease>>,
-    pub sink: Sink,
-}
+use crate::model::{ToEtcd, Transaction};
 
 /// Its queues need no bound of their own: the engine has a few commits in flight, and a catch-up for each client.
 pub struct Link {

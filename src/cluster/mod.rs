@@ -14,12 +14,11 @@ mod link;
 mod progress;
 mod route;
 mod seal;
+mod shared;
 #[cfg(test)]
 mod tests;
 mod watch;
 
+pub use faults::Sink;
 pub use link::Link;
 pub use seal::seal_from_file;
-
-/// Takes what the link has to tell the engine. It is called from the link's own threads only.
-pub type Sink = std::sync::Arc<dyn Fn(crate::model::FromEtcd) + Send + Sync>;

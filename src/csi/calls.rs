@@ -343,3 +343,72 @@ fn prepare(dir: &Path) -> Tried<()> {
         )
     })
 }
+
+#[cfg(test)]
+mod tests {
+    use std::sync::Arc;
+    use std::time::Duration;
+
+    use grpcio::{Environment, ServerBuilder, ServerCredentials};
+
+    use super::*;
+    use crate::model::{Facts, MountOptions, Name, PluginConfig};
+
+    const PATIENCE: Duration = Duration::from_secs(120);
+
+    fn caller(env: Arc<Environment>) -> Caller {
+        let config = PluginConfig {
+            name: Name::local(),
+            controller_socket: None,
+            node_socket: None,
+            timeout: PATIENCE,
+            probe_interval: PATIENCE,
+            max_calls: 1,
+            node_local: false,
+            mount_dir: "/".into(),
+            plugin_mount_dir: "/".into(),
+        };
+        Caller { config, env, metrics: Arc::default() }
+    }
+
+    #[test]
+    fn a_call_that_began_in_time_does_not_leave_late() {
+        // A server with no service, so a call that leaves ends with UNIMPLEMENTED.
+        let (dir, env) = (tempfile::tempdir().unwrap(), Arc::new(Environment::new(1)));
+        let (socket, mut server) = (dir.path().join("csi.sock"), ServerBuilder::new(env.clone()).build().unwrap());
+        server.add_listening_port(format!("unix:{}", socket.display()), ServerCredentials::insecure()).unwrap();
+        server.start();
+        let caller = caller(env);
+        let channel = caller.open(&socket).unwrap();
+        assert!(futures_executor::block_on(channel.wait_for_connected(PATIENCE)));
+        let none = Features::default();
+        let facts =
+            Facts { name: "test".into(), version: "1".into(), plugin: none, controller: Some(none), node: None };
+        let connection = Connection::new(facts, vec![channel]);
+
+        let (secrets, login) = (Secrets::new(dir.path().join("secrets"), None), "login".parse::<Name>().unwrap());
+        secrets.set(&login, b"tr0ub4dor").unwrap();
+        let delete = |send_by| {
+            let work = PluginCall {
+                plugin: Name::local(),
+                call: Call::DeleteVolume { id: "1".parse().unwrap() },
+                secrets: [("password".into(), login.clone())].into(),
+                mount: MountOptions::default(),
+                send_by,
+            };
+            perform(&caller, &connection, &secrets, &work).unwrap_err()
+        };
+        assert_eq!([None, Some(Duration::MAX)].map(|send_by| delete(send_by).code), [Code::Unimplemented; 2]);
+
+        let send_by = clock::start_of_time().elapsed() + Duration::from_millis(200);
+        secrets.hold(&login);
+        std::thread::scope(|scope| {
+            let call = scope.spawn(|| delete(Some(send_by)));
+            while !clock::is_past(send_by) {
+                std::thread::sleep(Duration::from_millis(10));
+            }
+            secrets.release(&login);
+            assert_eq!(call.join().unwrap(), Failure::too_late(Op::DeleteVolume));
+        });
+    }
+}

@@ -45,7 +45,7 @@ impl Scrubber {
             let long = key_and_value(flag).filter(|(_, value)| value.len() >= limits::SCRUB_ANYWHERE_BYTES);
             values.extend(long.map(|(_, value)| value));
         }
-        self.and(values.into_iter().chain(passwords(flags)))
+        self.and(values.into_iter().chain(secret_values(flags)))
     }
 
     /// Also hides the passwords among these mount flags.
@@ -154,8 +154,13 @@ fn key_and_value(flag: &str) -> Option<(&str, &str)> {
     flag.split_once('=').map(|(key, value)| (key, value.trim_matches(['"', '\'', ' '])))
 }
 
-/// The values of those mount flags whose key says that they are secret.
+/// What is hidden beyond the errors of the flags' own volume. The 1 of `passthrough=1` must not go from every id.
 pub fn passwords<'a>(flags: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = &'a str> {
+    secret_values(flags).filter(|value| value.len() >= limits::SCRUB_ANYWHERE_BYTES)
+}
+
+/// The values of those mount flags whose key says that they are secret.
+fn secret_values<'a>(flags: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = &'a str> {
     let is_secret =
         |key: &str| ["pass", "secret", "key", "token"].iter().any(|word| key.to_ascii_lowercase().contains(word));
     parts(flags).filter_map(key_and_value).filter(move |(key, _)| is_secret(key)).map(|(_, value)| value)

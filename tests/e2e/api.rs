@@ -93,6 +93,36 @@ fn a_token_outlasts_a_restart() {
 }
 
 #[test]
+fn a_token_for_a_change_that_the_plugin_refused_says_so_after_a_restart() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        berth.create("db --size 1GiB");
+        san.fail(rpc::EXPAND, 1, Code::OUT_OF_RANGE, "too large");
+        san.fail(rpc::MODIFY, 1, Code::INVALID_ARGUMENT, "too fast");
+        let (api, name) = (connect(&berth), String::from("db"));
+        let no_wait = || Some(Wait { no_wait: true, ..Default::default() }).into();
+        let outcome = |api: &BerthClient, accepted: &Operation| {
+            code(api.await_operation(&AwaitRequest { token: accepted.token.clone(), ..Default::default() }))
+        };
+
+        let expand =
+            ExpandVolumeRequest { name: name.clone(), size_bytes: 2 << 30, wait: no_wait(), ..Default::default() };
+        let expansion = api.expand_volume(&expand).unwrap();
+        assert_eq!(outcome(&api, &expansion), Code::FAILED_PRECONDITION);
+        let mutable_params = [("iops".into(), "9".into())].into();
+        let modify = ModifyVolumeRequest { name, mutable_params, wait: no_wait(), ..Default::default() };
+        let modification = api.modify_volume(&modify).unwrap();
+        assert_eq!(outcome(&api, &modification), Code::FAILED_PRECONDITION);
+
+        berth.kill();
+        berth.start();
+        for accepted in [expansion, modification] {
+            assert_eq!(outcome(&connect(&berth), &accepted), Code::FAILED_PRECONDITION);
+        }
+    });
+}
+
+#[test]
 fn a_crowd_is_refused_quickly_and_leaves_room_to_look() {
     isolated(|rig| {
         let berth = rig.agent("n1").started();
