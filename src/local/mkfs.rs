@@ -17,19 +17,29 @@ type Linux = (u32, u32);
 /// Firmware gets rolled back, so a volume must mount on the oldest kernel that berth supports.
 const OLDEST_LINUX: Linux = (5, 10);
 
-/// A feature, the first kernel that has it, and the options of mkfs that turn it off.
-type Recent = (Feature, Linux, [&'static str; 2]);
+struct Recent {
+    feature: Feature,
+    /// The first kernel that mounts it.
+    since: Linux,
+    /// The options of mkfs that leave it out.
+    turn_off: [&'static str; 2],
+}
 
-const RECENT_IN_EXT4: &[Recent] =
-    &[(Compat(0x400), (5, 10), ["-O", "^fast_commit"]), (Compat(0x1000), (5, 15), ["-O", "^orphan_file"])];
+/// What the oldest kernel has of the recent features, it may call experimental. This one no longer does.
+const SETTLED_LINUX: Linux = (5, 15);
+
+const RECENT_IN_EXT4: &[Recent] = &[
+    Recent { feature: Compat(0x400), since: (5, 10), turn_off: ["-O", "^fast_commit"] },
+    Recent { feature: Compat(0x1000), since: (5, 15), turn_off: ["-O", "^orphan_file"] },
+];
 
 const RECENT_IN_XFS: &[Recent] = &[
-    (RoCompat(1 << 3), (5, 10), ["-m", "inobtcount=0"]),
-    (Incompat(1 << 3), (5, 10), ["-m", "bigtime=0"]),
-    (Incompat(1 << 5), (5, 19), ["-i", "nrext64=0"]),
-    (Incompat(1 << 6), (6, 10), ["-i", "exchange=0"]),
-    (Incompat(1 << 7), (6, 10), ["-n", "parent=0"]),
-    (Incompat(1 << 8), (6, 13), ["-m", "metadir=0"]),
+    Recent { feature: RoCompat(1 << 3), since: (5, 10), turn_off: ["-m", "inobtcount=0"] },
+    Recent { feature: Incompat(1 << 3), since: (5, 10), turn_off: ["-m", "bigtime=0"] },
+    Recent { feature: Incompat(1 << 5), since: (5, 19), turn_off: ["-i", "nrext64=0"] },
+    Recent { feature: Incompat(1 << 6), since: (6, 10), turn_off: ["-i", "exchange=0"] },
+    Recent { feature: Incompat(1 << 7), since: (6, 10), turn_off: ["-n", "parent=0"] },
+    Recent { feature: Incompat(1 << 8), since: (6, 13), turn_off: ["-m", "metadir=0"] },
 ];
 
 /// Formats a sparse image. mkfs discards it, which tells it that it reads as zeros and would undo any preallocation,
@@ -57,8 +67,8 @@ fn options_against_recent_features(filesystem: Filesystem, made: &Superblock, ru
         Filesystem::Xfs => RECENT_IN_XFS,
     };
     let mut options = Vec::new();
-    for &(feature, since, turn_off) in recent {
-        if made.has(feature) && (since > OLDEST_LINUX || since > running) {
+    for &Recent { feature, since, turn_off } in recent {
+        if made.has(feature) && (since > OLDEST_LINUX || running < SETTLED_LINUX) {
             options.extend(turn_off);
         }
     }
@@ -87,8 +97,8 @@ mod tests {
     fn a_feature_must_suit_both_the_running_kernel_and_the_oldest() {
         const BIGTIME: u32 = 1 << 3;
         const NREXT64_AND_PARENT: u32 = 1 << 5 | 1 << 7;
-        assert_eq!(options_for_xfs(BIGTIME, "5.10.0-32-amd64"), "");
-        assert_eq!(options_for_xfs(BIGTIME, "5.4-rc1"), "-m bigtime=0");
+        assert_eq!(options_for_xfs(BIGTIME, "5.15-rc1"), "");
+        assert_eq!(options_for_xfs(BIGTIME, "5.10.0-32-amd64"), "-m bigtime=0");
         assert_eq!(options_for_xfs(BIGTIME | NREXT64_AND_PARENT, "6.18.2"), "-i nrext64=0 -n parent=0");
     }
 }

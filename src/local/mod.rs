@@ -1,7 +1,7 @@
 //! The built-in plugin, `local`: a CSI plugin like any other, whose volumes are image files or plain directories.
 //!
-//! It keeps no table in memory. The data directory says what exists and the kernel what is attached and mounted, so a
-//! restart loses nothing.
+//! It keeps no table of volumes in memory. The data directory says what exists and the kernel what is attached and
+//! mounted, so a restart loses nothing.
 
 mod about;
 mod access;

@@ -10,12 +10,13 @@ use rustix::mount::{UnmountFlags, unmount};
 
 use super::busy::{Hold, Use};
 use super::fault::{Context, Result, fault};
+use super::holders::{self, Holder};
 use super::loop_device::{self, LoopDevice};
 use super::plugin::{Plugin, required};
 use super::remains::{self, Remains};
 use super::shelf::{Kind, Place};
 use super::targets::{self, Shown, Targets, absolute, is_mounted};
-use super::{devices, files, freeze, holders};
+use super::{devices, files, freeze};
 use crate::proto::csi::*;
 
 pub fn unpublish(plugin: &Plugin, request: NodeUnpublishVolumeRequest) -> Result<NodeUnpublishVolumeResponse> {
@@ -94,7 +95,7 @@ fn unmount_own(place: &Place, device: Option<&LoopDevice>, path: &Path) -> Resul
         unmount_once(path)?;
         if let Remains::Device(numbers) = remains {
             let stale = LoopDevice::with_numbers(numbers)?;
-            if !matches!(holders::of_node(&stale.path)?, Some(holders::Holder::Mount(_))) {
+            if !matches!(holders::of_node(&stale.path)?, Some(Holder::Mount(_))) {
                 stale.detach()?;
             }
         }

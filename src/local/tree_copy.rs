@@ -35,6 +35,7 @@ pub fn copy(source: &Path, copy: &Path, proceed: &dyn Fn() -> Result<()>) -> Res
     };
     let walked = walk(source, &mut copier).context("copy", source);
     copier.fault.map_or(walked, Err)?;
+    // A walk takes a missing source for one that has just vanished.
     copy.symlink_metadata().context("find", source)?;
     fs::remove_dir_all(&links).context("remove", &links)?;
     syncfs(&copier.links).context("flush", copy)
