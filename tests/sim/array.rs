@@ -33,6 +33,11 @@ pub struct Lun {
     pub promised: Option<u64>,
     /// The node that it was last published on.
     last_node: Option<usize>,
+    /// When it was made, and when it last grew.
+    pub made: u64,
+    pub grown: u64,
+    /// No `deregister --force` before this time has left anything of it behind.
+    pub clean_since: u64,
     /// It may stay when its record goes.
     pub kept: bool,
     /// It was deleted at the array's own console.
@@ -43,6 +48,8 @@ pub struct Attached {
     pub node: usize,
     pub capability: Capability,
     pub read_only: bool,
+    /// The plugin that attached it advertised PUBLISH_READONLY.
+    pub could_be_read_only: bool,
     pub context: Map,
 }
 
@@ -88,7 +95,7 @@ pub fn external(id: String) -> ExternalId {
 }
 
 impl Array {
-    pub fn add(&mut self, product: usize, home: Option<usize>, owner: usize, size: u64) -> &mut Lun {
+    pub fn add(&mut self, product: usize, home: Option<usize>, owner: usize, size: u64, now: u64) -> &mut Lun {
         self.luns.push(Lun {
             id: external(format!("lun/{}", self.luns.len())),
             product,
@@ -104,6 +111,9 @@ impl Array {
             forgotten: Vec::new(),
             promised: None,
             last_node: None,
+            made: now,
+            grown: now,
+            clean_since: now,
             kept: false,
             destroyed: false,
         });
@@ -186,6 +196,11 @@ impl World {
         self.plan.products[product].node_local.then_some(node)
     }
 
+    pub fn attaches_read_only(&self, flight: &Flight) -> bool {
+        let offered = &self.machines[flight.caller.node].plugins[flight.product].controller;
+        offered.as_ref().is_some_and(|features| features.contains(&Feature::AttachReadOnly))
+    }
+
     pub fn take_effect(&mut self, flight: &Flight) -> Result<Reply, Code> {
         let (call, node) = (&flight.call, flight.caller.node);
         if let Some(id) = volume_of(call) {
@@ -234,7 +249,7 @@ impl World {
                 let owner = params.get(OWNER).and_then(|owner| owner.parse().ok());
                 let owner = owner.unwrap_or_else(|| violated!("CreateVolume lacks the user's parameters"));
                 array.names.insert((home, name.clone()), array.luns.len());
-                let lun = array.add(flight.product, home, owner, size.min);
+                let lun = array.add(flight.product, home, owner, size.min, flight.sent);
                 (lun.request, lun.topology) = (Some(flight.call.clone()), required.clone());
                 array.luns.len() - 1
             }
@@ -250,6 +265,7 @@ impl World {
     }
 
     fn change_volume(&mut self, flight: &Flight, index: usize) -> Result<Reply, Code> {
+        let could_be_read_only = self.attaches_read_only(flight);
         let (node, lun) = (flight.caller.node, &mut self.array.luns[index]);
         let product = &self.plan.products[flight.product];
         match &flight.call {
@@ -262,7 +278,8 @@ impl World {
                 if lun.attachment(node).is_none() {
                     self.array.serial += 1;
                     let context = Map::from([("device".into(), self.array.serial.to_string())]);
-                    lun.attached.push(Attached { node, capability: volume.capability, read_only: *read_only, context });
+                    let (capability, read_only) = (volume.capability, *read_only);
+                    lun.attached.push(Attached { node, capability, read_only, could_be_read_only, context });
                 }
                 let context = lun.attachment(node).map(|attached| attached.context.clone());
                 self.check_sharing(index);
@@ -270,7 +287,10 @@ impl World {
             }
             Call::Detach { node, .. } => lun.attached.retain(|attached| attached.node != host_number(node)),
             Call::Expand { size, .. } => {
-                lun.size = lun.size.max(size.min);
+                if size.min > lun.size {
+                    lun.size = size.min;
+                    lun.grown = flight.sent;
+                }
                 let needs_node = product.node.contains(&Feature::Expand);
                 if !needs_node {
                     lun.node_size = lun.size;
@@ -295,7 +315,8 @@ impl World {
                 }
                 self.tally.moves += u64::from(lun.last_node.replace(node).is_some_and(|last| last != node));
                 let mut mount = Mount::new(node, &target.host, Kind::Target, *read_only);
-                mount.dead = self.mounts.on(index, node).any(|mount| mount.kind == Kind::Staging && mount.dead);
+                let staged = staging.as_ref().and_then(|staging| self.mounts.at(node, text(&staging.host)));
+                mount.dead = staged.is_some_and(|(_, staged)| staged.dead);
                 self.mount_once(index, mount);
             }
             Call::Unstage { staging: path, .. } | Call::Unpublish { target: path, .. } => {

@@ -3,8 +3,8 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
+use crate::disk::round_trip;
 use crate::engine::Event;
-use crate::machine::round_trip;
 use crate::model::{Change, Commit, FromEtcd, Guard, Key, Lease, Record, ToEtcd, Transaction};
 use crate::plan::{Fault, NODE_TIMEOUT};
 use crate::world::{Caller, Due, World};
@@ -29,7 +29,9 @@ pub struct Link {
     /// The watch is broken, and starts again from a snapshot.
     pub stale: bool,
     faulted: bool,
-    lease: Option<Lease>,
+    pub lease: Option<Lease>,
+    /// The latest revision that the agent has read.
+    revision: i64,
     /// In order, and not yet read by the agent.
     backlog: VecDeque<FromEtcd>,
     /// A read of the backlog is scheduled.
@@ -40,6 +42,12 @@ pub struct Link {
 pub struct Etcd {
     pub records: BTreeMap<Key, (Record, i64, Option<Lease>)>,
     pub revision: i64,
+    /// The world's serial number at each revision.
+    written: BTreeMap<i64, u64>,
+    /// Transactions that have yet to reach etcd.
+    under_way: usize,
+    /// When a transaction was last sent.
+    last_sent: Duration,
     /// When each lease lapses.
     leases: BTreeMap<i64, Duration>,
     pub links: Vec<Link>,
@@ -57,6 +65,10 @@ impl Etcd {
         self.records.get(key).map(|(record, ..)| record)
     }
 
+    pub fn is_live(&self, lease: Lease, now: Duration) -> bool {
+        self.leases.get(&lease.0).is_some_and(|end| *end >= now)
+    }
+
     fn holds(&self, guard: &Guard) -> bool {
         match guard {
             Guard::Absent(key) => !self.records.contains_key(key),
@@ -72,6 +84,38 @@ impl Etcd {
 }
 
 impl World {
+    pub fn leader(&self) -> Option<usize> {
+        match self.etcd.get(&Key::Leader)? {
+            Record::Leader(leader) => Some(self.node_named(&leader.node)),
+            _ => None,
+        }
+    }
+
+    /// The time up to which this node, and the leader that it follows, have read the records.
+    pub fn informed(&self, node: usize) -> u64 {
+        let first_unread = |node: usize| self.etcd.written.range(self.etcd.links[node].revision + 1..).next();
+        let unread = [Some(node), self.leader()].into_iter().flatten().filter_map(first_unread);
+        unread.map(|(_, time)| *time).min().unwrap_or(self.last_serial())
+    }
+
+    /// Whether no request is on its way to the records, and every agent has acted on them.
+    pub fn is_cluster_at_rest(&self) -> bool {
+        let is_current = |node: usize| {
+            let (machine, link) = (&self.machines[node], &self.etcd.links[node]);
+            let is_reached = !link.partitioned && !link.faulted && self.pause_left(node).is_none();
+            machine.agent.is_none() || (is_reached && link.revision == self.etcd.revision && !machine.has_news)
+        };
+        let asks_for_work = |(record, ..): &(Record, _, _)| match record {
+            Record::Presence(presence) => presence.halting,
+            record => matches!(record, Record::Letter(_)),
+        };
+        self.etcd.under_way == 0
+            && self.now > self.etcd.last_sent + REQUEST_TIMEOUT * 2
+            && self.leader().is_some_and(|leader| self.machines[leader].agent.is_some())
+            && (0..self.plan.nodes).all(is_current)
+            && !self.etcd.records.values().any(asks_for_work)
+    }
+
     pub fn connect_to_etcd(&mut self, node: usize) {
         let link = &mut self.etcd.links[node];
         *link = Link { partitioned: link.partitioned, stale: true, ..Link::default() };
@@ -98,17 +142,20 @@ impl World {
                 keys.sort();
                 require!(keys.windows(2).all(|pair| pair[0] != pair[1]), "a transaction writes one key twice");
                 require!(keys.len().max(transaction.guards.len()) <= OPERATIONS, "a transaction is too big for etcd");
+                self.etcd.last_sent = self.now;
                 let partitioned = self.etcd.links[caller.node].partitioned;
                 if partitioned || self.strikes(Fault::UnknownCommit) {
                     let outcome = Commit::Unknown("no answer".into());
                     let gives_up = self.dice.span(REQUEST_TIMEOUT);
                     self.post(caller, gives_up, Event::Etcd(FromEtcd::Committed { id, outcome }));
                     if !partitioned && !self.dice.one_in(3) {
+                        self.etcd.under_way += 1;
                         let lands = self.dice.span(REQUEST_TIMEOUT * 4);
                         self.schedule(lands, Due::Etcd(Traffic::Commit(caller, None, Box::new(transaction))));
                     }
                     return;
                 }
+                self.etcd.under_way += 1;
                 Traffic::Commit(caller, Some(id), Box::new(transaction))
             }
         };
@@ -118,6 +165,7 @@ impl World {
     pub fn carry(&mut self, traffic: Traffic) {
         match traffic {
             Traffic::Commit(caller, id, transaction) => {
+                self.etcd.under_way -= 1;
                 let outcome = if self.etcd.admits(&transaction) {
                     self.write(caller.node, transaction.writes);
                     Commit::Done(self.etcd.revision)
@@ -177,6 +225,10 @@ impl World {
             return;
         }
         note!(self, author, "etcd revision {revision}{}", crate::trace::changes(changes.iter()));
+        self.hash_commit(author, &changes);
+        let now = self.serial();
+        changes.iter().for_each(|change| self.ledger.note_stored(change, now));
+        self.etcd.written.insert(revision, now);
         self.etcd.revision = revision;
         self.etcd.writes += changes.len() as u64;
         for node in 0..self.plan.nodes {
@@ -209,6 +261,9 @@ impl World {
             link.backlog.push_front(FromEtcd::Snapshot { revision: self.etcd.revision, records });
         }
         while let Some(news) = self.etcd.links[caller.node].backlog.pop_front() {
+            if let FromEtcd::Snapshot { revision, .. } | FromEtcd::Changed { revision, .. } = news {
+                self.etcd.links[caller.node].revision = revision;
+            }
             self.handle(caller.node, Event::Etcd(news));
             if self.strikes(Fault::SlowEtcd) {
                 return self.wake_watch(caller.node);

@@ -1,13 +1,15 @@
-//! What the host's threads do: covers, binds, sweeps, mount checks, process checks and hooks.
+//! What the host's threads do: covers, binds, sweeps, mount checks and process checks.
 
 use std::path::Path;
 use std::time::Duration;
 
 use crate::engine::Event;
-use crate::model::{Bind, Cause, Claim, Code, Failure, Hook, HostWork, Id, Intent, Name, Op, Outcome, Reply, WorkNews};
+use crate::model::{Bind, Cause, Code, Failure, HostWork, Id, Op, Outcome, Reply, UseCheck, WorkNews};
 use crate::mounts::{Kind, Mount, text};
-use crate::plan::{Fault, Mishap};
+use crate::plan::Fault;
 use crate::world::{Due, World};
+
+const HIDDEN: &str = "another mount hides it";
 
 fn passing(op: Op, message: &str) -> Outcome {
     Err(Failure::new(op, Code::Unavailable, Cause::Local, message))
@@ -18,7 +20,8 @@ fn hollow() -> Failure {
 }
 
 impl World {
-    pub fn do_host_work(&mut self, node: usize, work: &HostWork) -> Outcome {
+    /// `informed` is how far the agent had followed the records when it ordered the work.
+    pub fn do_host_work(&mut self, node: usize, work: &HostWork, informed: u64) -> Outcome {
         match work {
             HostWork::Cover { .. } if self.strikes(Fault::HostFails) => {
                 Err(Failure::new(Op::Cover, Code::FailedPrecondition, Cause::Local, "the directory is not empty"))
@@ -37,7 +40,7 @@ impl World {
                 if self.machines[node].covers.get(path) == Some(volume) {
                     if let Some((lun, bind)) = self.mounts.at(node, path) {
                         require!(self.is_moot(lun), "a cover is removed from under its bind");
-                        if bind.busy {
+                        if bind.busy || bind.hidden {
                             return passing(Op::Uncover, "files are open");
                         }
                         self.mounts.remove(node, path);
@@ -47,11 +50,14 @@ impl World {
                 Ok(Reply::Done)
             }
             HostWork::Bind { .. } if self.strikes(Fault::HostFails) => passing(Op::Bind, "out of memory"),
-            HostWork::Bind { volume, bind, target, .. } => self.bind(node, *volume, bind, target),
+            HostWork::Bind { volume, bind, target, .. } => self.bind(node, *volume, bind, target, informed),
             HostWork::Inspect { target, .. } => {
                 self.mounts.at(node, text(target)).map(|_| Reply::Done).ok_or_else(hollow)
             }
-            HostWork::Unbind { bind, .. } => self.unbind(node, bind),
+            HostWork::Unbind { bind, check, .. } => {
+                self.unbind(node, bind)?;
+                Ok(check.as_ref().and_then(|check| self.find_user(node, check)).map_or(Reply::Done, Reply::InUse))
+            }
             HostWork::Sweep { path, after } => {
                 if self.mounts.at(node, text(path)).is_some() {
                     return Err(Failure::new(*after, Code::Ok, Cause::BadReply, "still mounted"));
@@ -60,7 +66,7 @@ impl World {
                 Ok(Reply::Done)
             }
             HostWork::Verify { binds, .. } => {
-                let sound = |path: &Path| self.mounts.at(node, text(path)).is_some_and(|(_, mount)| !mount.dead);
+                let sound = |path: &Path| self.mounts.at(node, text(path)).is_some_and(|(_, mount)| mount.works());
                 let lost = binds.iter().filter(|(bind, target)| !sound(&bind.path) || !sound(target));
                 Ok(Reply::Lost(lost.map(|(bind, _)| (bind.consumer.clone(), "the mount is gone".into())).collect()))
             }
@@ -77,17 +83,15 @@ impl World {
         }
     }
 
-    fn bind(&mut self, node: usize, volume: Id, bind: &Bind, target: &Path) -> Outcome {
+    fn bind(&mut self, node: usize, volume: Id, bind: &Bind, target: &Path, informed: u64) -> Outcome {
         let (lun, source) = self.mounts.at(node, text(target)).ok_or_else(hollow)?;
         require!(bind.direct != self.plan.can_bind, "a bind that ignores the right to mount: {bind:?}");
         require!(bind.read_only || !source.read_only, "a writer is given a read-only target");
         let kind = Kind::Bind { consumer: bind.consumer.clone(), volume, target: source.path.clone() };
         let mut mount = Mount::new(node, &bind.path, kind, bind.read_only);
         mount.dead = source.dead;
-        // A claim that ended while its bind was being made never reads as mounted.
-        let is_held = |claim: &Claim| claim.consumer == bind.consumer && claim.intent == Intent::Hold;
-        let name = &self.machines[node].name;
-        mount.orphaned = !self.stored_volumes().iter().any(|it| it.id == volume && it.claims_on(name).any(is_held));
+        mount.since = informed;
+        mount.lost = source.dead.then_some(informed);
         if bind.direct {
             require!(bind.read_only == source.read_only, "a reader is handed a writable target");
         } else {
@@ -96,6 +100,9 @@ impl World {
             if let Some((of, earlier)) = self.mounts.at(node, &mount.path) {
                 let ours = matches!(&earlier.kind, Kind::Bind { volume: other, .. } if *other == volume);
                 require!(ours || self.is_moot(of), "a bind replaces another volume's: {earlier:?}");
+                if earlier.hidden {
+                    return passing(Op::Bind, HIDDEN);
+                }
                 if earlier.busy && !ours {
                     return passing(Op::Bind, "files are open");
                 }
@@ -106,6 +113,7 @@ impl World {
             self.check_sharing(lun);
         }
         self.tally.mounts += 1;
+        self.machines[node].hooks.vanished.remove(&mount.path);
         self.machines[node].watched.insert(lun, volume);
         if mount.dead {
             self.lose(node, lun);
@@ -117,10 +125,10 @@ impl World {
         let Some((lun, mount)) = self.mounts.at(node, text(&bind.path)).filter(|_| !bind.direct) else {
             return Ok(Reply::Done);
         };
-        let ours = matches!(&mount.kind, Kind::Bind { consumer, .. } if *consumer == bind.consumer);
-        require!(ours, "umount of another consumer's bind: {mount:?}");
-        if !mount.dead {
-            self.check_let_go(mount, lun, &bind.consumer);
+        require!(mount.is_for(&bind.consumer), "umount of another consumer's bind: {mount:?}");
+        self.check_let_go(mount, lun, &bind.consumer);
+        if mount.hidden {
+            return passing(Op::Unbind, HIDDEN);
         }
         if mount.busy {
             return passing(Op::Unbind, "files are open");
@@ -129,42 +137,29 @@ impl World {
         Ok(Reply::Done)
     }
 
-    pub fn has_hook(&self, consumer: &Name) -> bool {
-        self.plan.consumers.iter().any(|known| known.name == *consumer && known.has_hook)
-    }
-
-    pub fn run_hook(&mut self, node: usize, hook: &Hook) -> Outcome {
-        if !self.has_hook(&hook.consumer) {
-            return Ok(Reply::NoHook);
-        }
-        let may_vanish = |mishap| matches!(mishap, &(Mishap::MountVanishes | Mishap::VolumeDestroyed));
-        if hook.op == Op::StartHook && !self.plan.mishaps.iter().any(may_vanish) {
-            let missing = hook.mounts.iter().find(|(_, path)| self.mounts.at(node, text(path)).is_none());
-            require!(missing.is_none(), "a consumer is started without its volume: {missing:?}");
-        }
-        // A hook that fails may have done its job first.
-        let fails = self.strikes(Fault::HookFails);
-        if !fails || self.dice.one_in(2) {
-            let mounted = hook.mounts.iter().filter_map(|(_, path)| self.mounts.at(node, text(path)));
-            let luns = mounted.map(|(lun, _)| lun).collect();
-            let running = &mut self.machines[node].running;
-            match hook.op {
-                Op::StartHook => running.insert(hook.consumer.clone(), luns),
-                _ => running.remove(&hook.consumer),
-            };
-        }
-        if fails { Err(Failure::new(hook.op, Code::Unknown, Cause::Local, "exit status 1")) } else { Ok(Reply::Done) }
+    /// The kernel is asked about the target's device, so without a target it cannot tell.
+    fn find_user(&self, node: usize, check: &UseCheck) -> Option<String> {
+        let (lun, _) = self.mounts.at(node, text(&check.target))?;
+        let mut copies = self.mounts.copies_of(lun).filter(|copy| copy.node == node);
+        copies.find(|copy| !copy.read_only || !check.writers_only).map(|copy| format!("a copy of {}", copy.path))
     }
 
     /// Whether the volume has lost a mount here, and no check has told the agent yet.
     pub fn is_in_doubt(&self, node: usize, lun: usize) -> bool {
-        self.machines[node].unsignalled.iter().any(|(lost, _)| *lost == lun)
+        self.machines[node].unsignalled.contains(&lun)
     }
 
     /// Notes that a mount has vanished or died, and lets the watcher find out.
     pub fn lose(&mut self, node: usize, lun: usize) {
-        let serial = self.serial();
-        self.machines[node].unsignalled.push((lun, serial));
+        let informed = self.informed(node);
+        let is_target = |mount: &&Mount| mount.kind == Kind::Target;
+        let targets: Vec<_> = self.mounts.on(lun, node).filter(is_target).map(|mount| mount.path.clone()).collect();
+        for mount in self.mounts.on_mut(lun, node) {
+            if matches!(&mount.kind, Kind::Bind { target, .. } if !mount.works() || !targets.contains(target)) {
+                mount.lost.get_or_insert(informed);
+            }
+        }
+        self.machines[node].unsignalled.push(lun);
         if let Some(&volume) = self.machines[node].watched.get(&lun) {
             let delay = self.dice.span(Duration::from_secs(2));
             self.post(self.caller(node), delay, Event::Work(WorkNews::Suspect(volume)));

@@ -1,17 +1,18 @@
 //! One machine: its disk, and an agent that starts, takes turns and dies.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::path::PathBuf;
 use std::rc::Rc;
 use std::time::Duration;
 
+use crate::disk::{Attempt, Disk, Ending};
 use crate::engine::{Action, ClusterSetup, Engine, Event, Setup};
-use crate::model::{
-    Change, Id, Key, Manifest, Name, PluginConfig, Process, Record, Store, Survey, Task, Work, WorkNews,
-};
-use crate::mounts::{Kind, Mount, text};
+use crate::hooks::Hooks;
+use crate::model::{HostWork, Id, Manifest, Name, PluginConfig, Process, Record, Survey, Task, Work, WorkNews};
+use crate::mounts::text;
 use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, SECRET, named};
 use crate::plugin::Instance;
+use crate::threads::Threads;
 use crate::world::{Caller, Due, NEVER, World};
 
 pub struct Machine {
@@ -23,10 +24,14 @@ pub struct Machine {
     pub next_turn: Duration,
     /// The agent's process is stopped until then.
     pub paused_until: Duration,
+    /// The agent has been told something since its last turn.
+    pub has_news: bool,
     /// Turns taken at one instant.
     spins: (Duration, u32),
     pub disk: Disk,
     pub plugins: Vec<Instance>,
+    /// The agent's threads for each plugin.
+    pub threads: Vec<Threads>,
     pub has_secret: bool,
     /// What its `volumes_dir` declares.
     pub declared: Option<Manifest>,
@@ -35,21 +40,17 @@ pub struct Machine {
     pub cut_off: bool,
     /// It was put out of the storage's reach, and the cluster has not taken it back yet.
     pub fenced: bool,
-    pub was_fenced: bool,
+    /// When the cluster last took it back: zero if it was never fenced.
+    pub fenced_until: u64,
     pub was_wiped: bool,
-    /// Its config has lacked a plugin, so calls may be in flight that the agent no longer counts.
-    pub was_misconfigured: bool,
-    /// In this boot, an agent died with things that it had tried to store and could not.
-    pub lost_notes: bool,
     pub covers: BTreeMap<Rc<str>, Id>,
-    /// Staging and target paths that were made and not swept.
-    pub directories: BTreeSet<Rc<str>>,
+    /// Staging and target paths that were made and not swept, and the array's volume that each was for.
+    pub directories: BTreeMap<Rc<str>, Option<usize>>,
     /// The agent's id for each volume of the array whose mounts the host watches.
     pub watched: BTreeMap<usize, Id>,
-    /// Volumes that have lost a mount, and when, by the world's serial number.
-    pub unsignalled: Vec<(usize, u64)>,
-    /// Consumers that a hook has started, and the volumes that they use.
-    pub running: BTreeMap<Name, Vec<usize>>,
+    /// Volumes that have lost a mount, and that no check has told the agent of.
+    pub unsignalled: Vec<usize>,
+    pub hooks: Hooks,
     /// The commands of `exec`, and their consumers.
     pub processes: Vec<(Process, Name)>,
 }
@@ -65,72 +66,24 @@ impl Machine {
             next_turn: NEVER,
             paused_until: Duration::ZERO,
             spins: (Duration::ZERO, 0),
-            disk: Disk { encodes: plan.encodes, ..Disk::default() },
+            disk: Disk::new(plan.encodes),
+            has_news: false,
+            threads: Vec::new(),
             plugins: plan.products.iter().map(|product| Instance::new(product, node)).collect(),
             has_secret: true,
             declared: None,
             off: false,
             cut_off: false,
             fenced: false,
-            was_fenced: false,
+            fenced_until: 0,
             was_wiped: false,
-            was_misconfigured: false,
-            lost_notes: false,
             covers: BTreeMap::new(),
-            directories: BTreeSet::new(),
+            directories: BTreeMap::new(),
             watched: BTreeMap::new(),
             unsignalled: Vec::new(),
-            running: BTreeMap::new(),
+            hooks: Hooks::default(),
             processes: Vec::new(),
         }
-    }
-}
-
-#[derive(Default)]
-pub struct Disk {
-    pub records: BTreeMap<Key, Record>,
-    pub full: bool,
-    pub commits: u64,
-    /// An agent has lived on after a failed commit, and none has succeeded since.
-    behind: bool,
-    encodes: bool,
-}
-
-/// The disk during one turn.
-struct Attempt<'a> {
-    disk: &'a mut Disk,
-    fails: bool,
-    tried: bool,
-    shown: Option<String>,
-}
-
-pub fn round_trip(record: &Record) -> Record {
-    let decoded = record.encode().and_then(|body| Record::decode(&record.key().to_string().parse()?, &body));
-    require!(decoded.as_ref() == Ok(record), "a record does not survive its stored form: {record:?}, {decoded:?}");
-    record.clone()
-}
-
-impl Store for Attempt<'_> {
-    fn commit(&mut self, changes: &[Change]) -> Result<(), String> {
-        require!(!std::mem::replace(&mut self.tried, true), "two commits in one turn");
-        if let Some(shown) = &mut self.shown {
-            *shown = crate::trace::changes(changes.iter());
-        }
-        if self.fails {
-            return Err("no space left on device".into());
-        }
-        self.disk.commits += 1;
-        self.disk.behind = false;
-        for change in changes {
-            match change {
-                Change::Put(record) => {
-                    let record = if self.disk.encodes { round_trip(record) } else { record.clone() };
-                    self.disk.records.insert(record.key(), record)
-                }
-                Change::Delete(key) => self.disk.records.remove(key),
-            };
-        }
-        Ok(())
     }
 }
 
@@ -165,15 +118,13 @@ impl World {
                 if let Some((lun, mount)) = self.mounts.at(node, text(path)) {
                     survey.live.insert(path.clone());
                     machine.watched.insert(lun, footprint.volume);
-                    dead.extend(mount.dead.then_some(lun));
+                    dead.extend((!mount.works()).then_some(lun));
                 }
             }
         }
         // An agent that finds a mount gone cannot know whether its consumer was ever started.
-        for (consumer, luns) in &mut machine.running {
-            let is_theirs =
-                |mount: &Mount| matches!(&mount.kind, Kind::Bind { consumer: holder, .. } if holder == consumer);
-            luns.retain(|lun| self.mounts.on(*lun, node).any(is_theirs));
+        for (consumer, luns) in &mut machine.hooks.services {
+            luns.retain(|lun| self.mounts.on(*lun, node).any(|mount| mount.is_for(consumer)));
         }
         dead.into_iter().for_each(|lun| self.lose(node, lun));
         survey
@@ -185,6 +136,7 @@ impl World {
         }
         note!(self, node, "the agent starts");
         self.machines[node].starts += 1;
+        self.machines[node].threads = self.configs().into_iter().map(Threads::new).collect();
         let setup = Setup {
             node: None,
             host_name: self.machines[node].name.clone(),
@@ -202,6 +154,7 @@ impl World {
         let engine = Engine::new(setup).unwrap_or_else(|error| violated!("the agent refuses to start: {error}"));
         let machine = &mut self.machines[node];
         (machine.agent, machine.started, machine.next_turn) = (Some(Box::new(engine)), self.now, self.now);
+        machine.has_news = true;
         if let Some(manifest) = machine.declared.clone() {
             self.handle(node, Event::Declared(Ok(manifest)));
         }
@@ -216,13 +169,20 @@ impl World {
         if machine.agent.take().is_some() {
             (machine.next_turn, machine.paused_until) = (NEVER, Duration::ZERO);
             machine.starts += 1;
-            machine.lost_notes |= machine.disk.behind;
+            machine.disk.end_doubt(self.dice.one_in(2));
+            for record in machine.disk.records.values().filter(|_| machine.disk.behind) {
+                if let Record::Started(started) = record {
+                    machine.hooks.misremembered.insert(started.consumer.clone());
+                }
+            }
+            machine.threads.clear();
             machine.watched.clear();
             machine.unsignalled.clear();
             machine.plugins.iter_mut().for_each(|instance| instance.connected = false);
             self.tally.crashes += 1;
             note!(self, node, "the agent is gone");
             self.hang_up(node);
+            self.settle_commands();
         }
         self.schedule(away, Due::AgentStart(node));
     }
@@ -233,12 +193,12 @@ impl World {
         self.kill_agent(node, away);
         self.cut_calls_short(node, None);
         self.mounts.paths(node).iter().for_each(|path| self.mounts.remove(node, path));
+        self.mounts.copies.retain(|(_, copy)| copy.node != node);
         self.array.luns.iter_mut().for_each(|lun| lun.forgotten.retain(|other| *other != node));
         let machine = &mut self.machines[node];
         machine.boots += 1;
-        machine.lost_notes = false;
         machine.covers.clear();
-        machine.running.clear();
+        machine.hooks = Hooks::default();
         machine.processes.clear();
     }
 
@@ -250,31 +210,43 @@ impl World {
     pub fn handle(&mut self, node: usize, event: Event) {
         note!(self, node, "<- {}", crate::trace::event(&event));
         let late = if self.strikes(Fault::LateTurn) { Duration::from_millis(20) } else { Duration::ZERO };
+        if let Event::Configured(Ok(configs)) = &event {
+            self.configure_threads(node, configs);
+        }
         let machine = &mut self.machines[node];
         let Some(engine) = &mut machine.agent else { return };
+        if let Event::Work(WorkNews::Finished { task, .. }) = &event {
+            machine.threads.iter_mut().for_each(|threads| threads.note_reported(*task));
+        }
+        machine.has_news = true;
         engine.handle(self.now - machine.started, event);
         machine.next_turn = machine.next_turn.min(self.now + late);
     }
 
     pub fn turn(&mut self, node: usize) {
         let crashes = self.strikes(Fault::CrashAtCommit);
-        let fails = self.strikes(Fault::FailedCommit) || (crashes && self.dice.one_in(2));
+        let ending = self.ending_of_commit(node, crashes);
         let machine = &mut self.machines[node];
         let Some(engine) = &mut machine.agent else { return };
         machine.spins = (self.now, if machine.spins.0 == self.now { machine.spins.1 + 1 } else { 0 });
         require!(machine.spins.1 < 1000 + 10 * self.plan.volumes.len() as u32, "the engine spins");
-        let (fails, shown) = (fails || machine.disk.full, self.trace.is_some().then(String::new));
-        let mut attempt = Attempt { disk: &mut machine.disk, fails, tried: false, shown };
+        machine.has_news = false;
+        let mut attempt = Attempt { disk: &mut machine.disk, ending, changes: None };
         let actions = engine.turn(self.now - machine.started, &mut attempt);
-        let Attempt { tried, shown, .. } = attempt;
+        let changes = attempt.changes;
         machine.next_turn = engine.next_deadline().map_or(NEVER, |deadline| self.now.max(machine.started + deadline));
         self.tally.turns += 1;
-        if tried {
-            note!(self, node, "{}{}", if fails { "fails to commit" } else { "commits" }, shown.unwrap_or_default());
+        if let Some(changes) = changes {
+            note!(self, node, "commit: {ending:?}{}", crate::trace::changes(changes.iter()));
+            self.hash_commit(node, &changes);
+            if ending != Ending::Failed {
+                let now = self.serial();
+                changes.iter().for_each(|change| self.ledger.note_stored(change, now));
+            }
             if crashes {
                 return self.crash(node);
             }
-            self.machines[node].disk.behind |= fails;
+            self.machines[node].disk.behind |= ending != Ending::Stored;
         }
         if self.watchful && self.dice.one_in(4) {
             self.check_reported_mounts(node);
@@ -291,16 +263,36 @@ impl World {
         }
     }
 
+    fn ending_of_commit(&mut self, node: usize, crashes: bool) -> Ending {
+        if let Some(ending) = self.commit_ending {
+            ending
+        } else if self.machines[node].disk.full || self.strikes(Fault::FailedCommit) || (crashes && self.dice.one_in(2))
+        {
+            Ending::Failed
+        } else if self.strikes(Fault::FailedSync) {
+            Ending::InDoubt
+        } else {
+            Ending::Stored
+        }
+    }
+
+    fn begin_task(&mut self, caller: Caller, task: Task) {
+        self.hash_work(caller.node, &task.work);
+        let takes = match &task.work {
+            Work::Call(_) | Work::Handshake(_) | Work::Probe(_) => return self.enqueue(caller, task),
+            Work::Hook(hook) => {
+                self.begin_hook(caller, hook);
+                self.latency(Fault::SlowHook, Duration::from_secs(30))
+            }
+            Work::Fence(_) => self.latency(Fault::SlowHook, Duration::from_secs(30)),
+            Work::Host(_) => self.latency(Fault::SlowHost, Duration::from_secs(5)),
+        };
+        self.schedule(takes, Due::Work(caller, Box::new(task), self.informed(caller.node)));
+    }
+
     fn act(&mut self, caller: Caller, action: Action) {
         match action {
-            Action::Run(Task { id, work: Work::Call(request) }) => self.send_call(caller, id, *request),
-            Action::Run(task) => {
-                let takes = match task.work {
-                    Work::Hook(_) | Work::Fence(_) => self.latency(Fault::SlowHook, Duration::from_secs(30)),
-                    _ => self.latency(Fault::SlowHost, Duration::from_secs(5)),
-                };
-                self.schedule(takes, Due::Work(caller, Box::new(task)));
-            }
+            Action::Run(task) => self.begin_task(caller, task),
             Action::Answer { client, answer } => self.answered(caller.node, client, answer),
             Action::Etcd(message) => self.send_to_etcd(caller, message),
             Action::Tell(_) => self.tally.log_lines += 1,
@@ -320,21 +312,20 @@ impl World {
         }
     }
 
-    /// Does a task that is not a CSI call, and tells the agent.
-    pub fn work(&mut self, caller: Caller, task: Task) {
+    /// Does a task that needs no plugin, and tells the agent. Of a dead agent's tasks, only its hooks go on.
+    pub fn work(&mut self, caller: Caller, task: Task, informed: u64) {
         let node = caller.node;
         let outcome = match &task.work {
-            Work::Handshake(plugin) => self.handshake(node, plugin),
-            Work::Probe(plugin) => self.probe(node, plugin),
-            Work::Host(work) => self.do_host_work(node, work),
-            Work::Hook(hook) => self.run_hook(node, hook),
+            Work::Hook(hook) => self.end_hook(caller, hook),
+            _ if !self.is_alive(caller) => return,
+            Work::Host(work) => self.do_host_work(node, work, informed),
             Work::Fence(name) => self.run_fence_command(name),
-            Work::Call(_) => unreachable!("calls are sent at once"),
+            Work::Call(_) | Work::Handshake(_) | Work::Probe(_) => unreachable!("a plugin's threads do these"),
         };
-        if let Work::Host(crate::model::HostWork::Verify { volume, .. }) = &task.work {
+        if let Work::Host(HostWork::Verify { volume, .. }) = &task.work {
             let Machine { unsignalled, watched, .. } = &mut self.machines[node];
-            unsignalled.retain(|(lun, _)| watched.get(lun) != Some(volume));
+            unsignalled.retain(|lun| watched.get(lun) != Some(volume));
         }
-        self.deliver(caller, Event::Work(WorkNews::Finished { task: task.id, outcome }));
+        self.report(caller, task.id, outcome);
     }
 }

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use crate::engine::Event;
 use crate::model::{Key, Name, NodeRecord, NodeVerb, Outcome, Record, Reply, Request};
-use crate::mounts::Kind;
+use crate::mounts::{Kind, Mount};
 use crate::plan::{Mishap, NODE_TIMEOUT};
 use crate::world::{Due, World};
 
@@ -23,13 +23,14 @@ impl World {
             Mishap::Amnesia => {
                 self.cut_power(node, lasts);
                 self.machines[node].was_wiped = true;
+                // Nobody knows of the empty directories that were there before.
+                self.machines[node].directories.clear();
                 return self.machines[node].disk.records.clear();
             }
             Mishap::Reload => {
                 let mut configs = self.configs();
                 if self.dice.one_in(2) {
                     configs.remove(product);
-                    self.machines[node].was_misconfigured = true;
                 } else {
                     configs[product].probe_interval *= 2;
                 }
@@ -47,7 +48,12 @@ impl World {
                 self.etcd.links[node].stale = true;
                 self.wake_watch(node);
             }
-            Mishap::MountVanishes | Mishap::MountDies | Mishap::FilesHeldOpen | Mishap::VolumeDestroyed => {
+            Mishap::MountVanishes
+            | Mishap::MountDies
+            | Mishap::MountHidden
+            | Mishap::MountCopied
+            | Mishap::FilesHeldOpen
+            | Mishap::VolumeDestroyed => {
                 self.harm_mount(node, mishap);
             }
         }
@@ -70,10 +76,23 @@ impl World {
             }
             Mishap::MountVanishes => {
                 self.mounts.remove(node, &path);
-                for mount in self.mounts.on_mut(lun, node) {
-                    mount.orphaned |= matches!(&mount.kind, Kind::Bind { target, .. } if *target == path);
-                }
+                // Without the plugin's mount, the kernel cannot be asked who else has the volume.
+                let is_orphan = |copy: &Mount| matches!(&copy.kind, Kind::Bind { target, .. } if *target == path);
+                self.mounts.copies.retain(|(_, copy)| copy.node != node || !is_orphan(copy));
+                self.machines[node].hooks.vanished.insert(path);
                 self.lose(node, lun);
+            }
+            Mishap::MountHidden => {
+                let binds = self.mounts.on_mut(lun, node).filter(|mount| mount.is_bind());
+                if let Some(bind) = binds.last() {
+                    bind.hidden = true;
+                    self.lose(node, lun);
+                }
+            }
+            Mishap::MountCopied => {
+                let is_in_use = |mount: &&Mount| mount.shown.is_some() && mount.lost.is_none();
+                let copy = self.mounts.on(lun, node).find(is_in_use).cloned();
+                self.mounts.copies.extend(copy.map(|copy| (lun, copy)));
             }
             Mishap::MountDies => {
                 self.mounts.on_mut(lun, node).for_each(|mount| mount.dead = true);
@@ -92,6 +111,7 @@ impl World {
             let paths: Vec<_> =
                 self.mounts.on(lun, node).filter(|mount| !mount.is_bind()).map(|mount| mount.path.clone()).collect();
             paths.iter().for_each(|path| self.mounts.remove(node, path));
+            self.machines[node].hooks.vanished.extend(paths);
             self.mounts.on_mut(lun, node).for_each(|mount| mount.dead = true);
             self.lose(node, lun);
         }
@@ -114,6 +134,12 @@ impl World {
                 (0..self.array.luns.len())
                     .for_each(|lun| self.mounts.on_mut(lun, node).for_each(|mount| mount.busy = false));
             }
+            Mishap::MountHidden => {
+                for lun in 0..self.array.luns.len() {
+                    self.mounts.on_mut(lun, node).for_each(|mount| mount.hidden = false);
+                }
+            }
+            Mishap::MountCopied => self.mounts.copies.retain(|(_, copy)| copy.node != node),
             Mishap::Partition if std::mem::take(&mut self.etcd.links[node].partitioned) => {
                 self.etcd.links[node].stale |= self.dice.one_in(3);
                 self.wake_watch(node);
@@ -127,7 +153,8 @@ impl World {
     pub fn isolate(&mut self, node: usize, by_power: bool) {
         note!(self, node, "the node is {}", if by_power { "switched off" } else { "cut from the storage" });
         self.tally.fences += 1;
-        (self.machines[node].fenced, self.machines[node].was_fenced) = (true, true);
+        self.machines[node].fenced = true;
+        self.machines[node].fenced_until = u64::MAX;
         if by_power {
             self.machines[node].off = true;
             self.cut_power(node, Duration::ZERO);
@@ -156,10 +183,13 @@ impl World {
     }
 
     pub fn rejoin(&mut self, node: usize) {
-        let fenced = self.is_fenced_on_record(node);
+        let (fenced, now) = (self.is_fenced_on_record(node), self.serial());
         let machine = &mut self.machines[node];
         if machine.off || machine.cut_off {
             (machine.off, machine.cut_off, machine.fenced) = (false, false, fenced);
+            if !fenced {
+                machine.fenced_until = now;
+            }
             note!(self, node, "the node has power and a path to the storage again");
             self.schedule(Duration::ZERO, Due::AgentStart(node));
         }
@@ -167,7 +197,7 @@ impl World {
 
     /// Called for each write of a node's record. From the end of its fence on, all that it has counts again.
     pub fn note_standing(&mut self, record: &NodeRecord) {
-        let node = self.node_named(&record.name);
+        let (node, now) = (self.node_named(&record.name), self.serial());
         let machine = &mut self.machines[node];
         require!(
             machine.fenced || !record.is_fenced(),
@@ -176,6 +206,7 @@ impl World {
         );
         if machine.fenced && !record.is_fenced() && !machine.off && !machine.cut_off {
             machine.fenced = false;
+            machine.fenced_until = now;
             (0..self.array.luns.len()).for_each(|lun| self.check_sharing(lun));
         }
     }

@@ -21,15 +21,39 @@ pub struct Mount {
     pub read_only: bool,
     /// Still in the table, but the process that served it is gone.
     pub dead: bool,
-    /// A bind that works, but whose claim has failed with its target, or ended while it was made.
-    pub orphaned: bool,
+    /// Someone else has mounted something over it, or over a directory above it.
+    pub hidden: bool,
     /// Files are open in it.
     pub busy: bool,
+    /// Of a bind: when it was ordered, or last read as mounted. Only later requests can excuse its `umount`.
+    pub since: u64,
+    /// Of a bind: the serial of its claim when that last read as mounted.
+    pub shown: Option<Id>,
+    /// Of a bind: when it died, was hidden, or lost its target.
+    pub lost: Option<u64>,
 }
 
 impl Mount {
     pub fn new(node: usize, path: &Path, kind: Kind, read_only: bool) -> Self {
-        Self { node, path: text(path).into(), kind, read_only, dead: false, orphaned: false, busy: false }
+        let path = text(path).into();
+        Self { node, path, kind, read_only, dead: false, hidden: false, busy: false, since: 0, shown: None, lost: None }
+    }
+
+    /// Whether its path leads to the volume.
+    pub fn works(&self) -> bool {
+        !self.dead && !self.hidden
+    }
+
+    /// A bind and its copies have the same.
+    pub fn user(&self) -> (usize, Option<&Name>) {
+        match &self.kind {
+            Kind::Bind { consumer, .. } => (self.node, Some(consumer)),
+            _ => (self.node, None),
+        }
+    }
+
+    pub fn is_for(&self, consumer: &Name) -> bool {
+        self.user().1 == Some(consumer)
     }
 
     pub fn is_bind(&self) -> bool {
@@ -45,11 +69,13 @@ pub fn text(path: &Path) -> &str {
 pub struct Mounts {
     by_lun: Vec<Vec<Mount>>,
     by_path: Vec<BTreeMap<Rc<str>, usize>>,
+    /// Copies of binds that `umount` does not see, as a container has, by the array's volume.
+    pub copies: Vec<(usize, Mount)>,
 }
 
 impl Mounts {
     pub fn new(nodes: usize) -> Self {
-        Self { by_lun: Vec::new(), by_path: vec![BTreeMap::new(); nodes] }
+        Self { by_lun: Vec::new(), by_path: vec![BTreeMap::new(); nodes], copies: Vec::new() }
     }
 
     pub fn of(&self, lun: usize) -> &[Mount] {
@@ -62,6 +88,10 @@ impl Mounts {
 
     pub fn on_mut(&mut self, lun: usize, node: usize) -> impl Iterator<Item = &mut Mount> {
         self.by_lun.get_mut(lun).into_iter().flatten().filter(move |mount| mount.node == node)
+    }
+
+    pub fn copies_of(&self, lun: usize) -> impl Iterator<Item = &Mount> {
+        self.copies.iter().filter(move |(of, _)| *of == lun).map(|(_, copy)| copy)
     }
 
     pub fn at(&self, node: usize, path: &str) -> Option<(usize, &Mount)> {

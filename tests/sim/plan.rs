@@ -41,11 +41,16 @@ pub enum Fault {
     CrashAtCommit,
     CrashAtAction,
     FailedCommit,
+    /// A commit fails, and may have been stored.
+    FailedSync,
     LateTurn,
     ErrorBeforeEffect,
     ErrorAfterEffect,
     SlowCall,
     CallOutlivesTimeout,
+    HungProbe,
+    /// The process is stopped between the release of a call and its sending.
+    PauseBeforeCall,
     HollowReply,
     OkWithoutEffect,
     HookFails,
@@ -68,7 +73,11 @@ pub enum Mishap {
     PluginUnwell,
     MountVanishes,
     MountDies,
+    /// Someone else mounts something over a claim's path for a while.
+    MountHidden,
     FilesHeldOpen,
+    /// A consumer keeps the volume for a while in a way that does not make `umount` fail.
+    MountCopied,
     SecretLost,
     VolumeDestroyed,
     /// SIGHUP with a config that has changed, or that lacks a plugin for a while.
@@ -165,6 +174,9 @@ pub fn zone(node: usize) -> Map {
 pub const OWNER: &str = "owner";
 pub const SECRET: &str = "password";
 pub const CALL_TIMEOUT: Duration = Duration::from_secs(20);
+pub const RARE_PROBING: Duration = Duration::from_secs(30 * 24 * 3600);
+/// Often enough for calls to meet a probe. It lasts only for the storm, since the calm is long.
+pub const BUSY_PROBING: Duration = Duration::from_secs(2);
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
@@ -192,6 +204,8 @@ pub struct Plan {
     pub mishaps: Vec<Mishap>,
     pub verbs: Vec<Verb>,
     pub steps: usize,
+    /// How many commands in eight are waited for before the next is typed.
+    pub patience: usize,
     pub longest_pause: Duration,
 }
 
@@ -204,7 +218,7 @@ impl Plan {
             fence_command: false,
             can_bind: true,
             name_prefix: false,
-            probe_interval: Duration::from_secs(30 * 24 * 3600),
+            probe_interval: RARE_PROBING,
             encodes: false,
             products: vec![Product::ordinary("san")],
             volumes: Vec::new(),
@@ -213,6 +227,7 @@ impl Plan {
             mishaps: Vec::new(),
             verbs: Vec::new(),
             steps: 0,
+            patience: 0,
             longest_pause: Duration::ZERO,
         }
     }
@@ -226,6 +241,8 @@ impl Plan {
         plan.encodes = dice.one_in(32);
         if dice.one_in(16) {
             plan.probe_interval = Duration::from_secs(300);
+        } else if dice.one_in(5) {
+            plan.probe_interval = BUSY_PROBING;
         }
         let products = &["san", "nas"][..dice.pick(&[1, 1, 1, 2])];
         plan.products = products.iter().map(|name| Product::random(name, plan.nodes, dice)).collect();
@@ -239,15 +256,19 @@ impl Plan {
         plan.odds = std::array::from_fn(|_| if dice.below(8) < share { dice.pick(&[5, 10, 30]) } else { 0 });
         let local = [Crash, Reboot, FullDisk, PluginRestart, PluginUnwell, MountVanishes, MountDies, FilesHeldOpen];
         plan.mishaps = dice.some_of(&local, share, 8);
-        plan.mishaps.extend(dice.some_of(&[SecretLost, VolumeDestroyed, Reload], share, 24));
+        plan.mishaps.extend(dice.some_of(&[MountCopied], share, 8));
+        plan.mishaps.extend(dice.some_of(&[SecretLost, VolumeDestroyed, Reload, MountHidden], share, 24));
         plan.verbs = vec![Verb::Mount, Verb::Mount, Verb::Unmount, Verb::Create];
+        plan.verbs.extend(vec![Verb::HandOver; dice.pick(&[3, 8, 16])]);
+        plan.verbs.extend(vec![Verb::Restock; dice.pick(&[1, 2, 3])]);
         plan.verbs.extend(dice.some_of(Verb::ON_ONE_MACHINE, 1, 3));
         if clustered {
             plan.mishaps.extend(dice.some_of(&[Partition, Pause, Death, WatchBreaks], 1, 2));
             plan.mishaps.extend(dice.some_of(&[Amnesia], 1, 8));
             plan.verbs.extend(dice.some_of(Verb::ON_NODES, 2, 3));
         }
-        plan.steps = 4 + dice.below(16);
+        plan.steps = 20 + dice.below(60);
+        plan.patience = dice.pick(&[2, 5, 7]);
         plan.longest_pause = Duration::from_millis(dice.pick(&[30, 1000, 60_000]));
         plan
     }

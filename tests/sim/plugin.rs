@@ -1,15 +1,15 @@
-//! Plugin processes and the threads that call them: handshakes, calls in flight, and all that befalls a call.
+//! Plugin processes: handshakes, calls in flight, and all that befalls a call.
 
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::array::{host_number, name_of, volume_of};
+use crate::array::{host_number, name_of, number, volume_of};
 use crate::engine::Event;
 use crate::model::{
     Call, Cause, Code, Facts, Failure, Feature, Name, NodeService, Op, Outcome, PluginCall, Reply, WorkNews,
 };
 use crate::mounts::{Kind, text};
-use crate::plan::{CALL_TIMEOUT, Fault, Product, features, zone};
+use crate::plan::{CALL_TIMEOUT, Fault, OWNER, Product, features, zone};
 use crate::world::{Caller, Due, World};
 
 /// One node's plugin process.
@@ -46,6 +46,8 @@ pub struct Flight {
     pub task: u64,
     pub product: usize,
     pub call: Call,
+    /// How far its caller had followed the records when it sent it.
+    pub sent: u64,
     fate: Fate,
     /// Its caller has neither given up nor died.
     awaited: bool,
@@ -53,6 +55,12 @@ pub struct Flight {
 
 pub fn is_for_node(op: Op) -> bool {
     matches!(op, Op::Stage | Op::Unstage | Op::Publish | Op::Unpublish | Op::NodeExpand | Op::Stats)
+}
+
+/// Whether it changes nothing, and only answers a client's question.
+pub fn is_query(op: Op) -> bool {
+    use Op::*;
+    matches!(op, Stats | GetVolume | GetSnapshot | GetGroupSnapshot | ListVolumes | ListSnapshots | GetCapacity)
 }
 
 impl Flight {
@@ -81,12 +89,12 @@ impl Flight {
     }
 }
 
-fn status(op: Op, code: Code) -> Outcome {
+fn status<T>(op: Op, code: Code) -> Result<T, Failure> {
     Err(Failure::new(op, code, Cause::Status, "simulated"))
 }
 
 impl World {
-    fn product(&self, plugin: &Name) -> usize {
+    pub fn product(&self, plugin: &Name) -> usize {
         let found = self.plan.products.iter().position(|product| product.name == *plugin);
         found.unwrap_or_else(|| violated!("work for a plugin that is not configured: {plugin}"))
     }
@@ -128,25 +136,22 @@ impl World {
         }
     }
 
-    pub fn send_call(&mut self, caller: Caller, task: u64, request: PluginCall) {
+    /// Fails if the call ends without getting to work in the plugin.
+    pub fn send_call(&mut self, caller: Caller, task: u64, request: PluginCall) -> Result<(), Failure> {
         let (product, op) = (self.product(&request.plugin), request.call.op());
         let machine = &mut self.machines[caller.node];
         if !machine.plugins[product].connected {
-            return self.finish(caller, task, Err(Failure::new(op, Code::Unavailable, Cause::Disconnected, "closed")));
+            return Err(Failure::new(op, Code::Unavailable, Cause::Disconnected, "closed"));
         }
         let takes_secrets = !matches!(op, Op::Unstage | Op::Unpublish | Op::Stats);
         if takes_secrets && !request.secrets.is_empty() && !machine.has_secret {
-            return self.finish(
-                caller,
-                task,
-                Err(Failure::new(op, Code::FailedPrecondition, Cause::Local, "no secret")),
-            );
+            return Err(Failure::new(op, Code::FailedPrecondition, Cause::Local, "no secret"));
         }
-        if let Call::Stage { staging: path, .. } | Call::Publish { target: path, .. } = &request.call {
-            machine.directories.insert(text(&path.host).into());
+        if let Call::Stage { staging: path, volume, .. } | Call::Publish { target: path, volume, .. } = &request.call {
+            machine.directories.insert(text(&path.host).into(), number(volume.id.as_str()));
         }
         if machine.cut_off {
-            return self.finish(caller, task, status(op, Code::Unavailable));
+            return status(op, Code::Unavailable);
         }
         if let Some(lun) = volume_of(&request.call).and_then(|id| self.array.lun(id, caller.node)) {
             let wanted = &self.plan.volumes[self.array.luns[lun].owner].1.secrets;
@@ -157,11 +162,12 @@ impl World {
         if let Some(calls) = &mut self.calls {
             calls.push((self.now, op));
         }
+        let (id, sent) = (self.serial(), self.informed(caller.node));
         let mut flight =
-            Flight { id: self.serial(), caller, task, product, call: request.call, fate: Fate::Works, awaited: true };
+            Flight { id, caller, task, product, call: request.call, sent, fate: Fate::Works, awaited: true };
         self.judge(&flight);
         if self.is_locked(&flight) {
-            return self.finish(caller, task, status(op, Code::Aborted));
+            return status(op, Code::Aborted);
         }
         flight.fate = self.fate_of(op);
         let mut takes = self.latency(Fault::SlowCall, CALL_TIMEOUT / 2);
@@ -171,19 +177,20 @@ impl World {
         }
         self.schedule(takes, Due::Landing(flight.id));
         self.flights.push(flight);
+        Ok(())
     }
 
     fn is_locked(&self, flight: &Flight) -> bool {
-        let ours = || self.flights.iter().filter(|other| other.awaited && other.caller == flight.caller);
-        let busy = ours().filter(|other| other.product == flight.product).count();
-        let has_room = busy < self.plan.products[flight.product].max_calls;
-        require!(
-            has_room || self.machines[flight.caller.node].was_misconfigured,
-            "more calls in flight than max_calls"
-        );
-        let twice = flight.subject().is_some() && ours().any(|other| other.subject() == flight.subject());
-        // A record that is forgotten leaves its call behind, and a later one may be of the same volume.
-        require!(!twice || self.has_deregistered(), "two calls in flight for one volume");
+        let is_twin = |other: &&Flight| {
+            other.awaited
+                && other.caller == flight.caller
+                && other.subject().is_some_and(|it| Some(it) == flight.subject())
+        };
+        for twin in self.flights.iter().filter(is_twin) {
+            // A record that is forgotten leaves its call behind, and a later one may be of the same volume.
+            let is_left_behind = self.owner_of(&twin.call).is_some_and(|owner| self.was_deregistered(owner, twin.sent));
+            require!(is_left_behind, "two calls in flight for one volume");
+        }
         let deleted = match &flight.call {
             Call::DeleteSnapshot { id } | Call::DeleteGroupSnapshot { id, .. } => {
                 self.array.shot(id, flight.caller.node)
@@ -191,7 +198,32 @@ impl World {
             _ => None,
         };
         let polls = |other: &Flight| deleted.is_some_and(|shot| self.array.shots[shot].request == other.call);
-        self.flights.iter().any(|other| other.overlaps(flight) || polls(other))
+        let found = match &flight.call {
+            Call::CreateVolume { name, .. } => {
+                self.array.lun_named(name, self.home_of(flight.product, flight.caller.node))
+            }
+            _ => None,
+        };
+        let deletes_found = |other: &Flight| {
+            found.is_some_and(|lun| matches!(&other.call, Call::DeleteVolume { id } if *id == self.array.luns[lun].id))
+        };
+        self.flights.iter().any(|other| other.overlaps(flight) || polls(other) || deletes_found(other))
+    }
+
+    /// Which of the plan's volumes a call is about.
+    fn owner_of(&self, call: &Call) -> Option<usize> {
+        match call {
+            Call::CreateVolume { params, .. } => params.get(OWNER)?.parse().ok(),
+            call => Some(self.array.luns.get(number(volume_of(call)?.as_str())?)?.owner),
+        }
+    }
+
+    /// The operator who says `--assume-gone` vouches for a NOT_FOUND, so it is no lie while that word holds.
+    fn is_vouched_for(&self, flight: &Flight) -> bool {
+        let node = flight.caller.node;
+        let lun = volume_of(&flight.call).and_then(|id| self.array.lun(id, node));
+        // A stopped agent reads the answer later, when that word may have been given.
+        self.pause_left(node).is_some() || lun.is_some_and(|lun| self.is_assumed_gone(lun, node))
     }
 
     fn fate_of(&mut self, op: Op) -> Fate {
@@ -205,11 +237,8 @@ impl World {
         if self.outage {
             Fate::Fails(Unavailable)
         } else if self.strikes(Fault::ErrorBeforeEffect) {
-            match self.dice.pick(&Code::ALL[1..]) {
-                // The operator who says `--assume-gone` vouches for this answer.
-                NotFound if self.plan.verbs.contains(&crate::user::Verb::AssumeGone) => Fate::Fails(Internal),
-                code => Fate::Fails(code),
-            }
+            let tempts = op == Op::Detach && self.dice.one_in(2);
+            Fate::Fails(if tempts { NotFound } else { self.dice.pick(&Code::ALL[1..]) })
         } else if self.strikes(Fault::ErrorAfterEffect) {
             Fate::WorksButSays(self.dice.pick(&[Cancelled, Unknown, DeadlineExceeded, Internal, Unavailable, DataLoss]))
         } else if matches!(op, Op::CreateVolume | Op::CreateSnapshot | Op::CreateGroupSnapshot | Op::Expand) {
@@ -225,8 +254,9 @@ impl World {
     pub fn time_out(&mut self, id: u64) {
         if let Some(flight) = self.flights.iter_mut().find(|flight| flight.id == id && flight.awaited) {
             flight.awaited = false;
-            let (caller, task, op) = (flight.caller, flight.task, flight.call.op());
-            self.report(caller, task, status(op, Code::DeadlineExceeded));
+            let Flight { caller, product, task, .. } = *flight;
+            let outcome = status(flight.call.op(), Code::DeadlineExceeded);
+            self.end_job(caller, product, task, outcome);
         }
     }
 
@@ -235,6 +265,7 @@ impl World {
         let flight = self.flights.swap_remove(index);
         let (op, node) = (flight.call.op(), flight.caller.node);
         let effect = match flight.fate {
+            Fate::Fails(Code::NotFound) if op.is_teardown() && self.is_vouched_for(&flight) => Err(Code::Internal),
             Fate::Fails(code) => Err(code),
             Fate::OkWithoutEffect => {
                 let lun = volume_of(&flight.call).and_then(|id| self.array.lun(id, node));
@@ -259,7 +290,7 @@ impl World {
             (_, Ok(reply)) => Ok(reply),
         };
         if flight.awaited {
-            self.report(flight.caller, flight.task, outcome);
+            self.end_job(flight.caller, flight.product, flight.task, outcome);
         }
     }
 

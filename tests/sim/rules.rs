@@ -3,7 +3,6 @@
 use crate::array::{host_number, name_of, number, volume_of};
 use crate::model::{AccessMode, Call, Capability, ContentSource, Feature, Handle, Key, Map, Op, SharedPath, Sharing};
 use crate::mounts::{Kind, Mount, text};
-use crate::plan::Mishap;
 use crate::plugin::{Flight, is_for_node};
 use crate::world::World;
 
@@ -32,8 +31,8 @@ fn allows_second_target(Capability(mode, _): Capability) -> bool {
     !matches!(mode, SingleNodeWriter | SingleNodeReaderOnly | SingleNodeSingleWriter)
 }
 
-fn differ(mut nodes: impl Iterator<Item = usize>) -> bool {
-    nodes.next().is_some_and(|first| nodes.any(|node| node != first))
+fn differ<T: PartialEq>(mut items: impl Iterator<Item = T>) -> bool {
+    items.next().is_some_and(|first| items.any(|item| item != first))
 }
 
 impl World {
@@ -44,12 +43,12 @@ impl World {
         let home = self.home_of(flight.product, node);
         match call {
             Call::CreateVolume { name, source, .. } => {
-                let earlier = self.array.lun_named(name, home).and_then(|lun| self.array.luns[lun].request.as_ref());
-                // With a prefix, a later volume of the same name is meant to find the earlier one's data.
-                require!(
-                    self.plan.name_prefix || earlier.is_none_or(|earlier| earlier == call),
-                    "a repeat differs from the first try: {earlier:?}"
-                );
+                if let Some(lun) = self.array.lun_named(name, home).map(|lun| &self.array.luns[lun]) {
+                    // With a prefix, a later volume of the same name is meant to find the earlier one's data.
+                    let is_heir = self.plan.name_prefix && self.was_deregistered(lun.owner, lun.made);
+                    let earlier = lun.request.as_ref();
+                    require!(is_heir || earlier == Some(call), "a repeat differs from the first try: {earlier:?}");
+                }
                 if let Some(ContentSource::Snapshot(id)) = source
                     && let Some(shot) = self.array.shot(id, node)
                 {
@@ -59,7 +58,7 @@ impl World {
             Call::CreateSnapshot { name, .. } | Call::CreateGroupSnapshot { name, .. } => {
                 let earlier = self.array.shot_named(name, home).map(|shot| &self.array.shots[shot].request);
                 require!(
-                    self.plan.name_prefix || earlier.is_none_or(|earlier| earlier == call),
+                    earlier.is_none_or(|earlier| earlier == call),
                     "a repeat differs from the first try: {earlier:?}"
                 );
             }
@@ -146,6 +145,10 @@ impl World {
         !self.machines[node].fenced && (self.has(Kind::Staging, lun, node) || self.has(Kind::Target, lun, node))
     }
 
+    fn is_copied(&self, lun: usize, node: usize) -> bool {
+        !self.machines[node].fenced && self.mounts.copies_of(lun).any(|copy| copy.node == node)
+    }
+
     fn judge_order(&self, flight: &Flight, index: usize) {
         let (node, lun) = (flight.caller.node, &self.array.luns[index]);
         let product = &self.plan.products[flight.product];
@@ -157,8 +160,7 @@ impl World {
                 let node = host_number(node);
                 if let Some(earlier) = lun.attachment(node) {
                     // A plugin that has stopped advertising PUBLISH_READONLY must be sent false.
-                    let may_differ =
-                        product.controls(Feature::AttachReadOnly) && self.plan.mishaps.contains(&Mishap::PluginRestart);
+                    let may_differ = earlier.could_be_read_only != self.attaches_read_only(flight);
                     let same =
                         earlier.capability == volume.capability && (earlier.read_only == *read_only || may_differ);
                     require!(same, "a repeated attach differs from the first");
@@ -166,7 +168,10 @@ impl World {
                 let reaches = lun.topology.is_empty() || lun.topology.contains(&crate::plan::zone(node));
                 require!(reaches, "attach to a node that cannot reach the volume");
             }
-            Call::Detach { node, .. } => require!(!self.is_up(index, host_number(node)), "detach while mounted"),
+            Call::Detach { node, .. } => {
+                require!(!self.is_up(index, host_number(node)), "detach while mounted");
+                require!(!self.is_copied(index, host_number(node)), "detach under a consumer's copy of its mount");
+            }
             Call::Expand { .. } if !product.plugin.contains(&Feature::ExpandOnline) => {
                 let offline = if product.controls(Feature::Attach) { lun.attached.is_empty() } else { !in_use() };
                 require!(offline, "expansion in use, of a plugin that only expands offline");
@@ -192,7 +197,10 @@ impl World {
                 let reads_only = self.plan.volumes[lun.owner].1.sharing == Sharing::ReadOnly;
                 require!(*read_only || !reads_only, "a read-only volume is published for writing");
             }
-            Call::Unstage { .. } => require!(!self.has(Kind::Target, index, node), "unstage while published"),
+            Call::Unstage { .. } => {
+                require!(!self.has(Kind::Target, index, node), "unstage while published");
+                require!(!self.is_copied(index, node), "unstage under a consumer's copy of its mount");
+            }
             Call::Unpublish { target, .. } => {
                 let path = text(&target.host);
                 let shows = |mount: &Mount| matches!(&mount.kind, Kind::Bind { target, .. } if **target == *path);
@@ -235,21 +243,22 @@ impl World {
         }
         let spec = &self.plan.volumes[lun.owner].1;
         let counts = |node: &usize| !self.machines[*node].fenced;
-        let mounts = || self.mounts.of(index).iter().filter(|mount| counts(&mount.node));
+        let mounts = || self.mounts.of(index).iter().chain(self.mounts.copies_of(index)).filter(|it| counts(&it.node));
+        let binds = || mounts().filter(|mount| mount.is_bind());
 
         if !spec.spans_nodes() {
             let attached = lun.attached.iter().map(|attached| attached.node).filter(counts);
             let nodes = mounts().map(|mount| mount.node).chain(attached);
             require!(!differ(nodes), "a single-node volume is on two unfenced nodes: {}", lun.id);
         }
-        let writers = mounts().filter(|mount| mount.is_bind() && !mount.read_only).count();
+        let writers = || binds().filter(|bind| !bind.read_only);
         match spec.sharing {
             Sharing::None => {
-                require!(mounts().filter(|mount| mount.is_bind()).count() <= 1, "an unshared volume has two consumers");
+                require!(!differ(binds().map(Mount::user)), "an unshared volume has two consumers");
             }
-            Sharing::ReadOnly => require!(writers == 0, "a read-only volume has a writer"),
+            Sharing::ReadOnly => require!(writers().next().is_none(), "a read-only volume has a writer"),
             Sharing::OneWriter => {
-                require!(writers <= 1, "a volume for one writer has two");
+                require!(!differ(writers().map(Mount::user)), "a volume for one writer has two");
                 let writable = mounts().filter(|mount| mount.kind == Kind::Target && !mount.read_only);
                 require!(!differ(writable.map(|mount| mount.node)), "a volume for one writer has two writing nodes");
             }

@@ -9,7 +9,7 @@ use crate::model::{
     Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb,
     Patience, Phase, Record, Request, Standing, View, Volume,
 };
-use crate::plan::{Mishap, zone};
+use crate::plan::{BUSY_PROBING, Mishap, RARE_PROBING, zone};
 use crate::plugin::Instance;
 use crate::user::{PATIENT, Verb};
 use crate::world::World;
@@ -23,11 +23,18 @@ impl World {
         self.storm();
         self.check_promises();
         self.calm();
+        self.resume_expansions(0);
+        self.run_for(Duration::from_secs(1));
         if self.dice.one_in(16) {
             self.check_that_retries_write_nothing();
         }
         self.take_ways_out();
         self.check_converged();
+        match self.dice.below(8) {
+            0 => self.check_that_access_comes_before_expansion(),
+            1 => self.check_shutdown_with_dead_disk(),
+            _ => {}
+        }
         self.remove_everything();
         self.check_nothing_left();
     }
@@ -55,6 +62,11 @@ impl World {
         }
         self.stormy = true;
         for _ in 0..self.plan.steps {
+            self.take_stock();
+            // Lulls let work finish, so that later faults find something up.
+            if self.dice.one_in(if self.stormy { 12 } else { 4 }) {
+                self.stormy = !self.stormy;
+            }
             if !self.plan.mishaps.is_empty() && self.dice.one_in(4) {
                 let (node, mishap) = (self.any_node(), self.dice.pick(&self.plan.mishaps));
                 self.befall(node, mishap);
@@ -65,9 +77,24 @@ impl World {
                 let verb = self.dice.pick(&self.plan.verbs);
                 self.type_command(verb);
             }
-            if !self.dice.one_in(6) {
+            if self.dice.below(8) < self.plan.patience {
+                let is_answered = |world: &Self| world.ledger.commands.last().is_none_or(|command| !command.is_open());
+                self.run_until(Duration::from_secs(20), is_answered);
+            } else if !self.dice.one_in(6) {
                 let pause = self.dice.span(self.plan.longest_pause) + Duration::from_millis(self.dice.pick(&[0, 30]));
                 self.run_for(pause);
+            }
+        }
+    }
+
+    /// Ends the excuses that have run out, and checks what must hold between any two commands.
+    fn take_stock(&mut self) {
+        self.settle_commands();
+        self.end_excuses();
+        self.check_promises();
+        for node in 0..self.plan.nodes {
+            if self.machines[node].agent.is_some() && !self.machines[node].has_news {
+                self.check_reported_mounts(node);
             }
         }
     }
@@ -76,7 +103,14 @@ impl World {
     fn calm(&mut self) {
         note!(self, 0, "=== the faults stop");
         (self.stormy, self.etcd.long_leases) = (false, true);
+        let probes_less = self.plan.probe_interval == BUSY_PROBING;
+        if probes_less {
+            self.plan.probe_interval = RARE_PROBING;
+        }
         for node in 0..self.plan.nodes {
+            if probes_less {
+                self.relieve(node, Mishap::Reload);
+            }
             self.relieve(node, Mishap::Partition);
             for index in 0..self.plan.products.len() {
                 let whole = Instance::new(&self.plan.products[index], node);
@@ -92,7 +126,8 @@ impl World {
         }
         // A shutdown that is stuck ends as it does on a real machine.
         for node in 0..self.plan.nodes {
-            let asked = |command: &crate::ledger::Command| command.node == node && command.ask == Ask::Shutdown;
+            let asked =
+                |command: &crate::ledger::Command| command.to == self.caller(node) && command.ask == Ask::Shutdown;
             if self.ledger.commands.iter().any(asked) {
                 self.cut_power(node, Duration::from_secs(1));
                 self.run_for(LULL);
@@ -137,7 +172,8 @@ impl World {
         require!(left_out.is_none(), "a node is never let back in: {left_out:?}");
     }
 
-    fn command_all(&mut self, requests: Vec<Request>) {
+    pub fn command_all(&mut self, requests: Vec<Request>) {
+        self.take_stock();
         let anything = !requests.is_empty();
         for request in requests {
             let node = self.any_node();
@@ -152,20 +188,6 @@ impl World {
         self.etcd.writes + self.machines.iter().map(|machine| machine.disk.commits).sum::<u64>()
     }
 
-    fn check_that_retries_write_nothing(&mut self) {
-        note!(self, 0, "=== every call fails");
-        self.outage = true;
-        let names = self.stored_volumes().into_iter().map(|volume| volume.name.clone());
-        self.command_all(names.map(|name| Request::Remount { name }).collect());
-        self.run_for(LULL * 2);
-        let before = self.writes();
-        note!(self, 0, "=== nothing may be written");
-        self.run_for(LULL * 2);
-        require!(self.writes() == before, "retries write to disk or etcd");
-        self.outage = false;
-        self.run_for(LULL);
-    }
-
     fn is_destroyed(&self, volume: &Volume) -> bool {
         volume.external_id().is_some_and(|id| self.is_gone(id))
     }
@@ -174,11 +196,24 @@ impl World {
         number(id.as_str()).and_then(|lun| self.array.luns.get(lun)).is_none_or(|lun| !lun.exists)
     }
 
+    /// Whether what it is a copy of was destroyed, or is itself a copy or snapshot of something that was.
+    fn has_lost_source(&self, volume: &Volume) -> bool {
+        self.stored().any(|record| match record {
+            Record::Volume(parent) if Some(parent.id) == volume.parent => {
+                self.is_destroyed(parent) || (parent.provision.is_none() && self.has_lost_source(parent))
+            }
+            Record::Snapshot(parent) if Some(parent.id) == volume.parent => {
+                parent.members.iter().flat_map(|member| &member.source).any(|id| self.is_gone(id))
+            }
+            _ => false,
+        }) || matches!(&volume.source, Some(ContentSource::Volume(id)) if self.is_gone(id))
+    }
+
     /// Whether the call that its removal needs can only get NOT_FOUND: a replayed clone, or a fenced node's detach.
     fn is_beyond_reach(&self, volume: &Volume) -> bool {
         matches!(&volume.source, Some(ContentSource::Volume(id)) if volume.provision.is_none() && self.is_gone(id))
             || (self.is_destroyed(volume)
-                && volume.attachments.iter().any(|it| self.machines[self.node_named(&it.node)].was_fenced))
+                && volume.attachments.iter().any(|it| self.machines[self.node_named(&it.node)].fenced_until > 0))
     }
 
     /// What the manual tells an operator to do about a volume that shows a failure, and nothing else.
@@ -224,7 +259,7 @@ impl World {
 
     fn check_converged(&mut self) {
         note!(self, 0, "=== all must have converged");
-        self.check_promises();
+        self.take_stock();
         for node in 0..self.plan.nodes {
             self.machines[node].unsignalled.clear();
             self.check_reported_mounts(node);
@@ -233,8 +268,7 @@ impl World {
         for volume in self.stored_volumes().iter().filter(|volume| !self.is_destroyed(volume)) {
             let activity = view.volume_activity(volume);
             let claims = view.claims(volume);
-            // The source of a copy may have been destroyed.
-            let waits = self.array.luns.iter().any(|lun| lun.destroyed) && volume.provision.is_none();
+            let waits = volume.provision.is_none() && self.has_lost_source(volume);
             let settled = matches!(volume.life.phase, Phase::Ready | Phase::Failed) || waits;
             require!(settled, "a volume is stuck: {} {} {activity:?}", volume.name, volume.life.phase);
             if volume.life.phase != Phase::Ready {
@@ -259,7 +293,7 @@ impl World {
             let may_wait = !online && !claims.is_empty();
             require!(volume.expansion.is_none() || may_wait, "an expansion is stuck: {} {activity:?}", volume.name);
             let mounted = claims.iter().any(|claim| claim.state == ClaimState::Mounted && !claim.read_only);
-            let owed = lun.node_size < volume.size() && !lun.kept && !self.plan.name_prefix;
+            let owed = lun.node_size < volume.size() && !self.was_deregistered(lun.owner, lun.grown);
             require!(!mounted || !owed, "a node expansion is forgotten: {}", volume.name);
         }
         drop(view);
@@ -285,13 +319,19 @@ impl World {
             );
             let is_whole = claims().all(|other| other.consumer != *name || other.state == ClaimState::Mounted)
                 && view.queue().iter().all(|queued| queued.demand.consumer != *name);
-            let runs = machine.running.contains_key(name) || machine.lost_notes;
+            let runs = machine.hooks.services.contains_key(name) || machine.hooks.misremembered.contains(name);
             require!(runs || !is_whole || !self.has_hook(name), "a consumer is never started: {claim:?}");
         }
     }
 
     /// Whoever is still in line has a reason to be.
     fn check_line(&mut self) {
+        for record in self.stored() {
+            if let Record::Queued(queued) = record {
+                let has_ended = self.ledger.execs.contains(&queued.demand.consumer);
+                require!(!has_ended, "an exec stays in line after its process has ended: {queued:?}");
+            }
+        }
         let waits = |record: &Record| match record {
             Record::Queued(queued) => Some(Goal::Mounted { demand: queued.demand.clone(), batches: vec![queued.id] }),
             _ => None,
@@ -364,14 +404,11 @@ impl World {
             );
             require!(lasting, "a record is left: {record:?}");
         }
-        let abandoned = self.has_abandoned();
         for (index, lun) in self.array.luns.iter().enumerate() {
-            let name = &self.plan.volumes[lun.owner].0;
-            let forgets =
-                |request: &Request| matches!(request, Request::Deregister { name: other, .. } if other == name);
-            let kept = || lun.kept || self.ledger.commands.iter().filter_map(|command| command.request()).any(forgets);
-            require!(!lun.exists || kept(), "a volume is left on the array: {}", lun.id);
-            let excused = |mount: &&crate::mounts::Mount| self.is_moot(index) && (abandoned || !mount.is_bind());
+            let may_stay = lun.kept || self.was_deregistered(lun.owner, lun.made);
+            require!(!lun.exists || may_stay, "a volume is left on the array: {}", lun.id);
+            let excused =
+                |mount: &&crate::mounts::Mount| self.is_abandoned(index) || (lun.destroyed && !mount.is_bind());
             let left = self.mounts.of(index).iter().find(|mount| !excused(mount));
             require!(left.is_none(), "a mount is left: {left:?}");
             require!(lun.attached.is_empty() || self.is_moot(index), "an attachment is left on the array: {}", lun.id);
@@ -379,9 +416,9 @@ impl World {
         require!(!self.array.shots.iter().any(|shot| shot.exists), "a snapshot is left on the array");
         for (node, machine) in self.machines.iter().enumerate() {
             // A cover stays under a bind that was abandoned with files open.
-            let is_buried = |path: &str| abandoned && self.mounts.at(node, path).is_some();
+            let is_buried = |path: &str| self.mounts.at(node, path).is_some_and(|(lun, _)| self.is_abandoned(lun));
             require!(machine.covers.keys().all(|path| is_buried(path)), "a cover is left: {:?}", machine.covers);
-            let is_swept = machine.directories.is_empty() || abandoned || machine.was_wiped;
+            let is_swept = machine.directories.values().all(|lun| lun.is_some_and(|lun| self.is_abandoned(lun)));
             require!(is_swept, "a directory is left: {:?}", machine.directories);
         }
         require!(!self.ledger.commands.iter().any(|command| command.is_open()), "a command is never answered");

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::model::{Answer, Ask, Key, NodeVerb, Patience, Record, Request, Scope, Sharing};
+use crate::model::{Answer, Ask, NodeVerb, Patience, Request, Scope, Sharing};
 use crate::plan::{Plan, named};
 use crate::run::LULL;
 use crate::stage::{SECOND, mount};
@@ -55,13 +55,6 @@ impl World {
             (self.now - now).as_secs_f64(),
             began.elapsed().as_secs_f64(),
         )
-    }
-
-    fn leader(&self) -> Option<usize> {
-        match self.etcd.get(&Key::Leader)? {
-            Record::Leader(leader) => Some(self.node_named(&leader.node)),
-            _ => None,
-        }
     }
 }
 

@@ -14,26 +14,26 @@ use crate::user::{PATIENT, Verb, availability, demand, unmount_all};
 use crate::world::World;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
-const UP: [Op; 3] = [Op::Attach, Op::Stage, Op::Publish];
-const DOWN: [Op; 3] = [Op::Unpublish, Op::Unstage, Op::Detach];
+pub const UP: [Op; 3] = [Op::Attach, Op::Stage, Op::Publish];
+pub const DOWN: [Op; 3] = [Op::Unpublish, Op::Unstage, Op::Detach];
 
-fn db() -> Name {
+pub fn db() -> Name {
     named("db")
 }
 
-fn unmount(consumer: &str) -> Request {
+pub fn unmount(consumer: &str) -> Request {
     unmount_all(named(consumer), named("n0"))
 }
 
 /// One volume, `db`, for one consumer at a time.
-fn plan(nodes: usize) -> Plan {
+pub fn plan(nodes: usize) -> Plan {
     let mut plan = Plan::quiet(nodes);
     plan.add_volume("db", Scope::Single, Sharing::None);
     plan
 }
 
 /// Tells a story that begins once `db` is created.
-fn tell(plan: Plan, story: impl FnOnce(&mut World)) {
+pub fn tell(plan: Plan, story: impl FnOnce(&mut World)) {
     let mut world = World::quiet(plan);
     (world.trace, world.calls) = (Some(Vec::new()), Some(Vec::new()));
     let verdict = crate::guarded(|| {
@@ -50,11 +50,11 @@ fn tell(plan: Plan, story: impl FnOnce(&mut World)) {
 }
 
 impl World {
-    fn take_calls(&mut self) -> Vec<Op> {
+    pub fn take_calls(&mut self) -> Vec<Op> {
         self.calls.iter_mut().flat_map(std::mem::take).map(|(_, op)| op).collect()
     }
 
-    fn fail_from_now_on(&mut self, op: Op, code: Code) {
+    pub fn fail_from_now_on(&mut self, op: Op, code: Code) {
         self.script = vec![(op, Fate::Fails(code), u64::MAX)];
     }
 
@@ -62,7 +62,7 @@ impl World {
         Some(self.stored_volumes().first()?.attachments.first()?.state)
     }
 
-    fn claims(&self) -> Vec<(String, ClaimState)> {
+    pub fn claims(&self) -> Vec<(String, ClaimState)> {
         let view = self.view(0);
         let claims = view.volume(&db()).map(|volume| view.claims(volume)).unwrap_or_default();
         claims.iter().map(|claim| (claim.consumer.to_string(), claim.state)).collect()

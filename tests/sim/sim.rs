@@ -33,7 +33,14 @@ mod pure {
 use pure::{engine, limits, manager, model, node, timer};
 
 mod array;
+mod claims;
+mod disk;
 mod etcd;
+mod excuses;
+#[cfg(test)]
+mod fault_scenarios;
+mod hash;
+mod hooks;
 mod host;
 mod ledger;
 mod machine;
@@ -41,13 +48,16 @@ mod mishap;
 mod mounts;
 mod plan;
 mod plugin;
+mod promises;
 mod rules;
 mod run;
 mod scale;
 #[cfg(test)]
 mod scenarios;
 mod stage;
+mod threads;
 mod trace;
+mod trials;
 mod user;
 mod world;
 
@@ -60,7 +70,8 @@ use model::Random;
 use plan::{Dice, Plan};
 use world::{Tally, World};
 
-const USAGE: &str = "usage: sim single|cluster FIRST COUNT [--keep-going] | trace single|cluster SEED | scale NODES VOLUMES | placement";
+const USAGE: &str = "usage: sim single|cluster FIRST COUNT [--keep-going] | trace single|cluster SEED | \
+                     hash single|cluster FIRST COUNT | scale NODES VOLUMES | placement";
 
 /// Runs `story`, and gives the rule that it broke or the panic that ended it.
 fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
@@ -70,9 +81,21 @@ fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
-fn run_seed(clustered: bool, seed: u64, traced: bool) -> (World, Result<(), String>) {
+fn world_of(clustered: bool, seed: u64) -> World {
     let mut dice = Dice(Random(Random(seed).number()));
-    let mut world = World::new(Plan::random(clustered, &mut dice), dice);
+    World::new(Plan::random(clustered, &mut dice), dice)
+}
+
+/// The seed, the hash of all that its agents do, and whether it passes.
+fn hash_line(clustered: bool, seed: u64) -> String {
+    let mut world = world_of(clustered, seed);
+    world.hash = Some(hash::EMPTY);
+    let verdict = if guarded(|| world.live_through_seed()).is_ok() { "passes" } else { "fails" };
+    format!("{seed} {:016x} {verdict}", world.hash.unwrap_or_default())
+}
+
+fn run_seed(clustered: bool, seed: u64, traced: bool) -> (World, Result<(), String>) {
+    let mut world = world_of(clustered, seed);
     world.trace = traced.then(Vec::new);
     let verdict = guarded(|| world.live_through_seed());
     (world, verdict)
@@ -89,6 +112,7 @@ fn story(clustered: bool, seed: u64) -> String {
 /// Stops at the first failure and gives its story. With `keep_going`, gives the shortest run of each kind.
 fn run_seeds(clustered: bool, seeds: std::ops::Range<u64>, keep_going: bool) -> Result<Tally, String> {
     let (mut total, mut kinds) = (Tally::default(), BTreeMap::new());
+    let count = seeds.end - seeds.start;
     for seed in seeds {
         let (world, verdict) = run_seed(clustered, seed, false);
         total += world.tally;
@@ -102,17 +126,29 @@ fn run_seeds(clustered: bool, seeds: std::ops::Range<u64>, keep_going: bool) -> 
         }
     }
     let line = |(kind, (count, (turns, seed)))| format!("{count:7} times, as in seed {seed} ({turns} turns): {kind}");
-    if kinds.is_empty() { Ok(total) } else { Err(kinds.into_iter().map(line).collect::<Vec<_>>().join("\n")) }
+    if kinds.is_empty() {
+        return Ok(total);
+    }
+    let lines: Vec<_> = kinds.into_iter().map(line).collect();
+    Err(format!("{}\n{}", lines.join("\n"), total.averages(count)))
 }
 
 fn obey(arguments: &[&str]) -> Result<String, String> {
     let number = |text: &str| text.parse::<u64>().map_err(|_| format!("{text} is not a number\n{USAGE}"));
     match arguments {
         ["trace", kind @ ("single" | "cluster"), seed] => Ok(story(*kind == "cluster", number(seed)?)),
+        ["hash", kind @ ("single" | "cluster"), first, count] => {
+            let seeds = number(first)?..number(first)?.saturating_add(number(count)?);
+            Ok(seeds.map(|seed| hash_line(*kind == "cluster", seed)).collect::<Vec<_>>().join("\n"))
+        }
         [kind @ ("single" | "cluster"), first, count, rest @ ..] if matches!(rest, [] | ["--keep-going"]) => {
             let (first, count, began) = (number(first)?, number(count)?, Instant::now());
             let tally = run_seeds(*kind == "cluster", first..first.saturating_add(count), !rest.is_empty())?;
-            Ok(format!("{count} seeds from {first} pass in {:.1?}: {tally}", began.elapsed()))
+            Ok(format!(
+                "{count} seeds from {first} pass in {:.1?}: {tally}\n{}",
+                began.elapsed(),
+                tally.averages(count)
+            ))
         }
         ["scale", nodes, volumes] => {
             let (nodes, volumes) = (number(nodes)?.max(2) as usize, number(volumes)? as usize);
@@ -138,8 +174,8 @@ mod tests {
 
     #[test]
     fn one_machine_lives_through_the_first_seeds() {
-        let tally = run_seeds(false, 0..1500, false).unwrap_or_else(|story| panic!("{story}"));
-        assert!(tally.mounts > 500 && tally.crashes > 500, "the seeds exercise too little: {tally}");
+        let tally = run_seeds(false, 0..600, false).unwrap_or_else(|story| panic!("{story}"));
+        assert!(tally.mounts > 4000 && tally.crashes > 1000, "the seeds exercise too little: {tally}");
         assert_eq!(tally.codes.count_ones() as usize, model::Code::ALL.len() - 1, "a code never comes back");
         assert!(tally.ops.count_ones() >= 20, "too few kinds of call are sent: {tally}");
     }
@@ -147,8 +183,12 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_the_first_seeds() {
-        let tally = run_seeds(true, 0..300, false).unwrap_or_else(|story| panic!("{story}"));
-        assert!(tally.mounts > 50 && tally.fences > 50 && tally.moves > 20, "the seeds exercise too little: {tally}");
+        let tally = run_seeds(true, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
+        assert!(
+            tally.mounts > 900 && tally.fences > 100 && tally.moves > 300,
+            "the seeds exercise too little: {tally}"
+        );
+        assert!(tally.late_calls > 0, "no call outwaits its lease: {tally}");
         assert!(tally.elections > 400 && tally.stale_writes > 0, "too few leaders are deposed: {tally}");
     }
 

@@ -5,8 +5,8 @@ use std::time::Duration;
 use crate::array::external;
 use crate::engine::Event;
 use crate::model::{
-    Ask, Availability, DeclaredConsumer, Demand, Manifest, Map, Name, NodeVerb, Origin, Page, Patience, Query, Request,
-    SecretRefs, Sharing, SizeRange, Source, Tenure, Unknown, Update, View, VolumeSpec, Want,
+    Ask, Availability, DeclaredConsumer, Demand, Manifest, Map, Name, NodeVerb, Origin, Page, Patience, Phase, Query,
+    Request, SecretRefs, Sharing, SizeRange, Source, Tenure, Unknown, Update, View, VolumeSpec, Want,
 };
 use crate::plan::named;
 use crate::world::World;
@@ -22,8 +22,14 @@ pub enum Verb {
     Mount,
     Exec,
     Unmount,
+    /// A consumer lets go, and the next one, mostly on another node, waits in line for the same volume.
+    HandOver,
+    /// Undoes what keeps volumes from being mounted, so that a run does not end in refusals.
+    Restock,
     AssumeGone,
     Wait,
+    /// Goes on waiting for an expansion that was answered as pending.
+    Resume,
     Availability,
     Retry,
     Remount,
@@ -60,6 +66,8 @@ impl Verb {
             Retry,
             Remount,
             Expand,
+            Expand,
+            Resume,
             Modify,
             Snapshot,
             Snapshot,
@@ -150,10 +158,11 @@ impl World {
             Verb::Create if can_create => Origin::Empty,
             _ if self.plan.products[product].node_local => Origin::Empty,
             _ => {
+                let now = self.serial();
                 let spare = self.array.luns.iter().position(|lun| lun.owner == owner && lun.kept && lun.exists);
                 let lun = match spare {
                     Some(lun) => &mut self.array.luns[lun],
-                    None => self.array.add(product, None, owner, spec.size.min),
+                    None => self.array.add(product, None, owner, spec.size.min, now),
                 };
                 lun.kept = true;
                 Origin::Registered {
@@ -226,6 +235,9 @@ impl World {
                 let manifest = self.manifest(named("nfs"));
                 return self.declare(node, manifest);
             }
+            Verb::HandOver => return self.hand_over(node),
+            Verb::Restock => return self.restock(node),
+            Verb::Resume => return self.resume_expansions(node),
             Verb::Apply => {
                 let consumer = self.any_consumer();
                 Ask::Apply { manifest: self.manifest(consumer), dry_run: self.dice.one_in(8) }
@@ -247,6 +259,56 @@ impl World {
         let timeout = Duration::from_secs(self.dice.pick(&[1, 300, 300]));
         let until_done = !self.dice.one_in(5);
         self.ask(node, ask, Patience { timeout, until_done });
+    }
+
+    fn hand_over(&mut self, node: usize) {
+        let mut volumes = self.stored_volumes();
+        volumes.retain(|volume| self.plan.volumes.iter().any(|(name, _)| *name == volume.name));
+        if volumes.is_empty() {
+            return self.restock(node);
+        }
+        let volume = self.dice.pick(&volumes);
+        let mut next_node = self.any_node();
+        for claim in &volume.claims {
+            let (consumer, volumes) = (claim.consumer.clone(), vec![volume.name.clone()]);
+            let assume_gone = self.plan.verbs.contains(&Verb::AssumeGone) && self.dice.one_in(4);
+            let unmount = Request::Unmount { consumer, node: claim.node.clone(), volumes, assume_gone };
+            self.ask(node, Ask::Change(unmount), PATIENT);
+            if !self.dice.one_in(4) {
+                next_node = (self.node_named(&claim.node) + 1) % self.plan.nodes;
+            }
+        }
+        let pause = self.dice.span(Duration::from_millis(100));
+        self.run_for(pause);
+        let want = Want::new(Source::Volume(volume.name.clone()), volume.spec.sharing == Sharing::ReadOnly, None);
+        let demand = demand(self.any_consumer(), Some(self.machines[next_node].name.clone()), vec![want]);
+        self.ask(node, Ask::Change(Request::Mount { demand, queue: true }), PATIENT);
+    }
+
+    fn restock(&mut self, node: usize) {
+        let volumes = self.stored_volumes();
+        for owner in 0..self.plan.volumes.len() {
+            let name = self.plan.volumes[owner].0.clone();
+            let request = match volumes.iter().find(|volume| volume.name == name) {
+                Some(volume) if volume.availability != Availability::Active => {
+                    availability(name, Availability::Active, false)
+                }
+                Some(volume) if volume.life.phase != Phase::Failed => continue,
+                _ => self.create(owner, Verb::Create),
+            };
+            self.ask(node, Ask::Change(request), PATIENT);
+        }
+        if self.plan.clustered {
+            self.type_command(Verb::ActivateNode);
+        }
+    }
+
+    pub fn resume_expansions(&mut self, node: usize) {
+        for client in 0..self.ledger.commands.len() {
+            if matches!(self.ledger.commands[client].request(), Some(Request::Expand { .. })) {
+                self.resume(node, client, Patience { until_done: false, ..PATIENT });
+            }
+        }
     }
 
     fn request(&mut self, node: usize, verb: Verb) -> Option<Request> {

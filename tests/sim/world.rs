@@ -6,6 +6,7 @@ use std::fmt;
 use std::time::Duration;
 
 use crate::array::Array;
+use crate::disk::Ending;
 use crate::engine::Event;
 use crate::etcd::{Etcd, Traffic};
 use crate::ledger::Ledger;
@@ -26,7 +27,12 @@ pub struct Caller {
 
 pub enum Due {
     Event(Caller, Box<Event>),
-    Work(Caller, Box<Task>),
+    /// With how far its agent had followed the records when it ordered it.
+    Work(Caller, Box<Task>, u64),
+    /// A handshake or probe ends, and whether it has hung.
+    Check(Caller, Box<Task>, bool),
+    /// The threads for this plugin look at their queue.
+    Queue(Caller, usize),
     Landing(u64),
     Timeout(u64),
     AgentStart(usize),
@@ -47,10 +53,13 @@ pub struct Tally {
     pub mounts: u64,
     /// Publishes on another node than the last.
     pub moves: u64,
+    pub seeds_with_moves: u64,
     pub fences: u64,
     pub elections: u64,
     /// Transactions of a deposed leader that etcd turned away.
     pub stale_writes: u64,
+    /// Calls that were not sent, because the lease ran out while they waited for a thread.
+    pub late_calls: u64,
     pub log_lines: u64,
     /// One bit for each kind of call that was sent, and for each code that came back.
     pub ops: u64,
@@ -65,12 +74,24 @@ impl std::ops::AddAssign for Tally {
         self.commands += other.commands;
         self.mounts += other.mounts;
         self.moves += other.moves;
+        self.seeds_with_moves += u64::from(other.moves > 0);
         self.fences += other.fences;
         self.elections += other.elections;
         self.stale_writes += other.stale_writes;
+        self.late_calls += other.late_calls;
         self.log_lines += other.log_lines;
         self.ops |= other.ops;
         self.codes |= other.codes;
+    }
+}
+
+impl Tally {
+    /// How deep a run goes.
+    pub fn averages(&self, seeds: u64) -> String {
+        let each = |total: u64| total as f64 / seeds.max(1) as f64;
+        let [mounts, moves, calls] = [self.mounts, self.moves, self.calls].map(each);
+        let moving = 100.0 * each(self.seeds_with_moves);
+        format!("a seed averages {mounts:.1} mounts, {moves:.1} moves and {calls:.1} calls; {moving:.0}% move a volume")
     }
 }
 
@@ -79,6 +100,7 @@ impl fmt::Display for Tally {
         let Self { commands, mounts, calls, crashes, elections, stale_writes, fences, moves, .. } = self;
         let (ops, codes) = (self.ops.count_ones(), self.codes.count_ones());
         write!(out, "{commands} commands, {mounts} mounts, {calls} calls of {ops} kinds, {codes} error codes, ")?;
+        write!(out, "{} calls too late to send, ", self.late_calls)?;
         write!(
             out,
             "{crashes} crashes, {elections} elections, {stale_writes} stale writes, {fences} fences, {moves} moves"
@@ -109,10 +131,13 @@ pub struct World {
     pub watchful: bool,
     /// What becomes of so many of the next calls of one kind.
     pub script: Vec<(Op, Fate, u64)>,
+    /// How the next commits on any machine end, if a scenario says so.
+    pub commit_ending: Option<Ending>,
     /// Every call that reached a plugin, if a scenario wants to know.
     pub calls: Option<Vec<(Duration, Op)>>,
     pub tally: Tally,
     pub trace: Option<Vec<String>>,
+    pub hash: Option<u64>,
 }
 
 impl World {
@@ -134,9 +159,11 @@ impl World {
             outage: false,
             watchful: true,
             script: Vec::new(),
+            commit_ending: None,
             calls: None,
             tally: Tally::default(),
             trace: None,
+            hash: None,
             plan,
         };
         (0..world.plan.nodes).for_each(|node| world.schedule(Duration::ZERO, Due::AgentStart(node)));
@@ -145,6 +172,10 @@ impl World {
 
     pub fn serial(&mut self) -> u64 {
         self.serial += 1;
+        self.serial
+    }
+
+    pub fn last_serial(&self) -> u64 {
         self.serial
     }
 
@@ -236,11 +267,12 @@ impl World {
     fn carry_out(&mut self, due: Due) {
         match due {
             Due::Event(to, event) => self.deliver(to, *event),
-            Due::Work(caller, _) if !self.is_alive(caller) => {}
-            Due::Work(caller, task) => match self.pause_left(caller.node) {
-                Some(left) => self.schedule(left, Due::Work(caller, task)),
-                None => self.work(caller, *task),
+            Due::Work(caller, task, informed) => match self.pause_left(caller.node) {
+                Some(left) => self.schedule(left, Due::Work(caller, task, informed)),
+                None => self.work(caller, *task, informed),
             },
+            Due::Check(caller, task, has_hung) => self.end_check(caller, *task, has_hung),
+            Due::Queue(caller, product) => self.serve_queue(caller, product),
             Due::Landing(flight) => self.land(flight),
             Due::Timeout(flight) => self.time_out(flight),
             Due::AgentStart(node) => self.start_agent(node),
