@@ -4,8 +4,8 @@ use std::fmt;
 
 use serde::{Deserialize, Serialize};
 
+use super::Unknown;
 use super::words::words;
-use super::{Effect, Unknown};
 
 words! {
     /// A CSI call, or a step of our own.
@@ -83,6 +83,33 @@ words! {
         Unavailable = "UNAVAILABLE",
         DataLoss = "DATA_LOSS",
         Unauthenticated = "UNAUTHENTICATED",
+    }
+}
+
+words! {
+    /// What a plugin may have done about one step.
+    #[derive(Default)]
+    pub enum Effect {
+        /// No call reached it.
+        #[default]
+        None = "none",
+        /// It refused every call. The inverse is still sent, and may be refused too.
+        Refused = "refused",
+        /// A call's outcome was lost. Only a successful repeat or inverse ends this.
+        Unknown = "unknown",
+        Done = "done",
+    }
+}
+
+impl Effect {
+    /// Of all tries so far, after one more that had the effect `next`.
+    pub fn and_then(self, next: Self) -> Self {
+        match (self, next) {
+            (Self::Done, _) | (_, Self::Done) => Self::Done,
+            (Self::Unknown, _) | (_, Self::Unknown) => Self::Unknown,
+            (Self::Refused, _) | (_, Self::Refused) => Self::Refused,
+            (Self::None, Self::None) => Self::None,
+        }
     }
 }
 

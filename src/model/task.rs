@@ -8,7 +8,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     AccessType, Bind, Capability, ContentSource, CsiNodeId, Cut, ExternalId, Facts, Failure, Finding, Id, Map,
-    MountOptions, Name, Op, Page, Process, Provision, SecretRefs, SharedPath, SizeRange,
+    MountOptions, Name, Op, Page, PluginName, Process, Provision, SecretRefs, SharedPath, SizeRange, Volume,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -58,12 +58,30 @@ pub struct PluginCall {
     pub send_by: Option<Duration>,
 }
 
+impl PluginCall {
+    /// A call with the volume's secrets and mount options. A teardown may outlast the volume's record.
+    pub fn about(plugin: &PluginName, volume: Option<&Volume>, call: Call) -> Self {
+        let secrets = volume.map(|volume| volume.spec.secrets.clone()).unwrap_or_default();
+        let mount = volume.map(|volume| volume.spec.mount.clone()).unwrap_or_default();
+        Self { plugin: plugin.clone(), call, secrets, mount, send_by: None }
+    }
+}
+
 /// A volume, as most calls describe it.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Handle {
     pub id: ExternalId,
     pub context: Map,
     pub capability: Capability,
+}
+
+impl Handle {
+    /// `None` until the plugin has made the volume.
+    pub fn of(volume: &Volume) -> Option<Self> {
+        let provision = volume.provision.as_ref()?;
+        let id = provision.external_id.clone();
+        Some(Self { id, context: provision.context.to_map(), capability: volume.capability() })
+    }
 }
 
 /// One CSI request, already gated by capability. Each gives [`Reply::Done`] unless it says otherwise.

@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::words::words;
 use super::{
-    AccessMode, Capability, Claim, ContentSource, Context, CsiNodeId, ExternalId, Id, Map, Name, Order, SizeRange,
-    Trouble, Unknown, VolumeSpec, is_default,
+    AccessMode, Capability, Claim, Code, ContentSource, Context, CsiNodeId, Effect, ExternalId, Failure, Id, Map, Name,
+    Order, SizeRange, Trouble, Unknown, VolumeSpec, is_default,
 };
 
 words! {
@@ -38,21 +38,6 @@ words! {
 }
 
 words! {
-    /// What a plugin may have done about one step, in rising order of certainty.
-    #[derive(Default)]
-    pub enum Effect {
-        /// No call reached it.
-        #[default]
-        None = "none",
-        /// It refused every call. The inverse is still sent, and may be refused too.
-        Refused = "refused",
-        /// A call's outcome was lost. Only a successful repeat or inverse ends this.
-        Unknown = "unknown",
-        Done = "done",
-    }
-}
-
-words! {
     /// How much a teardown may take on trust, by the operator's word.
     #[derive(Default)]
     pub enum Leniency {
@@ -62,6 +47,14 @@ words! {
         AssumeGone = "assume-gone",
         /// The plugin is not asked any more.
         Abandon = "abandon",
+    }
+}
+
+impl Leniency {
+    /// Whether a call that undoes another counts as done in spite of this failure.
+    pub fn accepts(self, failure: &Failure, was_only_ever_refused: bool) -> bool {
+        let is_gone = failure.code == Code::NotFound && self != Self::Strict;
+        failure.effect() == Effect::Refused && (was_only_ever_refused || is_gone)
     }
 }
 

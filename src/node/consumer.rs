@@ -4,13 +4,13 @@ use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use super::pauses::Pause;
-use crate::model::{Hook, Id, Name, Op, Outcome, Random, Reply, Started, Trouble};
+use super::retry::Retry;
+use crate::model::{ConsumerName, Hook, Op, Outcome, Random, Reply, Started, Trouble, VolumeId, VolumeName};
 
 /// Where one of a consumer's volumes stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Stance {
-    Coming,
+pub enum MountPhase {
+    Pending,
     Up,
     /// Mounted, and the consumer is asked to let go.
     Evicted,
@@ -19,12 +19,12 @@ pub enum Stance {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Use {
+pub struct ConsumerMount {
     pub rank: u32,
-    pub volume: Id,
-    pub name: Name,
+    pub volume: VolumeId,
+    pub name: VolumeName,
     pub path: PathBuf,
-    pub stance: Stance,
+    pub phase: MountPhase,
 }
 
 #[derive(Default)]
@@ -47,13 +47,13 @@ enum State {
 #[derive(Default)]
 pub struct Consumer {
     /// In the order that it asked for them.
-    uses: Vec<Use>,
+    mounts: Vec<ConsumerMount>,
     state: State,
-    pause: Option<Box<Pause>>,
+    retry: Option<Box<Retry>>,
     /// A hook is to be run, so a later agent must not take it for started.
     is_due: bool,
-    pub busy: bool,
-    pub queued: bool,
+    /// A hook is running.
+    busy: bool,
 }
 
 impl Consumer {
@@ -74,26 +74,26 @@ impl Consumer {
     }
 
     /// True if that changed anything.
-    pub fn set_use(&mut self, volume: Id, new: Option<Use>) -> bool {
-        let position = self.uses.iter().position(|it| it.volume == volume);
-        if position.and_then(|index| self.uses.get(index)) == new.as_ref() {
+    pub fn set_mount(&mut self, volume: VolumeId, new: Option<ConsumerMount>) -> bool {
+        let position = self.mounts.iter().position(|it| it.volume == volume);
+        if position.and_then(|index| self.mounts.get(index)) == new.as_ref() {
             return false;
         }
-        self.uses.retain(|it| it.volume != volume);
+        self.mounts.retain(|it| it.volume != volume);
         if let Some(new) = new {
-            let index = self.uses.partition_point(|it| (it.rank, it.volume) < (new.rank, new.volume));
-            self.uses.reserve_exact(1);
-            self.uses.insert(index, new);
+            let index = self.mounts.partition_point(|it| (it.rank, it.volume) < (new.rank, new.volume));
+            self.mounts.reserve_exact(1);
+            self.mounts.insert(index, new);
         }
         true
     }
 
-    pub fn volumes(&self) -> impl Iterator<Item = Id> {
-        self.uses.iter().map(|it| it.volume)
+    pub fn volumes(&self) -> impl Iterator<Item = VolumeId> {
+        self.mounts.iter().map(|it| it.volume)
     }
 
-    pub fn is_spent(&self) -> bool {
-        self.uses.is_empty() && !self.busy
+    pub fn is_finished(&self) -> bool {
+        self.mounts.is_empty() && !self.busy
     }
 
     /// Whether a mount may be taken from it. With `forced`, one failed `stop` is enough.
@@ -107,44 +107,47 @@ impl Consumer {
     }
 
     pub fn trouble(&self) -> Option<&Trouble> {
-        self.pause.as_ref()?.trouble.as_ref()
+        self.retry.as_ref()?.trouble()
     }
 
     /// True if it was pausing.
     pub fn wake(&mut self) -> bool {
-        self.pause.as_mut().map(|pause| pause.cut_short()).is_some()
+        self.retry.as_mut().map(|retry| retry.cut_short()).is_some()
     }
 
     /// The hook to run, and from when. `in_line` is whether it waits for further volumes.
     pub fn next(&mut self, in_line: bool) -> Option<(Op, Duration)> {
-        let any = |stance| self.uses.iter().any(|it| it.stance == stance);
-        let is_complete = !in_line && !self.uses.is_empty() && self.uses.iter().all(|it| it.stance == Stance::Up);
+        let any = |phase| self.mounts.iter().any(|it| it.phase == phase);
+        let is_complete =
+            !in_line && !self.mounts.is_empty() && self.mounts.iter().all(|it| it.phase == MountPhase::Up);
         let op = match &self.state {
             _ if self.busy => return None,
-            State::Running | State::Started { .. } if any(Stance::Leaving) => Some(Op::StopHook),
-            State::Idle | State::Running | State::Started { .. } if any(Stance::Evicted) => Some(Op::StopHook),
+            State::Running | State::Started { .. } if any(MountPhase::Leaving) => Some(Op::StopHook),
+            State::Idle | State::Running | State::Started { .. } if any(MountPhase::Evicted) => Some(Op::StopHook),
             State::Started { record, .. } if record.volumes.iter().copied().eq(self.volumes()) => None,
             _ => is_complete.then_some(Op::StartHook),
         };
         self.is_due = op.is_some();
         if self.trouble().is_some_and(|trouble| Some(trouble.failure.op) != op) {
-            self.pause = None;
+            self.retry = None;
         }
-        Some((op?, self.pause.as_ref().and_then(|pause| pause.end()).unwrap_or_default()))
+        Some((op?, self.retry.as_ref().and_then(|retry| retry.end()).unwrap_or_default()))
     }
 
-    pub fn begin(&mut self, consumer: &Name, op: Op) -> Hook {
-        (self.busy, self.state) = (true, State::Running);
+    pub fn begin(&mut self, consumer: &ConsumerName, op: Op) -> Hook {
+        self.busy = true;
+        self.state = State::Running;
         Hook {
             consumer: consumer.clone(),
             op,
-            mounts: self.uses.iter().map(|it| (it.name.clone(), it.path.clone())).collect(),
+            mounts: self.mounts.iter().map(|it| (it.name.clone(), it.path.clone())).collect(),
         }
     }
 
     /// `record` names the volumes that the hook was told of.
     pub fn finish(&mut self, op: Op, record: Started, outcome: Outcome, now: Duration, random: &mut Random) {
-        (self.busy, self.is_due) = (false, false);
+        self.busy = false;
+        self.is_due = false;
         match outcome {
             Ok(reply) => {
                 let has_hook = reply != Reply::NoHook;
@@ -153,9 +156,9 @@ impl Consumer {
                 } else {
                     State::Started { record: Arc::new(record), has_hook }
                 };
-                self.pause = None;
+                self.retry = None;
             }
-            Err(failure) => drop(self.pause.get_or_insert_default().fail(failure, false, now, random)),
+            Err(failure) => drop(self.retry.get_or_insert_default().fail(failure, false, now, random)),
         }
     }
 }

@@ -2,95 +2,88 @@
 //! that name it.
 //!
 //! The node is pure. Records come in through [`Node::assign`] and outcomes through [`Node::hear`]; out come reports,
-//! footprints to store, and, only once those are stored, tasks.
+//! mount records to store, and, only once those are stored, tasks. Each volume has a [`worker`], whose mounts are in
+//! [`volume`].
 
+mod assignment;
 mod consumer;
-mod dispatch;
-mod errands;
-mod holder;
-mod mounts;
-mod news;
-mod outcomes;
-mod pauses;
-mod plugin;
-mod report;
-mod site;
+mod consumers;
+mod controller_ops;
+mod machine;
+mod plugin_health;
+mod plugins;
+mod retry;
 mod step;
-mod steps;
 mod tasks;
+mod volume;
+mod work_queue;
+mod worker;
 
 use std::collections::{BTreeMap, BTreeSet};
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
-use consumer::Consumer;
-use dispatch::{Flight, Lane};
-use mounts::Mounts;
-use plugin::Plugin;
-use site::Site;
-pub use site::Subject;
+use assignment::NodeView;
+pub use assignment::Subject;
+use consumer::ConsumerMount;
+use consumers::{Consumers, HookRun};
+pub use machine::Machine;
+use plugins::Plugins;
+use step::Step;
+pub use volume::Transition;
+use volume::{BindState, VolumeMounts};
+use work_queue::{InFlight, Lane, WorkQueue};
+use worker::{Finished, Persist, Worker};
 
+use crate::limits;
 use crate::model::{
-    Change, Happening, Id, Key, Load, Name, OrderProgress, OrderReport, Outcome, PluginConfig, PluginStatus, Presence,
-    Random, Record, Report, Survey,
+    Cause, Change, Code, ConsumerName, Failure, Happening, Id, Key, Load, Op, Outcome, PluginCall, PluginConfig,
+    PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey, Task, Unknown,
+    VolumeId, VolumeName, Work, WorkNews,
 };
 use crate::timer::Wheel;
 
-/// What is true of the whole node.
-pub struct Machine {
-    pub name: Name,
-    pub id: Id,
-    pub session: Id,
-    pub boot: String,
-    pub can_bind: bool,
-    pub claims_dir: PathBuf,
-    /// Until it has read its assignments, a node neither brings up nor takes down.
-    pub synced: bool,
-    pub halting: bool,
-    pub fence: Option<Id>,
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Timer {
-    Site(Id),
-    Consumer(Name),
-    Plugin(Name),
+/// A macro, so that the node's other fields can be changed while the view is held.
+macro_rules! view {
+    ($node:expr, $worker:expr) => {
+        NodeView {
+            machine: &$node.machine,
+            plugin: $worker.plugin().and_then(|name| $node.plugins.get(name)),
+            consumers: &$node.consumers,
+        }
+    };
 }
 
 pub struct Node {
     machine: Machine,
     random: Random,
     now: Duration,
-    plugins: BTreeMap<Name, Plugin>,
-    /// Each volume and snapshot that this node has anything to do with.
-    sites: BTreeMap<Id, Box<Site>>,
-    consumers: BTreeMap<Name, Consumer>,
-    /// Consumers that wait in line for more, and so are not started yet.
-    in_line: BTreeSet<Name>,
-    timers: Wheel<Timer>,
-    stale_sites: BTreeSet<Id>,
-    stale_consumers: BTreeSet<Name>,
-    /// Sites that may hold things that the records no longer name. They are cleared once that is durable.
-    to_prune: BTreeSet<Id>,
-    host: Lane<Id>,
-    hooks: Lane<Name>,
-    flights: BTreeMap<u64, Flight>,
-    last_task: u64,
-    /// Volumes that a snapshot or clone call is reading.
-    locked: BTreeSet<Id>,
-    /// Sites whose step waits for such a lock, or for the lease.
-    held_back: BTreeSet<Id>,
+    plugins: Plugins,
+    workers: BTreeMap<RecordId, Box<Worker>>,
+    worker_timers: Wheel<RecordId>,
+    consumers: Consumers,
+    queue: WorkQueue,
+    /// Workers that must be looked at again.
+    stale: BTreeSet<RecordId>,
+    /// Workers whose step waits for the lease, or for a call on another volume.
+    held_back: BTreeSet<RecordId>,
+    /// Workers whose record has changed since the last commit, or is gone.
+    unconfirmed: BTreeSet<RecordId>,
     /// Calls that touch the storage may start until then: a node whose lease has lapsed may have been fenced.
     trusted_until: Duration,
-    /// Records that must be stored before their site goes on.
-    unsaved: BTreeSet<Key>,
-    /// Records that have only shrunk. They wait for a commit that happens anyway.
-    outdated: BTreeSet<Key>,
-    reports: BTreeMap<Id, Option<Arc<Report>>>,
+    /// Mount records that have changed since the last commit.
+    unsaved: BTreeMap<VolumeId, Persist>,
+    missing_secrets: Vec<SecretName>,
+    out: Outbox,
+}
+
+/// What the engine has yet to take.
+#[derive(Default)]
+struct Outbox {
+    reports: BTreeMap<RecordId, Option<Arc<Report>>>,
     answers: Vec<(u64, Outcome)>,
-    happenings: Vec<Happening>,
-    missing_secrets: Vec<Name>,
+    events: Vec<Happening>,
+    transitions: Vec<(VolumeId, Transition)>,
     presence_changed: bool,
 }
 
@@ -101,50 +94,35 @@ impl Node {
             machine,
             random: Random(seed),
             now: Duration::ZERO,
-            plugins: BTreeMap::new(),
-            sites: BTreeMap::new(),
-            consumers: BTreeMap::new(),
-            in_line: BTreeSet::new(),
-            timers: Wheel::default(),
-            stale_sites: BTreeSet::new(),
-            stale_consumers: BTreeSet::new(),
-            to_prune: BTreeSet::new(),
-            host: Lane::default(),
-            hooks: Lane::default(),
-            flights: BTreeMap::new(),
-            last_task: 0,
-            locked: BTreeSet::new(),
+            plugins: Plugins::default(),
+            workers: BTreeMap::new(),
+            worker_timers: Wheel::default(),
+            consumers: Consumers::default(),
+            queue: WorkQueue::default(),
+            stale: BTreeSet::new(),
             held_back: BTreeSet::new(),
+            unconfirmed: BTreeSet::new(),
             trusted_until: Duration::ZERO,
-            unsaved: BTreeSet::new(),
-            outdated: BTreeSet::new(),
-            reports: BTreeMap::new(),
-            answers: Vec::new(),
-            happenings: Vec::new(),
+            unsaved: BTreeMap::new(),
             missing_secrets: Vec::new(),
-            presence_changed: true,
+            out: Outbox { presence_changed: true, ..Outbox::default() },
         };
         let is_same_boot = records.iter().any(|it| matches!(it, Record::Identity(last) if last.boot == survey.boot));
         for record in records {
-            if let Record::Footprint(footprint) = record {
-                let mounts = Mounts::restore(footprint, survey);
-                // Short of a reboot, a consumer runs on although its mount has gone.
-                for holder in mounts.holders.iter().filter(|holder| is_same_boot || holder.is_bound()) {
-                    node.consumers.entry(holder.bind.consumer.clone()).or_default().may_be_running();
-                }
-                node.site(footprint.volume).mounts = Some(mounts);
+            let Record::Footprint(record) = record else { continue };
+            let mounts = VolumeMounts::restore(record, survey);
+            // Short of a reboot, a consumer runs on although its mount has gone.
+            for claim in mounts.claims().filter(|claim| is_same_boot || claim.state().is_with_consumer()) {
+                node.consumers.may_be_running(claim.consumer());
             }
+            node.stale.insert(record.volume);
+            node.workers.insert(record.volume, Box::new(Worker::new(record.volume, Some(mounts))));
         }
         for record in records {
-            if let Record::Started(started) = record {
-                let is_up = |id| node.sites.get(id).is_some_and(|site| site.is_mounted_for(&started.consumer));
-                let still_holds =
-                    started.volumes.iter().all(is_up) && started.boot.as_ref().is_none_or(|boot| *boot == survey.boot);
-                match node.consumers.get_mut(&started.consumer) {
-                    Some(consumer) if still_holds => consumer.restore(started),
-                    _ => drop(node.unsaved.insert(record.key())),
-                }
-            }
+            let Record::Started(started) = record else { continue };
+            let claim = |volume: &VolumeId| node.mounts(*volume)?.claim(&started.consumer);
+            let is_up = started.volumes.iter().all(|it| claim(it).is_some_and(|it| it.state() == BindState::Bound));
+            node.consumers.restore(started, is_up && started.boot.as_ref().is_none_or(|boot| *boot == survey.boot));
         }
         node
     }
@@ -155,38 +133,40 @@ impl Node {
 
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
-        for timer in self.timers.expire(now) {
-            match timer {
-                Timer::Site(id) => drop(self.stale_sites.insert(id)),
-                Timer::Consumer(name) => drop(self.stale_consumers.insert(name)),
-                Timer::Plugin(name) => self.plugins.get_mut(&name).into_iter().for_each(Plugin::check_soon),
-            }
-        }
+        self.stale.extend(self.worker_timers.expire(now));
+        self.consumers.advance(now);
+        self.plugins.advance(now);
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.timers.next_deadline()
+        let timers = [self.worker_timers.next_deadline(), self.plugins.next_deadline(), self.consumers.next_deadline()];
+        timers.into_iter().flatten().min()
+    }
+
+    // What the node is told
+
+    pub fn configure(&mut self, configs: Vec<PluginConfig>) {
+        self.plugins.configure(configs);
+        self.queue.retain_plugins(|name| self.plugins.get(name).is_some());
+        self.review_everything();
     }
 
     /// The present record of a volume or snapshot, or `None` if it has none that concerns this node.
-    pub fn assign(&mut self, id: Id, subject: Option<Subject>) {
-        if subject.is_some() || self.sites.contains_key(&id) {
-            let (name, inherited) = (self.machine.name.clone(), !self.machine.synced);
-            if self.site(id).assign(subject, &name, inherited) {
-                self.wake(id);
-            }
-            self.to_prune.insert(id);
+    pub fn assign(&mut self, id: RecordId, subject: Option<Subject>) {
+        if subject.is_none() && !self.workers.contains_key(&id) {
+            return;
         }
+        let worker = self.workers.entry(id).or_insert_with(|| Box::new(Worker::new(id, None)));
+        if worker.assign(subject, &self.machine.name, !self.machine.synced) {
+            self.wake(id);
+        }
+        self.stale.insert(id);
+        self.unconfirmed.insert(id);
     }
 
-    /// Takes over the calls that an earlier agent reported as done. The manager may be acting on that report, so
-    /// they must not be repeated.
+    /// Takes over the controller calls that an earlier agent reported as done.
     pub fn inherit(&mut self, report: &Report) {
-        for run in self.sites.get_mut(&report.subject).into_iter().flat_map(|site| &mut site.runs) {
-            if let Some(OrderReport { progress: OrderProgress::Done(reply), effect, .. }) = report.order(run.order) {
-                (run.effect, run.reply) = (*effect, Some(reply.clone()));
-            }
-        }
+        self.workers.entry(report.subject).and_modify(|worker| worker.inherit(report));
     }
 
     /// Every assignment has been given. Whatever else this node has up is left over.
@@ -196,7 +176,8 @@ impl Node {
     }
 
     pub fn set_fence(&mut self, fence: Option<Id>) {
-        if std::mem::replace(&mut self.machine.fence, fence) != fence {
+        if self.machine.fence != fence {
+            self.machine.fence = fence;
             self.review_everything();
         }
     }
@@ -206,72 +187,327 @@ impl Node {
         self.review_everything();
     }
 
-    pub fn set_in_line(&mut self, consumer: &Name, waits: bool) {
-        let changed = if waits { self.in_line.insert(consumer.clone()) } else { self.in_line.remove(consumer) };
-        if changed {
-            self.stale_consumers.insert(consumer.clone());
-        }
+    pub fn set_in_line(&mut self, consumer: &ConsumerName, waits: bool) {
+        self.consumers.set_in_line(consumer, waits);
     }
 
     pub fn trust_records_until(&mut self, until: Duration) {
         self.trusted_until = until;
-        self.stale_sites.append(&mut self.held_back);
+        self.stale.append(&mut self.held_back);
     }
 
-    pub fn set_missing_secrets(&mut self, names: Vec<Name>) {
-        self.presence_changed |= self.missing_secrets != names;
+    pub fn set_missing_secrets(&mut self, names: Vec<SecretName>) {
+        self.out.presence_changed |= self.missing_secrets != names;
         self.missing_secrets = names;
+    }
+
+    /// Makes a call that changes nothing, in turn with the other calls on `subject`.
+    pub fn ask(&mut self, client: u64, subject: Option<RecordId>, call: PluginCall) {
+        let id = subject.unwrap_or_else(|| self.random.id());
+        self.workers.entry(id).or_insert_with(|| Box::new(Worker::new(id, None))).ask(client, call);
+        self.stale.insert(id);
+    }
+
+    /// The client has stopped waiting.
+    pub fn forget_question(&mut self, client: u64) {
+        for (id, worker) in &mut self.workers {
+            self.stale.extend(worker.forget_question(client).then_some(id));
+        }
     }
 
     /// Something has changed that may cure any failure: every step that waits or was refused gets another try.
     pub fn try_everything_again(&mut self) {
-        for id in self.sites.keys().copied().collect::<Vec<_>>() {
-            self.wake(id);
-        }
+        self.wake_those(|_| true);
     }
 
-    fn wake(&mut self, id: Id) {
-        let Some(site) = self.sites.get_mut(&id) else { return };
-        site.wake();
-        self.stale_sites.insert(id);
-        for name in site.mounts.iter().flat_map(|mounts| &mounts.holders).map(|holder| &holder.bind.consumer) {
-            if self.consumers.get_mut(name).is_some_and(Consumer::wake) {
-                self.stale_consumers.insert(name.clone());
+    fn wake_those(&mut self, is_meant: impl Fn(&Worker) -> bool) {
+        let meant: Vec<RecordId> = self.workers.iter().filter(|(_, it)| is_meant(it)).map(|(id, _)| *id).collect();
+        meant.into_iter().for_each(|id| self.wake(id));
+    }
+
+    fn wake(&mut self, id: RecordId) {
+        let Some(worker) = self.workers.get_mut(&id) else { return };
+        worker.wake();
+        worker.claims().for_each(|claim| self.consumers.wake(claim.consumer()));
+        self.stale.insert(id);
+    }
+
+    fn review_everything(&mut self) {
+        self.stale.extend(self.workers.keys());
+        self.out.presence_changed = true;
+    }
+
+    // Deciding what to do
+
+    /// Brings every worker and consumer up to date with what has happened.
+    pub fn settle(&mut self) {
+        loop {
+            if let Some(id) = self.stale.pop_first() {
+                self.settle_worker(id);
+            } else if let Some(volumes) = self.consumers.settle_one(self.now) {
+                self.stale.extend(volumes);
+            } else {
+                return;
             }
         }
     }
 
-    fn review_everything(&mut self) {
-        self.stale_sites.extend(self.sites.keys());
-        self.presence_changed = true;
+    /// Whether a worker must be looked at again although nothing more happens.
+    pub fn is_unsettled(&self) -> bool {
+        !self.stale.is_empty()
     }
 
-    fn site(&mut self, id: Id) -> &mut Site {
-        self.stale_sites.insert(id);
-        self.sites.entry(id).or_insert_with(|| Box::new(Site::new(id)))
+    fn settle_worker(&mut self, id: RecordId) {
+        let Some(mut worker) = self.workers.remove(&id) else { return };
+        let mut concerned: Vec<ConsumerName> = worker.claims().map(|claim| claim.consumer().clone()).collect();
+        match worker.set_desired(view!(self, worker)) {
+            Persist::Unchanged => {}
+            Persist::Later => drop(self.unsaved.entry(id).or_insert(Persist::Later)),
+            Persist::BeforeNextStep => drop(self.unsaved.insert(id, Persist::BeforeNextStep)),
+        }
+        concerned.extend(worker.claims().map(|claim| claim.consumer().clone()));
+        for consumer in concerned {
+            let mount = worker.mounts().and_then(|mounts| consumer_mount(id, mounts, &consumer));
+            self.consumers.set_mount(consumer, id, mount);
+        }
+        if !worker.is_busy() {
+            self.enqueue(id, &mut worker);
+        }
+        if !worker.is_assigned() {
+            self.unconfirmed.insert(id);
+        }
+        self.put_back(id, worker);
     }
+
+    /// Puts a worker in line for its next step, and sets its timer for those that are not due yet.
+    fn enqueue(&mut self, id: RecordId, worker: &mut Worker) {
+        let steps = worker.next_steps(view!(self, worker));
+        worker.keep_retries_of(&steps);
+        match steps.iter().filter_map(|step| worker.due(step)).filter(|due| *due > self.now).min() {
+            Some(due) => self.worker_timers.set(id, due),
+            None => self.worker_timers.cancel(&id),
+        }
+        let lane = self.choose(id, worker, steps).map(|(_, work)| lane_of(&work));
+        if self.queue.set_waiting(id, lane, worker.goes_first()) {
+            worker.has_joined_queue();
+        }
+    }
+
+    /// The first of these steps that can be taken now.
+    fn choose(&mut self, id: RecordId, worker: &Worker, steps: Vec<Step>) -> Option<(Step, Work)> {
+        let is_taken = |source: &VolumeId| {
+            self.queue.is_locked(*source) || self.workers.get(source).is_some_and(|other| other.is_busy())
+        };
+        for step in steps.into_iter().filter(|step| worker.due(step).is_some_and(|due| due <= self.now)) {
+            let lacks_lease = step.needs_lease() && self.now >= self.trusted_until;
+            if lacks_lease || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
+                self.held_back.insert(id);
+            } else if let Some(work) = worker.work(&step, view!(self, worker)) {
+                return Some((step, work));
+            }
+        }
+        None
+    }
+
+    fn put_back(&mut self, id: RecordId, mut worker: Box<Worker>) {
+        if worker.update_report(view!(self, worker)) {
+            self.out.reports.insert(id, worker.report().cloned());
+        }
+        self.out.transitions.extend(worker.take_transitions().into_iter().map(|transition| (id, transition)));
+        self.workers.insert(id, worker);
+    }
+
+    // Starting tasks
+
+    /// Gives every task that has a thread free for it. A worker whose mount record is not stored must wait, and so must
+    /// those in `unstored`.
+    pub fn dispatch(&mut self, unstored: &BTreeSet<RecordId>) -> Vec<Task> {
+        let mut tasks = Vec::new();
+        let lanes: Vec<_> =
+            self.plugins.iter().map(|(name, plugin)| (name.clone(), plugin.config().max_calls)).collect();
+        for (name, threads) in lanes {
+            tasks.extend(self.plugins.begin_check(&name, &mut self.queue));
+            self.start_steps(&Lane::Plugin(name), threads, unstored, &mut tasks);
+        }
+        self.start_steps(&Lane::Host, limits::HOST_STEPS, unstored, &mut tasks);
+        while self.queue.has_room(&Lane::Hooks, limits::HOOKS)
+            && let Some(HookRun { hook, volumes, is_retry }) = self.consumers.begin_hook(self.now)
+        {
+            let in_flight = InFlight::Hook { consumer: hook.consumer.clone(), op: hook.op, volumes };
+            tasks.push(self.queue.launch(in_flight, Work::Hook(hook), is_retry));
+        }
+        tasks
+    }
+
+    fn start_steps(&mut self, lane: &Lane, threads: usize, unstored: &BTreeSet<RecordId>, tasks: &mut Vec<Task>) {
+        while let Some(id) = self.queue.pop(lane, threads) {
+            let is_stored = !unstored.contains(&id) && !self.is_unsaved(id);
+            match self.start_step(id, lane, is_stored) {
+                Some(task) => tasks.push(task),
+                None => drop(self.stale.insert(id)),
+            }
+        }
+    }
+
+    fn start_step(&mut self, id: RecordId, lane: &Lane, is_stored: bool) -> Option<Task> {
+        let mut worker = self.workers.remove(&id)?;
+        let mut steps = worker.next_steps(view!(self, worker));
+        // A shutdown goes on without the state disk: the stored mount record names all that it takes down.
+        steps.retain(|step| is_stored || (self.machine.halting && step.is_teardown()));
+        let Some((step, mut work)) = self.choose(id, &worker, steps).filter(|(_, work)| lane_of(work) == *lane) else {
+            self.workers.insert(id, worker);
+            return None;
+        };
+        if let Work::Call(call) = &mut work {
+            call.send_by = step.needs_lease().then_some(self.trusted_until);
+        }
+        let in_flight = InFlight::Step { worker: id, lane: lane.clone(), sources: worker.sources(&step) };
+        let is_retry = worker.begin(step, work.op(), view!(self, worker));
+        self.put_back(id, worker);
+        Some(self.queue.launch(in_flight, work, is_retry))
+    }
+
+    /// A number that no other task has.
+    pub fn task_id(&mut self) -> u64 {
+        self.queue.task_id()
+    }
+
+    // Outcomes
+
+    pub fn hear(&mut self, news: WorkNews) {
+        match news {
+            WorkNews::Finished { task, outcome } => match self.queue.finish(task) {
+                Some(InFlight::Check(plugin)) => self.finish_check(&plugin, task, outcome),
+                Some(InFlight::Step { worker, lane, .. }) => self.finish_step(worker, &lane, outcome),
+                Some(InFlight::Hook { consumer, op, volumes }) => self.finish_hook(consumer, op, volumes, outcome),
+                None => {}
+            },
+            WorkNews::Disconnected(plugin) => {
+                let failure =
+                    Failure::new(Op::Probe, Code::Unavailable, Cause::Disconnected, "it closed the connection");
+                self.handle_plugin_failure(&plugin, &failure);
+            }
+            WorkNews::Suspect(volume) => {
+                self.workers.entry(volume).and_modify(|worker| worker.verify_soon());
+                self.stale.extend(self.mounts(volume).map(|_| volume));
+            }
+        }
+    }
+
+    fn finish_check(&mut self, name: &PluginName, task: u64, outcome: Outcome) {
+        let Some(event) = self.plugins.finish_check(name, task, outcome, self.now, &mut self.random) else { return };
+        if self.plugins.get(name).is_some_and(|plugin| plugin.info().is_some()) {
+            self.wake_those(|worker| worker.plugin() == Some(name));
+        }
+        self.out.presence_changed = true;
+        self.out.events.push(event);
+    }
+
+    fn handle_plugin_failure(&mut self, name: &PluginName, failure: &Failure) {
+        let event = self.plugins.handle_failure(name, failure, self.now, &mut self.random);
+        self.out.presence_changed |= event.is_some();
+        self.out.events.extend(event);
+    }
+
+    fn finish_step(&mut self, id: RecordId, lane: &Lane, outcome: Outcome) {
+        self.stale.append(&mut self.held_back);
+        self.stale.insert(id);
+        if let (Lane::Plugin(plugin), Err(failure)) = (lane, &outcome) {
+            self.handle_plugin_failure(plugin, failure);
+        }
+        match self.workers.get_mut(&id).and_then(|worker| worker.finish(outcome, self.now, &mut self.random)) {
+            Some(Finished::Answer(client, outcome)) => self.out.answers.push((client, outcome)),
+            Some(Finished::Events(mut events)) => self.out.events.append(&mut events),
+            None => {}
+        }
+    }
+
+    fn finish_hook(&mut self, consumer: ConsumerName, op: Op, volumes: Vec<VolumeId>, outcome: Outcome) {
+        self.stale.extend(self.consumers.get(&consumer).into_iter().flat_map(|consumer| consumer.volumes()));
+        let told = Started { consumer, volumes, boot: Some(self.machine.boot.clone()), unknown: Unknown::new() };
+        self.out.events.extend(self.consumers.finish_hook(op, told, outcome, self.now, &mut self.random));
+    }
+
+    // Storing
+
+    /// Whether anything waits for a commit.
+    pub fn has_unsaved(&self) -> bool {
+        self.unsaved.values().any(|when| *when == Persist::BeforeNextStep) || self.consumers.unsaved().next().is_some()
+    }
+
+    pub fn is_unsaved(&self, volume: RecordId) -> bool {
+        self.unsaved.get(&volume) == Some(&Persist::BeforeNextStep)
+    }
+
+    pub fn changes(&self) -> Vec<Change> {
+        let of_mounts = self.unsaved.keys().map(|id| match self.mounts(*id).and_then(VolumeMounts::record) {
+            Some(record) => Change::Put(Record::Footprint(Arc::new(record))),
+            None => Change::Delete(Key::Footprint(*id)),
+        });
+        let of_consumers = self.consumers.unsaved().map(|(name, started)| match started {
+            Some(started) => Change::Put(Record::Started(started)),
+            None => Change::Delete(Key::Started(name.clone())),
+        });
+        of_mounts.chain(of_consumers).collect()
+    }
+
+    /// [`Self::changes`] have been stored.
+    pub fn saved(&mut self) {
+        self.unsaved.clear();
+        self.consumers.saved();
+    }
+
+    /// The records that were assigned are stored, so what they no longer name can be forgotten.
+    pub fn prune(&mut self) {
+        for id in std::mem::take(&mut self.unconfirmed) {
+            let Some(worker) = self.workers.get_mut(&id) else { continue };
+            if worker.confirm(&self.machine.name) {
+                self.stale.insert(id);
+            } else if worker.prune() {
+                self.workers.remove(&id);
+                self.worker_timers.cancel(&id);
+                self.queue.set_waiting(id, None, false);
+            }
+        }
+    }
+
+    /// What was assigned since the last [`Self::prune`] could not be stored, and the earlier records are back.
+    pub fn cancel_repairs(&mut self) {
+        for id in &self.unconfirmed {
+            if let Some(worker) = self.workers.get_mut(id) {
+                worker.cancel_repairs();
+                self.stale.insert(*id);
+            }
+        }
+    }
+
+    // What the node has to say
 
     /// The reports that have changed. `None` withdraws one.
-    pub fn take_reports(&mut self) -> BTreeMap<Id, Option<Arc<Report>>> {
-        std::mem::take(&mut self.reports)
+    pub fn take_reports(&mut self) -> BTreeMap<RecordId, Option<Arc<Report>>> {
+        std::mem::take(&mut self.out.reports)
     }
 
-    pub fn report(&self, subject: Id) -> Option<&Arc<Report>> {
-        self.sites.get(&subject)?.report.as_ref()
+    pub fn take_answers(&mut self) -> Vec<(u64, Outcome)> {
+        std::mem::take(&mut self.out.answers)
     }
 
-    pub fn reports(&self) -> impl Iterator<Item = &Arc<Report>> {
-        self.sites.values().filter_map(|site| site.report.as_ref())
+    pub fn take_happenings(&mut self) -> Vec<Happening> {
+        std::mem::take(&mut self.out.events)
+    }
+
+    pub fn take_transitions(&mut self) -> Vec<(VolumeId, Transition)> {
+        std::mem::take(&mut self.out.transitions)
     }
 
     /// What this node says about itself, if that may have changed.
     pub fn take_presence(&mut self) -> Option<Presence> {
         // Whether a fenced node is clean can change with any step.
-        (std::mem::take(&mut self.presence_changed) || self.machine.fence.is_some()).then(|| Presence {
+        (std::mem::take(&mut self.out.presence_changed) || self.machine.fence.is_some()).then(|| Presence {
             name: self.machine.name.clone(),
             machine: self.machine.id,
             session: self.machine.session,
-            plugins: self.plugins.iter().map(|(name, plugin)| (name.clone(), plugin.status.clone())).collect(),
+            plugins: self.plugins.iter().map(|(name, plugin)| (name.clone(), plugin.status().clone())).collect(),
             can_bind: self.machine.can_bind,
             halting: self.machine.halting,
             cleaned: self.machine.fence.filter(|_| self.machine.synced && self.still_up().is_none()),
@@ -279,86 +515,57 @@ impl Node {
         })
     }
 
+    pub fn report(&self, subject: RecordId) -> Option<&Arc<Report>> {
+        self.workers.get(&subject)?.report()
+    }
+
+    pub fn reports(&self) -> impl Iterator<Item = &Arc<Report>> {
+        self.workers.values().filter_map(|worker| worker.report())
+    }
+
+    fn mounts(&self, volume: VolumeId) -> Option<&VolumeMounts> {
+        self.workers.get(&volume)?.mounts()
+    }
+
     /// A volume that is still staged, published or bound here, and its name.
-    pub fn still_up(&self) -> Option<(Id, &Name)> {
-        self.sites
-            .values()
-            .find_map(|site| Some((site.id, &site.mounts.as_ref().filter(|mounts| mounts.is_up())?.name)))
+    pub fn still_up(&self) -> Option<(VolumeId, &VolumeName)> {
+        self.workers.iter().find_map(|(id, worker)| Some((*id, worker.mounts().filter(|it| it.is_up())?.name())))
     }
 
     /// Whether a plugin may have staged or published anything here.
     pub fn has_plugin_paths(&self) -> bool {
-        self.sites.values().any(|site| site.mounts.as_ref().is_some_and(Mounts::has_plugin_paths))
+        self.workers.values().any(|worker| worker.mounts().is_some_and(VolumeMounts::has_plugin_paths))
     }
 
     /// The name that a volume had when it came up here. Its record may be gone.
-    pub fn name_of(&self, volume: Id) -> Option<&Name> {
-        Some(&self.sites.get(&volume)?.mounts.as_ref()?.name)
+    pub fn name_of(&self, volume: VolumeId) -> Option<&VolumeName> {
+        self.mounts(volume).map(VolumeMounts::name)
     }
 
-    /// Whether anything waits for a commit.
-    pub fn has_unsaved(&self) -> bool {
-        !self.unsaved.is_empty()
-    }
-
-    pub fn is_unsaved(&self, volume: Id) -> bool {
-        self.unsaved.contains(&Key::Footprint(volume))
-    }
-
-    pub fn changes(&self) -> Vec<Change> {
-        let record = |key: &Key| match key {
-            Key::Footprint(id) => {
-                Some(Record::Footprint(Arc::new(self.sites.get(id)?.mounts.as_ref()?.footprint(*id)?)))
-            }
-            Key::Started(name) => self.consumers.get(name)?.stored().map(Record::Started),
-            _ => None,
-        };
-        let keys = self.unsaved.union(&self.outdated);
-        keys.map(|key| record(key).map_or_else(|| Change::Delete(key.clone()), Change::Put)).collect()
-    }
-
-    /// [`Self::changes`] have been stored.
-    pub fn saved(&mut self) {
-        self.unsaved.clear();
-        self.outdated.clear();
-    }
-
-    /// The records that were assigned are durable, so what they no longer name can be forgotten.
-    pub fn prune(&mut self) {
-        for id in std::mem::take(&mut self.to_prune) {
-            let Some(site) = self.sites.get_mut(&id) else { continue };
-            if site.confirm(&self.machine.name) {
-                self.stale_sites.insert(id);
-            } else if site.prune() {
-                self.sites.remove(&id);
-                self.timers.cancel(&Timer::Site(id));
-            }
-        }
-    }
-
-    /// What was assigned since the last [`Self::prune`] could not be stored, and the earlier records are back.
-    pub fn cancel_repairs(&mut self) {
-        for id in &self.to_prune {
-            if let Some(site) = self.sites.get_mut(id) {
-                site.cancel_repairs();
-                self.stale_sites.insert(*id);
-            }
-        }
-    }
-
-    pub fn take_happenings(&mut self) -> Vec<Happening> {
-        std::mem::take(&mut self.happenings)
+    /// `None` unless the volume is published here, and its plugin is ready.
+    pub fn stats_call(&self, volume: VolumeId) -> Option<PluginCall> {
+        let worker = self.workers.get(&volume)?;
+        worker.tasks(view!(self, worker))?.stats_call()
     }
 
     pub fn plugins(&self) -> impl Iterator<Item = (&PluginConfig, &PluginStatus)> {
-        self.plugins.values().map(|plugin| (&plugin.config, &plugin.status))
+        self.plugins.iter().map(|(_, plugin)| (plugin.config(), plugin.status()))
     }
 
     pub fn load(&self) -> Vec<Load> {
-        let mut host = self.host.load(None);
-        let hooks = self.hooks.load(None);
-        (host.queued, host.in_flight) = (host.queued + hooks.queued, host.in_flight + hooks.in_flight);
-        host.retries += hooks.retries;
-        self.plugins.iter().map(|(name, plugin)| plugin.lane.load(Some(name.clone()))).chain([host]).collect()
+        let mut host = self.queue.load(None, &[Lane::Host, Lane::Hooks]);
+        host.queued += self.consumers.waiting();
+        let of_plugin = |name: &PluginName| self.queue.load(Some(name.clone()), &[Lane::Plugin(name.clone())]);
+        self.plugins.iter().map(|(name, _)| of_plugin(name)).chain([host]).collect()
     }
+}
+
+fn lane_of(work: &Work) -> Lane {
+    if let Work::Call(call) = work { Lane::Plugin(call.plugin.clone()) } else { Lane::Host }
+}
+
+fn consumer_mount(volume: VolumeId, mounts: &VolumeMounts, consumer: &ConsumerName) -> Option<ConsumerMount> {
+    let claim = mounts.claim(consumer)?;
+    let path = claim.bind().path.clone();
+    Some(ConsumerMount { rank: claim.rank(), volume, name: mounts.name().clone(), path, phase: claim.phase()? })
 }

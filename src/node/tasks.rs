@@ -1,131 +1,111 @@
-//! Turns a step into the work that a thread can do, from the record and the footprint alone.
+//! Turns a step on a volume's mounts into the work that a thread can do.
 
-use super::mounts::Mounts;
-use super::site::{Site, Surroundings};
-use super::step::{Chore, Step};
-use crate::model::{
-    Call, Feature, Handle, HostWork, MountOptions, Name, Op, PluginCall, SecretRefs, SharedPath, Volume, Work,
-};
+use super::assignment::NodeView;
+use super::step::{BindStep, Mode, Place, Step};
+use super::volume::{BindState, ClaimMount, VolumeMounts};
+use crate::model::{Call, Feature, Handle, HostWork, Op, PluginCall, SharedPath, Volume, VolumeId, Work};
 
-impl Site {
+/// A volume as a task describes it. Its record may be gone, which is no hindrance to a teardown.
+pub struct Tasks<'a> {
+    pub id: VolumeId,
+    pub mounts: &'a VolumeMounts,
+    pub volume: Option<&'a Volume>,
+    pub view: NodeView<'a>,
+}
+
+impl Tasks<'_> {
     /// `None` if the step needs a plugin that is not ready for it.
-    pub fn work(&self, step: &Step, around: &Surroundings) -> Option<Work> {
-        match step {
-            Step::Query(_) => {
-                around.plugin?.facts()?;
-                self.queries.front().map(|(_, call)| Work::Call(Box::new(call.clone())))
-            }
-            Step::Order(order) => self.order_call(*order, around).map(|call| Work::Call(Box::new(call))),
-            _ => {
-                let mounts = self.mounts.as_ref()?;
-                let call = || Some(Work::Call(Box::new(self.node_call(mounts, step, around)?)));
-                self.host_work(mounts, step, around).map(Work::Host).or_else(call)
-            }
-        }
-    }
-
-    fn host_work(&self, mounts: &Mounts, step: &Step, around: &Surroundings) -> Option<HostWork> {
-        let target_path = |read_only| Some(mounts.target(read_only)?.place.path.host.clone());
-        let no_longer_stages = around.plugin.and_then(|plugin| plugin.node_has(Feature::Stage)) == Some(false);
-        let sweep_stage =
-            || Some(HostWork::Sweep { path: mounts.stage.as_ref()?.place.host.clone(), after: Op::Unstage });
-        let (volume, (consumer, chore)) = match step {
-            Step::For(consumer, chore) => (self.id, (consumer, chore)),
-            Step::SweepStage => return sweep_stage(),
-            Step::Unstage if no_longer_stages => return sweep_stage(),
-            Step::SweepTarget(read_only) => {
-                return Some(HostWork::Sweep { path: target_path(*read_only)?, after: Op::Unpublish });
-            }
-            Step::Inspect(read_only) => {
-                return Some(HostWork::Inspect {
-                    target: target_path(*read_only)?,
-                    access: self.volume()?.spec.access,
-                });
+    pub fn work(&self, step: &Step) -> Option<Work> {
+        let no_longer_stages = self.view.node_has(Feature::Stage) == Some(false);
+        let host_work = match *step {
+            Step::For(ref consumer, step) => self.claim_work(self.mounts.claim(consumer)?, step)?,
+            Step::RemoveDir(place) => self.remove_dir(place)?,
+            Step::Unmount(Place::Staging) if no_longer_stages => self.remove_dir(Place::Staging)?,
+            Step::Inspect(mode) => {
+                HostWork::Inspect { target: self.target(mode)?.host, access: self.volume?.spec.access }
             }
             Step::Verify => {
-                let mounted = mounts.holders.iter().filter(|holder| holder.is_mounted());
-                let binds = mounted.filter_map(|it| Some((it.bind.clone(), target_path(it.bind.read_only_target)?)));
-                return Some(HostWork::Verify { volume: self.id, binds: binds.collect() });
+                let bound = self.mounts.claims().filter(|claim| claim.state() == BindState::Bound);
+                let binds = bound.filter_map(|claim| Some((claim.bind().clone(), self.target(claim.mode())?.host)));
+                HostWork::Verify { volume: self.id, binds: binds.collect() }
             }
-            _ => return None,
+            _ => return Some(Work::Call(Box::new(self.plugin_call(self.node_call(step)?)))),
         };
-        let holder = mounts.holder(consumer)?;
-        let bind = holder.bind.clone();
-        Some(match chore {
-            Chore::Cover => HostWork::Cover { volume, bind },
-            Chore::Uncover => HostWork::Uncover { volume, bind },
-            Chore::Unbind => {
-                let check = mounts.use_check(holder);
-                HostWork::Unbind { volume, bind, check }
-            }
-            Chore::Bind => HostWork::Bind {
+        Some(Work::Host(host_work))
+    }
+
+    fn remove_dir(&self, place: Place) -> Option<HostWork> {
+        let after = if place == Place::Staging { Op::Unstage } else { Op::Unpublish };
+        Some(HostWork::Sweep { path: self.mounts.path(place)?.host.clone(), after })
+    }
+
+    fn claim_work(&self, claim: &ClaimMount, step: BindStep) -> Option<HostWork> {
+        let volume = self.id;
+        let bind = claim.bind().clone();
+        Some(match step {
+            BindStep::Cover => HostWork::Cover { volume, bind },
+            BindStep::Uncover => HostWork::Uncover { volume, bind },
+            BindStep::Unbind => HostWork::Unbind { volume, bind, check: self.mounts.use_check(claim) },
+            BindStep::Bind => HostWork::Bind {
                 volume,
-                target: target_path(bind.read_only_target)?,
                 bind,
-                access: self.volume()?.spec.access,
+                target: self.target(claim.mode())?.host,
+                access: self.volume?.spec.access,
             },
-            Chore::CheckProcess | Chore::Terminate => HostWork::CheckProcess {
-                process: holder.command.as_ref()?.process.clone(),
-                terminate: *chore == Chore::Terminate,
-            },
+            BindStep::CheckProcess | BindStep::Terminate => {
+                HostWork::CheckProcess { process: claim.process()?.clone(), terminate: step == BindStep::Terminate }
+            }
         })
     }
 
-    fn node_call(&self, mounts: &Mounts, step: &Step, around: &Surroundings) -> Option<PluginCall> {
-        let staging = staging_path(mounts, around)?;
-        let target = |read_only| Some(mounts.target(read_only)?.place.path.clone());
-        let publish_context = || Some(self.volume()?.attachment(&around.machine.name)?.context.to_map());
-        let volume = || handle(self.volume()?);
-        let call = match *step {
-            Step::Stage => Call::Stage { volume: volume()?, publish_context: publish_context()?, staging: staging? },
-            Step::Unstage => Call::Unstage { id: mounts.external_id.clone()?, staging: staging? },
-            Step::Publish(read_only) => Call::Publish {
+    fn node_call(&self, step: &Step) -> Option<Call> {
+        let staging = self.staging()?;
+        let id = || self.mounts.external_id().cloned();
+        let volume = || Handle::of(self.volume?);
+        let publish_context = || Some(self.volume?.attachment(&self.view.machine.name)?.context.to_map());
+        Some(match *step {
+            Step::Mount(Place::Staging) => {
+                Call::Stage { volume: volume()?, publish_context: publish_context()?, staging: staging? }
+            }
+            Step::Mount(Place::Target(mode)) => Call::Publish {
                 volume: volume()?,
                 publish_context: publish_context()?,
                 staging,
-                target: target(read_only)?,
-                read_only,
+                target: self.target(mode)?,
+                read_only: mode == Mode::ReadOnly,
             },
-            Step::Unpublish(read_only) => {
-                Call::Unpublish { id: mounts.external_id.clone()?, target: target(read_only)? }
-            }
+            Step::Unmount(Place::Target(mode)) => Call::Unpublish { id: id()?, target: self.target(mode)? },
+            Step::Unmount(Place::Staging) => Call::Unstage { id: id()?, staging: staging? },
             Step::NodeExpand => {
-                let size = self.volume()?.node_expansion.as_ref()?.size;
-                Call::NodeExpand { volume: volume()?, size, staging, target: target(self.expansion_target()?)? }
+                let size = self.volume?.node_expansion.as_ref()?.size;
+                Call::NodeExpand {
+                    volume: volume()?,
+                    size,
+                    staging,
+                    target: self.target(self.mounts.usable_target()?)?,
+                }
             }
             _ => return None,
-        };
-        Some(plugin_call(&mounts.plugin, self.volume(), call))
+        })
     }
 
-    /// `None` unless the volume is published here.
-    pub fn stats_call(&self, around: &Surroundings) -> Option<PluginCall> {
-        let mounts = self.mounts.as_ref()?;
-        let target = mounts.target(self.expansion_target()?)?.place.path.clone();
-        let call = Call::Stats { id: mounts.external_id.clone()?, staging: staging_path(mounts, around)?, target };
-        Some(plugin_call(&mounts.plugin, self.volume(), call))
+    /// `None` unless the volume is published here, and its plugin is ready.
+    pub fn stats_call(&self) -> Option<PluginCall> {
+        let target = self.target(self.mounts.usable_target()?)?;
+        Some(self.plugin_call(Call::Stats { id: self.mounts.external_id()?.clone(), staging: self.staging()?, target }))
     }
-}
 
-/// `None` while the plugin's node service is not ready, and `Some(None)` if it does not stage.
-fn staging_path(mounts: &Mounts, around: &Surroundings) -> Option<Option<SharedPath>> {
-    let stages = around.plugin?.node_has(Feature::Stage)?;
-    Some(mounts.stage.as_ref().filter(|_| stages).map(|stage| stage.place.clone()))
-}
+    fn plugin_call(&self, call: Call) -> PluginCall {
+        PluginCall::about(self.mounts.plugin(), self.volume, call)
+    }
 
-pub fn handle(volume: &Volume) -> Option<Handle> {
-    let provision = volume.provision.as_ref()?;
-    Some(Handle {
-        id: provision.external_id.clone(),
-        context: provision.context.to_map(),
-        capability: volume.capability(),
-    })
-}
+    fn target(&self, mode: Mode) -> Option<SharedPath> {
+        self.mounts.path(Place::Target(mode)).cloned()
+    }
 
-pub fn plugin_call(plugin: &Name, volume: Option<&Volume>, call: Call) -> PluginCall {
-    let (secrets, mount) = match volume {
-        Some(volume) => (volume.spec.secrets.clone(), volume.spec.mount.clone()),
-        None => (SecretRefs::new(), MountOptions::default()),
-    };
-    PluginCall { plugin: plugin.clone(), call, secrets, mount, send_by: None }
+    /// `None` while the plugin's node service is not ready, and `Some(None)` if it does not stage.
+    fn staging(&self) -> Option<Option<SharedPath>> {
+        let stages = self.view.node_has(Feature::Stage)?;
+        Some(self.mounts.path(Place::Staging).filter(|_| stages).cloned())
+    }
 }

@@ -8,14 +8,14 @@ use crate::timer::backoff;
 
 /// Why and how long one step waits.
 #[derive(Clone, Debug, Default)]
-pub struct Pause {
+pub struct Retry {
     /// `None` while it only polls.
-    pub trouble: Option<Trouble>,
+    trouble: Option<Trouble>,
     polls: u32,
     until: Duration,
 }
 
-impl Pause {
+impl Retry {
     pub fn fail(&mut self, failure: Failure, given_up: bool, now: Duration, random: &mut Random) -> &Trouble {
         let attempts = self.trouble.as_ref().map_or(0, |trouble| trouble.attempts).saturating_add(1);
         let cap = if failure.op == Op::Unbind { limits::UNBIND_PAUSE_CAP } else { limits::BACKOFF_CAP };
@@ -28,6 +28,10 @@ impl Pause {
         self.polls = self.polls.saturating_add(1);
         self.until = now.saturating_add(backoff(self.polls, cap, random.number()));
         self.trouble = None;
+    }
+
+    pub fn trouble(&self) -> Option<&Trouble> {
+        self.trouble.as_ref()
     }
 
     pub fn refusal(&self) -> Option<&Trouble> {
@@ -51,35 +55,44 @@ pub fn is_news(trouble: &Trouble) -> bool {
     trouble.given_up || trouble.attempts == 1 || (trouble.attempts >= 8 && trouble.attempts.is_power_of_two())
 }
 
-/// The pauses of a site's steps, in the order of their first failure.
+/// The retries of a worker's steps, in the order of their first failure.
 ///
 /// A repeat keeps its place: two steps that fail in turn would otherwise change the report, and write it, each time.
-pub struct Pauses<K>(Vec<(K, Pause)>);
+pub struct Retries<K>(Vec<(K, Retry)>);
 
-impl<K> Default for Pauses<K> {
+impl<K> Default for Retries<K> {
     fn default() -> Self {
         Self(Vec::new())
     }
 }
 
-impl<K: PartialEq> Pauses<K> {
-    pub fn get(&self, step: &K) -> Option<&Pause> {
-        self.0.iter().find(|(key, _)| key == step).map(|(_, pause)| pause)
+impl<K: PartialEq> Retries<K> {
+    pub fn get(&self, step: &K) -> Option<&Retry> {
+        self.0.iter().find(|(key, _)| key == step).map(|(_, retry)| retry)
     }
 
     pub fn refusal(&self, step: &K) -> Option<&Trouble> {
         self.get(step)?.refusal()
     }
 
-    pub fn renew(&mut self, step: K) -> &mut Pause {
+    pub fn has_failed(&self, step: &K) -> bool {
+        self.get(step).is_some_and(|retry| retry.trouble.is_some())
+    }
+
+    /// From when a step may be taken. `None` if it was refused for good.
+    pub fn end(&self, step: &K) -> Option<Duration> {
+        self.get(step).map_or(Some(Duration::ZERO), Retry::end)
+    }
+
+    pub fn renew(&mut self, step: K) -> &mut Retry {
         let index = self.0.iter().position(|(key, _)| *key == step).unwrap_or_else(|| {
-            self.0.push((step, Pause::default()));
+            self.0.push((step, Retry::default()));
             self.0.len() - 1
         });
         &mut self.0[index].1
     }
 
-    pub fn remove(&mut self, step: &K) -> Option<Pause> {
+    pub fn remove(&mut self, step: &K) -> Option<Retry> {
         self.0.iter().position(|(key, _)| key == step).map(|index| self.0.remove(index).1)
     }
 
@@ -88,11 +101,11 @@ impl<K: PartialEq> Pauses<K> {
     }
 
     pub fn cut_short(&mut self) {
-        self.0.iter_mut().for_each(|(_, pause)| pause.cut_short());
+        self.0.iter_mut().for_each(|(_, retry)| retry.cut_short());
     }
 
     /// The latest first.
     pub fn troubles(&self) -> impl Iterator<Item = &Trouble> {
-        self.0.iter().rev().filter_map(|(_, pause)| pause.trouble.as_ref())
+        self.0.iter().rev().filter_map(|(_, retry)| retry.trouble.as_ref())
     }
 }

@@ -1,0 +1,46 @@
+//! What a worker decides from: its record, and a look at the rest of the node.
+
+use std::sync::Arc;
+
+use super::consumers::Consumers;
+use super::machine::Machine;
+use super::plugin_health::PluginHealth;
+use crate::model::{Feature, Life, Snapshot, Volume};
+
+/// An assignment is the record itself: whatever in it names this node is this node's to do.
+#[derive(Clone)]
+pub enum Subject {
+    Volume(Arc<Volume>),
+    Snapshot(Arc<Snapshot>),
+}
+
+impl Subject {
+    pub fn life(&self) -> &Life {
+        match self {
+            Self::Volume(volume) => &volume.life,
+            Self::Snapshot(snapshot) => &snapshot.life,
+        }
+    }
+
+    pub fn volume(&self) -> Option<&Volume> {
+        match self {
+            Self::Volume(volume) => Some(volume),
+            Self::Snapshot(_) => None,
+        }
+    }
+}
+
+#[derive(Clone, Copy)]
+pub struct NodeView<'a> {
+    pub machine: &'a Machine,
+    /// The worker's plugin, if the config has it.
+    pub plugin: Option<&'a PluginHealth>,
+    pub consumers: &'a Consumers,
+}
+
+impl NodeView<'_> {
+    /// Whether the plugin's node service advertises this. `None` while that is not known.
+    pub fn node_has(&self, feature: Feature) -> Option<bool> {
+        self.plugin?.node_has(feature)
+    }
+}

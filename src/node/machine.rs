@@ -1,0 +1,18 @@
+//! What is true of the whole node.
+
+use std::path::PathBuf;
+
+use crate::model::{Id, NodeName};
+
+pub struct Machine {
+    pub name: NodeName,
+    pub id: Id,
+    pub session: Id,
+    pub boot: String,
+    pub can_bind: bool,
+    pub claims_dir: PathBuf,
+    /// Until it has read its assignments, a node neither brings up nor takes down.
+    pub synced: bool,
+    pub halting: bool,
+    pub fence: Option<Id>,
+}

@@ -1,0 +1,320 @@
+//! One claim on this node: its bind, its cover, and the process that it may last for.
+
+use super::bind::{BindEvent, BindState};
+use super::transition::Transitions;
+use crate::limits;
+use crate::model::{
+    Bind, Cause, Claim, ClaimProgress, Code, ConsumerName, Failure, Intent, Op, Outcome, Process, Reply, Tenure,
+    Trouble,
+};
+use crate::node::assignment::NodeView;
+use crate::node::consumer::MountPhase;
+use crate::node::machine::Machine;
+use crate::node::step::{BindStep, Mode, Step, StepResult};
+
+/// What should become of the bind.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Desired {
+    Mounted,
+    /// Left as it is: the consumer is asked to let go, or the assignments are not known yet.
+    Unchanged,
+    /// Not mounted, but still covered: the claim stands while the volume is down.
+    Unmounted,
+    /// No trace left.
+    Gone,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Cover {
+    Absent,
+    Uncertain,
+    Laid,
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum ProcessState {
+    Running,
+    /// It was sent SIGTERM.
+    Terminating,
+    Ended,
+}
+
+pub struct ClaimMount {
+    bind: Bind,
+    desired: Desired,
+    state: BindState,
+    cover: Cover,
+    /// Why the mount was lost. It is kept until the request for its repair is stored.
+    loss: Option<Box<Trouble>>,
+    intent: Option<Intent>,
+    forced: bool,
+    rank: u32,
+    /// The command of an `exec` claim.
+    process: Option<Box<(Process, ProcessState)>>,
+}
+
+impl ClaimMount {
+    pub fn planned(bind: Bind) -> Self {
+        Self {
+            bind,
+            desired: Desired::Unchanged,
+            state: BindState::Planned,
+            cover: Cover::Absent,
+            loss: None,
+            intent: None,
+            forced: false,
+            rank: 0,
+            process: None,
+        }
+    }
+
+    /// From an earlier agent's record, and from whether the bind and its target are in the mount table.
+    pub fn restore(bind: &Bind, is_live: bool, has_target: bool) -> Self {
+        let (state, loss) = match (is_live, has_target) {
+            (true, true) => (BindState::Bound, None),
+            (true, false) => (BindState::Lost, Some(loss("the plugin's mount is gone".into()))),
+            (false, _) => (BindState::Uncertain, None),
+        };
+        let cover = if bind.covered { Cover::Uncertain } else { Cover::Absent };
+        Self { state, loss, cover, ..Self::planned(bind.clone()) }
+    }
+
+    pub fn bind(&self) -> &Bind {
+        &self.bind
+    }
+
+    pub fn consumer(&self) -> &ConsumerName {
+        &self.bind.consumer
+    }
+
+    /// Which target it shows.
+    pub fn mode(&self) -> Mode {
+        Mode::of(self.bind.read_only_target)
+    }
+
+    pub fn state(&self) -> BindState {
+        self.state
+    }
+
+    pub fn desired(&self) -> Desired {
+        self.desired
+    }
+
+    pub fn rank(&self) -> u32 {
+        self.rank
+    }
+
+    pub fn process(&self) -> Option<&Process> {
+        self.process.as_deref().map(|(process, _)| process)
+    }
+
+    fn process_state(&self) -> Option<ProcessState> {
+        self.process.as_deref().map(|(_, state)| *state)
+    }
+
+    pub fn loss(&self) -> Option<&Trouble> {
+        self.loss.as_deref().filter(|_| self.state == BindState::Lost)
+    }
+
+    /// Whether it is the bind that this claim asks for. A stable path stays what it was, whatever the config says now.
+    pub fn serves(&self, claim: &Claim, machine: &Machine) -> bool {
+        let at = self.bind.covered.then_some(&self.bind.path);
+        let suits_agent = self.state.is_with_consumer() || self.bind.direct != machine.can_bind;
+        self.bind.read_only == claim.want.read_only && at == claim.want.at.as_ref() && suits_agent
+    }
+
+    /// `may_be_up` is whether the volume may be up on this node at all.
+    pub fn set_desired(&mut self, claim: Option<&Claim>, may_be_up: bool, machine: &Machine) {
+        self.intent = claim.map(|claim| claim.intent);
+        if let Some(claim) = claim {
+            self.forced = claim.forced;
+            self.rank = claim.rank;
+            match &claim.tenure {
+                Tenure::Process(process) if self.process() == Some(process) => {}
+                Tenure::Process(process) => {
+                    let state = if process.boot == machine.boot { ProcessState::Running } else { ProcessState::Ended };
+                    self.process = Some(Box::new((process.clone(), state)));
+                }
+                _ => self.process = None,
+            }
+        }
+        let has_ended = self.process_state() == Some(ProcessState::Ended);
+        self.desired = match self.intent {
+            // A shutdown before the assignments are known takes everything down, and forgets nothing.
+            _ if !machine.synced => Desired::Unmounted,
+            None | Some(Intent::Release) => Desired::Gone,
+            // A command that still runs at a shutdown is asked to end, not robbed of its volume.
+            _ if machine.halting && self.process.is_some() && !has_ended => Desired::Unchanged,
+            _ if !may_be_up => Desired::Unmounted,
+            Some(Intent::Hold) if !has_ended => Desired::Mounted,
+            _ => Desired::Unchanged,
+        };
+    }
+
+    /// Puts it into the mount record, once there is a step to take for it. True if it has just gone in.
+    pub fn record(&mut self, has_target: bool, log: &mut Transitions) -> bool {
+        let has_step = self.bind.covered || (self.desired == Desired::Mounted && has_target);
+        let is_new = self.state == BindState::Planned && self.desired != Desired::Gone && has_step;
+        if is_new {
+            log.of_bind(&mut self.state, BindEvent::Recorded);
+        }
+        is_new
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.state != BindState::Planned
+    }
+
+    pub fn awaits_bind(&self) -> bool {
+        self.desired == Desired::Mounted && !self.state.is_with_consumer()
+    }
+
+    /// Whether its target must stay, or come.
+    pub fn needs_target(&self) -> bool {
+        self.desired == Desired::Mounted || self.state.holds_target()
+    }
+
+    fn must_unbind(&self) -> bool {
+        let is_unwanted = matches!(self.desired, Desired::Unmounted | Desired::Gone);
+        self.state == BindState::Repairing || (is_unwanted && self.state.holds_target())
+    }
+
+    pub fn is_gone(&self) -> bool {
+        self.desired == Desired::Gone && !self.state.holds_target() && self.cover == Cover::Absent
+    }
+
+    /// What it asks of the consumer's hook. `None` if it no longer counts among the consumer's volumes.
+    pub fn phase(&self) -> Option<MountPhase> {
+        let is_with_consumer = self.state.is_with_consumer();
+        Some(match self.desired {
+            _ if is_with_consumer && self.must_unbind() => MountPhase::Leaving,
+            Desired::Gone => return None,
+            _ if is_with_consumer && self.intent == Some(Intent::Evict) => MountPhase::Evicted,
+            Desired::Mounted if self.state == BindState::Bound => MountPhase::Up,
+            _ => MountPhase::Pending,
+        })
+    }
+
+    /// `may_bind` is whether its target is ready for it.
+    pub fn next_steps(&self, may_bind: bool, view: NodeView, steps: &mut Vec<Step>) {
+        for step in [self.process_step(view.machine), self.path_step(may_bind, view)].into_iter().flatten() {
+            steps.push(Step::For(self.consumer().clone(), step));
+        }
+    }
+
+    fn process_step(&self, machine: &Machine) -> Option<BindStep> {
+        let is_unwanted = match self.intent {
+            Some(Intent::Hold) => machine.halting,
+            Some(Intent::Release) => self.forced,
+            Some(Intent::Evict) | None => true,
+        };
+        match self.process_state()? {
+            ProcessState::Ended => None,
+            ProcessState::Running if is_unwanted => Some(BindStep::Terminate),
+            _ => (self.desired != Desired::Gone).then_some(BindStep::CheckProcess),
+        }
+    }
+
+    fn path_step(&self, may_bind: bool, view: NodeView) -> Option<BindStep> {
+        let has_let_go = || view.consumers.get(self.consumer()).is_none_or(|it| it.has_let_go(self.forced));
+        let is_with_consumer = self.state.is_with_consumer();
+        match self.desired {
+            _ if !self.is_recorded() => None,
+            _ if self.must_unbind() => (!is_with_consumer || has_let_go()).then_some(BindStep::Unbind),
+            Desired::Gone => (self.cover != Cover::Absent).then_some(BindStep::Uncover),
+            _ if is_with_consumer => None,
+            _ if self.bind.covered && self.cover != Cover::Laid => Some(BindStep::Cover),
+            Desired::Mounted if may_bind => Some(BindStep::Bind),
+            _ => None,
+        }
+    }
+
+    pub fn begin_unbind(&mut self, log: &mut Transitions) {
+        if self.state == BindState::Bound {
+            log.of_bind(&mut self.state, BindEvent::UnbindSent);
+        }
+    }
+
+    /// An `abandoned` teardown goes on past every failure.
+    pub fn finish(&mut self, step: BindStep, outcome: Outcome, abandoned: bool, log: &mut Transitions) -> StepResult {
+        let counts_as_done = outcome.is_ok() || abandoned;
+        match (step, &outcome) {
+            (BindStep::Cover, Ok(_)) => self.cover = Cover::Laid,
+            (BindStep::Cover, Err(_)) => self.cover = Cover::Uncertain,
+            (BindStep::Bind, Ok(_)) => log.of_bind(&mut self.state, BindEvent::BindSucceeded),
+            (BindStep::Bind, Err(_)) => log.of_bind(&mut self.state, BindEvent::BindFailed),
+            (BindStep::Unbind, Ok(Reply::InUse(_))) => log.of_bind(&mut self.state, BindEvent::StillInUse),
+            (BindStep::Unbind, _) if counts_as_done => log.of_bind(&mut self.state, BindEvent::UnbindSucceeded),
+            (BindStep::Unbind, _) => log.of_bind(&mut self.state, BindEvent::UnbindFailed),
+            _ if !counts_as_done => {}
+            (BindStep::Uncover, _) => self.cover = Cover::Absent,
+            (BindStep::CheckProcess | BindStep::Terminate, Ok(Reply::Ended)) => self.set_process(ProcessState::Ended),
+            (BindStep::Terminate, _) => self.set_process(ProcessState::Terminating),
+            (BindStep::CheckProcess, _) => {}
+        }
+        let failure = match outcome {
+            Ok(Reply::InUse(users)) => Failure::new(Op::Unbind, Code::Unavailable, Cause::Local, users),
+            Ok(_) if step == BindStep::CheckProcess => return StepResult::Poll(limits::PROCESS_CHECK_PAUSE),
+            Ok(_) => return StepResult::Done,
+            Err(failure) => failure,
+        };
+        StepResult::failed(Step::For(self.consumer().clone(), step), failure)
+    }
+
+    fn set_process(&mut self, state: ProcessState) {
+        if let Some(process) = &mut self.process {
+            process.1 = state;
+        }
+    }
+
+    pub fn lose(&mut self, reason: String, log: &mut Transitions) {
+        log.of_bind(&mut self.state, BindEvent::MountLost);
+        self.loss = Some(loss(reason));
+    }
+
+    pub fn request_repair(&mut self, log: &mut Transitions) {
+        if self.state == BindState::Lost {
+            log.of_bind(&mut self.state, BindEvent::RepairRequested);
+        }
+    }
+
+    /// The request for a repair is stored, so there is no way back.
+    pub fn confirm_repair(&mut self) {
+        self.loss.take_if(|_| self.state != BindState::Lost);
+    }
+
+    pub fn cancel_repair(&mut self, log: &mut Transitions) {
+        if self.state == BindState::Repairing && self.loss.is_some() {
+            log.of_bind(&mut self.state, BindEvent::RepairDropped);
+        }
+    }
+
+    /// `refusal` is of a step that it needs.
+    pub fn progress(
+        &self,
+        intent: Intent,
+        refusal: Option<&Trouble>,
+        in_flight: Option<&Step>,
+        view: NodeView,
+    ) -> ClaimProgress {
+        if self.intent != Some(intent) || intent == Intent::Release {
+            return ClaimProgress::Pending;
+        }
+        let is_stopped = view.consumers.get(self.consumer()).is_some_and(|consumer| consumer.was_stopped_by_hook());
+        let is_evicted = intent == Intent::Evict && (!self.state.is_with_consumer() || is_stopped);
+        if is_evicted || self.process_state() == Some(ProcessState::Ended) {
+            return ClaimProgress::LetGo;
+        }
+        let is_unbinding = matches!(in_flight, Some(Step::For(name, BindStep::Unbind)) if name == self.consumer());
+        match self.loss().or(refusal) {
+            _ if self.must_unbind() || is_unbinding => ClaimProgress::Pending,
+            _ if self.state == BindState::Bound => ClaimProgress::Mounted,
+            Some(trouble) => ClaimProgress::Failed(Box::new(trouble.clone())),
+            None => ClaimProgress::Pending,
+        }
+    }
+}
+
+fn loss(reason: String) -> Box<Trouble> {
+    Box::new(Trouble::at_once(Failure::new(Op::CheckMount, Code::Unavailable, Cause::Local, reason)))
+}

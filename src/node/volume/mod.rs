@@ -1,0 +1,491 @@
+//! One volume on this node: what should be mounted, which steps lead there, and what their outcomes mean.
+//!
+//! Up: cover, stage, publish, expand, bind. Down: stop hook, unbind, unpublish, unstage, each of the last two
+//! followed by a look at the mount table. A step is listed only when all that it rests on is in place. The states and
+//! their transitions are in [`mount_point`] and [`bind`].
+
+mod bind;
+mod claim_mount;
+mod claim_mounts;
+mod mount_point;
+mod plugin_paths;
+mod transition;
+
+use std::collections::BTreeMap;
+
+pub use bind::BindState;
+pub use claim_mount::ClaimMount;
+use claim_mount::Desired;
+use claim_mounts::ClaimMounts;
+use mount_point::MountState;
+use plugin_paths::PluginPaths;
+pub use transition::{Transition, Transitions};
+
+use super::assignment::NodeView;
+use super::retry::Retries;
+use super::step::{BindStep, Mode, Place, Step, StepResult};
+use crate::model::{
+    Attachment, AttachmentState, Bind, Claim, ClaimProgress, ConsumerName, Effect, ExternalId, Failure, Feature,
+    Footprint, Id, Intent, Leniency, NodeName, Op, Outcome, PluginName, Reply, Serial, SharedPath, Survey, Unknown,
+    UseCheck, Volume, VolumeId, VolumeName,
+};
+
+pub struct VolumeMounts {
+    id: VolumeId,
+    /// As they were when it came up here. Its record may be gone before its mounts are.
+    name: VolumeName,
+    plugin: PluginName,
+    external_id: Option<ExternalId>,
+    /// The attachment that the plugin's paths were made under.
+    attachment: Option<Id>,
+    paths: PluginPaths,
+    claims: ClaimMounts,
+    policy: Leniency,
+    /// The operator's word to abandon the teardown is stored. Paths that are dropped on it cannot be had back.
+    may_abandon: bool,
+    needs_verify: bool,
+    /// The target that the mount table has shown since the last publish or node expansion.
+    inspected: Option<Mode>,
+    /// The node expansion that is in flight, and the last one that is done.
+    expanding: Option<Serial>,
+    expanded: Option<Serial>,
+    unknown: Unknown,
+}
+
+/// What has happened to the mount record.
+#[derive(Default)]
+pub struct RecordChange {
+    pub grew: bool,
+    pub shrank: bool,
+}
+
+impl VolumeMounts {
+    pub fn new(id: VolumeId, name: VolumeName, plugin: PluginName) -> Self {
+        Self {
+            id,
+            name,
+            plugin,
+            external_id: None,
+            attachment: None,
+            paths: PluginPaths::default(),
+            claims: ClaimMounts::default(),
+            policy: Leniency::Strict,
+            may_abandon: false,
+            needs_verify: false,
+            inspected: None,
+            expanding: None,
+            expanded: None,
+            unknown: Unknown::new(),
+        }
+    }
+
+    /// From an earlier agent's record, and from what is mounted now.
+    pub fn restore(record: &Footprint, survey: &Survey) -> Self {
+        let mut claims = ClaimMounts::default();
+        for bind in &record.binds {
+            let target = record.targets.iter().find(|target| target.read_only == bind.read_only_target);
+            let has_target = target.is_some_and(|target| survey.live.contains(&target.path.host));
+            claims.insert(ClaimMount::restore(bind, survey.live.contains(&bind.path), has_target));
+        }
+        let is_proven = |place| match place {
+            Place::Staging => Mode::BOTH.into_iter().any(|mode| claims.have_bound(mode)),
+            Place::Target(mode) => claims.have_bound(mode),
+        };
+        Self {
+            external_id: record.external_id.clone(),
+            attachment: record.attachment,
+            paths: PluginPaths::restore(record, is_proven),
+            claims,
+            unknown: record.unknown.clone(),
+            ..Self::new(record.volume, record.name.clone(), record.plugin.clone())
+        }
+    }
+
+    /// `None` if there is nothing to remember.
+    pub fn record(&self) -> Option<Footprint> {
+        self.is_recorded().then(|| Footprint {
+            volume: self.id,
+            name: self.name.clone(),
+            plugin: self.plugin.clone(),
+            external_id: self.external_id.clone(),
+            attachment: self.attachment,
+            staging: self.paths.path(Place::Staging).cloned(),
+            targets: self.paths.targets().cloned().collect(),
+            binds: self.claims().filter(|claim| claim.is_recorded()).map(|claim| claim.bind().clone()).collect(),
+            unknown: self.unknown.clone(),
+        })
+    }
+
+    pub fn name(&self) -> &VolumeName {
+        &self.name
+    }
+
+    pub fn plugin(&self) -> &PluginName {
+        &self.plugin
+    }
+
+    pub fn external_id(&self) -> Option<&ExternalId> {
+        self.external_id.as_ref()
+    }
+
+    pub fn path(&self, place: Place) -> Option<&SharedPath> {
+        self.paths.path(place)
+    }
+
+    pub fn claims(&self) -> impl Iterator<Item = &ClaimMount> {
+        self.claims.iter()
+    }
+
+    pub fn claim(&self, consumer: &ConsumerName) -> Option<&ClaimMount> {
+        self.claims.get(consumer)
+    }
+
+    pub fn has_plugin_paths(&self) -> bool {
+        !self.paths.is_empty()
+    }
+
+    pub fn is_recorded(&self) -> bool {
+        self.has_plugin_paths() || self.claims().any(ClaimMount::is_recorded)
+    }
+
+    pub fn is_up(&self) -> bool {
+        self.has_plugin_paths() || self.claims().any(|claim| claim.state().holds_target())
+    }
+
+    pub fn has_expanded(&self, serial: Serial) -> bool {
+        self.expanded == Some(serial)
+    }
+
+    /// Says what should become of each claim, drops what is gone, and adds the paths that the claims will need.
+    pub fn set_desired(
+        &mut self,
+        volume: Option<&Volume>,
+        in_flight: Option<&Step>,
+        view: NodeView,
+        change: &mut RecordChange,
+        log: &mut Transitions,
+    ) {
+        let machine = view.machine;
+        if !machine.synced && !machine.halting {
+            return;
+        }
+        let volume = volume.filter(|_| machine.fence.is_none());
+        let latest = volume.and_then(|volume| volume.attachment(&machine.name));
+        // What was staged under an earlier attachment is taken down first.
+        let attachment = latest.filter(|latest| self.attachment.is_none_or(|ours| ours == latest.id));
+        self.policy = match attachment.map(|attachment| attachment.leniency) {
+            Some(Leniency::Abandon) if !self.may_abandon => Leniency::AssumeGone,
+            Some(policy) => policy,
+            // Leftovers belong to a volume that was taken away by a fence, and that may not exist any more.
+            None if machine.synced => Leniency::AssumeGone,
+            None => Leniency::Strict,
+        };
+        let published = attachment.filter(|it| it.state == AttachmentState::Published && !machine.halting);
+        let claims = volume.into_iter().flat_map(|volume| volume.claims_on(&machine.name));
+        let claims: BTreeMap<&ConsumerName, &Claim> = claims.map(|claim| (&claim.consumer, claim)).collect();
+        for mount in self.claims.iter_mut() {
+            let claim = claims.get(mount.consumer()).copied().filter(|claim| mount.serves(claim, machine));
+            mount.set_desired(claim, published.is_some(), machine);
+        }
+        change.shrank |= self.drop_finished(in_flight, log);
+        if latest.is_some() && attachment.is_none() && self.attachment.is_none() {
+            // The last of the earlier attachment has just gone, and no further event may come.
+            return self.set_desired(volume, in_flight, view, change, log);
+        }
+        let Some(volume) = volume else { return };
+        for claim in claims.values().filter(|claim| claim.intent != Intent::Release) {
+            if self.claims.get(&claim.consumer).is_none()
+                && let Some(bind) = self.bind_for(volume, claim, view)
+            {
+                let mut mount = ClaimMount::planned(bind);
+                mount.set_desired(Some(claim), published.is_some(), machine);
+                self.claims.insert(mount);
+            }
+        }
+        if let Some(attachment) = published {
+            let awaited: Vec<Mode> = Mode::BOTH.into_iter().filter(|mode| self.claims.await_bind(*mode)).collect();
+            change.grew |= self.add_paths(volume, attachment, &awaited, MountState::Absent, view);
+        }
+        for mount in self.claims.iter_mut() {
+            change.grew |= mount.record(self.paths.path(Place::Target(mount.mode())).is_some(), log);
+        }
+    }
+
+    /// A node that has lost its state still owes the teardown, at the paths that it would have used. True if it has any.
+    pub fn assume_mounted(&mut self, volume: &Volume, attachment: &Attachment, view: NodeView) -> bool {
+        let claims = volume.claims_on(&view.machine.name);
+        let modes: Vec<Mode> = claims.map(|claim| target_of(volume, claim)).collect();
+        self.add_paths(volume, attachment, &modes, MountState::Uncertain, view)
+    }
+
+    /// Adds a staging path and these targets, once it is known whether the plugin stages. True if one is new.
+    fn add_paths(
+        &mut self,
+        volume: &Volume,
+        attachment: &Attachment,
+        modes: &[Mode],
+        state: MountState,
+        view: NodeView,
+    ) -> bool {
+        let (Some(plugin), Some(stages)) = (view.plugin, view.node_has(Feature::Stage)) else { return false };
+        if modes.is_empty() {
+            return false;
+        }
+        let mut grew = stages && self.paths.add(Place::Staging, state, self.id, plugin.config());
+        for mode in modes {
+            grew |= self.paths.add(Place::Target(*mode), state, self.id, plugin.config());
+        }
+        self.attachment = Some(attachment.id);
+        self.external_id = volume.external_id().cloned();
+        grew
+    }
+
+    /// True if the mount record has shrunk.
+    fn drop_finished(&mut self, in_flight: Option<&Step>, log: &mut Transitions) -> bool {
+        let mut shrank = self.claims.drop_gone(in_flight);
+        let needed = self.claims.needed_targets();
+        let is_abandoned = self.policy == Leniency::Abandon;
+        if is_abandoned && in_flight.is_some() {
+            // Behind a call that may hang for ever, not even the directories can be removed.
+            shrank |= self.paths.drop_unneeded(&needed, |_| true);
+        } else if !in_flight.is_some_and(Step::is_on_plugin_paths) {
+            shrank |= self.paths.drop_unneeded(&needed, |state| state == MountState::Absent);
+            if is_abandoned {
+                self.paths.abandon(&needed, log);
+            }
+        }
+        self.attachment.take_if(|_| self.paths.is_empty());
+        shrank
+    }
+
+    /// `None` if the path would be the target's own, and the plugin is not configured.
+    fn bind_for(&self, volume: &Volume, claim: &Claim, view: NodeView) -> Option<Bind> {
+        let machine = view.machine;
+        let mode = target_of(volume, claim);
+        let path = match (&claim.want.at, self.paths.path(Place::Target(mode))) {
+            (Some(at), _) => at.clone(),
+            _ if machine.can_bind => machine.claims_dir.join(volume.name.as_str()).join(claim.consumer.as_str()),
+            (None, Some(target)) => target.host.clone(),
+            (None, None) => plugin_paths::path_for(Place::Target(mode), volume.id, view.plugin?.config()).host,
+        };
+        Some(Bind {
+            consumer: claim.consumer.clone(),
+            path,
+            read_only: claim.want.read_only,
+            read_only_target: mode == Mode::ReadOnly,
+            covered: claim.want.at.is_some(),
+            direct: !machine.can_bind,
+            unknown: Unknown::new(),
+        })
+    }
+
+    /// Takes up a user's word to replace dead mounts: of the whole volume, or of one consumer's claim.
+    pub fn request_repairs(&mut self, old: &Volume, new: &Volume, node: &NodeName, log: &mut Transitions) {
+        for mount in self.claims.iter_mut().filter(|mount| mount.state() == BindState::Lost) {
+            let repairs = |volume: &Volume| {
+                let claim = volume.claims_on(node).find(|claim| claim.consumer == *mount.consumer());
+                (volume.life.repairs(), claim.map(|claim| claim.repairs))
+            };
+            if repairs(old) != repairs(new) {
+                mount.request_repair(log);
+            }
+        }
+    }
+
+    pub fn cancel_repairs(&mut self, log: &mut Transitions) {
+        self.claims.iter_mut().for_each(|mount| mount.cancel_repair(log));
+    }
+
+    /// The volume's record is stored. True if that allows something new.
+    pub fn confirm(&mut self, attachment: Option<&Attachment>) -> bool {
+        self.claims.iter_mut().for_each(ClaimMount::confirm_repair);
+        let could_abandon = self.may_abandon;
+        self.may_abandon = attachment.is_some_and(|attachment| attachment.leniency == Leniency::Abandon);
+        self.may_abandon && !could_abandon
+    }
+
+    pub fn allow_restage(&mut self) {
+        self.paths.allow_restage();
+    }
+
+    pub fn verify_soon(&mut self) {
+        self.needs_verify = true;
+    }
+
+    /// The steps that could be taken now, the most urgent first.
+    pub fn next_steps(&self, volume: Option<&Volume>, retries: &Retries<Step>, view: NodeView) -> Vec<Step> {
+        let mut steps = Vec::from_iter(self.needs_verify.then_some(Step::Verify));
+        let owes_expansion = self.owed_expansion(volume, view).is_some();
+        // A volume that does not grow is mounted at its old size.
+        let awaits_expansion = owes_expansion && !retries.has_failed(&Step::NodeExpand);
+        for claim in self.claims() {
+            let may_bind = self.paths.is_mounted(Place::Target(claim.mode())) && !awaits_expansion;
+            claim.next_steps(may_bind, view, &mut steps);
+        }
+        self.paths.steps_down(&self.claims.needed_targets(), &mut steps);
+        if let Some(volume) = volume {
+            self.steps_up(volume, view, &mut steps);
+        }
+        // Given a bare directory, a plugin would fail for ever, or grow the filesystem that the directory is on.
+        if let Some(mode) = self.usable_target().filter(|_| owes_expansion) {
+            let is_there = self.inspected == Some(mode) || self.claims.have_bound(mode);
+            steps.push(if is_there { Step::NodeExpand } else { Step::Inspect(mode) });
+        }
+        steps
+    }
+
+    fn steps_up(&self, volume: &Volume, view: NodeView, steps: &mut Vec<Step>) {
+        let can_be_published = |mode| self.paths.state(Place::Target(mode)).is_some_and(MountState::can_be_mounted);
+        let missing: Vec<Mode> =
+            self.paths.modes().filter(|mode| can_be_published(*mode) && self.claims.await_bind(*mode)).collect();
+        // Only the multi-node modes allow a second target, so a leftover one must go first.
+        let has_room = volume.spec.spans_nodes() || self.paths.targets().len() == 1;
+        // A plugin that has learned to attach since the volume was published gets its attach first.
+        let needs_attach = view.plugin.is_some_and(|plugin| plugin.controls(Feature::Attach))
+            && volume.attachment(&view.machine.name).is_none_or(|attachment| attachment.attach != Effect::Done);
+        if missing.is_empty() || !has_room || needs_attach {
+            return;
+        }
+        let stages = view.node_has(Feature::Stage) != Some(false);
+        match self.paths.state(Place::Staging).filter(|_| stages) {
+            None | Some(MountState::Mounted) => steps.extend(missing.into_iter().map(Step::publish)),
+            Some(staging) if staging.can_be_mounted() => steps.push(Step::STAGE),
+            Some(_) => {}
+        }
+    }
+
+    /// Whether a step's pause and count of attempts outlast a moment in which it is not listed.
+    pub fn is_between_tries(&self, volume: Option<&Volume>, step: &Step) -> bool {
+        match *step {
+            Step::Mount(Place::Staging) => self.claims().any(ClaimMount::awaits_bind),
+            Step::Mount(Place::Target(mode)) => self.claims.await_bind(mode),
+            Step::Unmount(place) => self.paths.state(place) == Some(MountState::Unmounted),
+            Step::NodeExpand => volume.is_some_and(|it| it.node_expansion.is_some()) && self.usable_target().is_some(),
+            _ => false,
+        }
+    }
+
+    /// A node expansion that is still to be done here.
+    fn owed_expansion(&self, volume: Option<&Volume>, view: NodeView) -> Option<Serial> {
+        let owed = volume?.node_expansion.as_ref()?.serial;
+        (view.node_has(Feature::Expand) != Some(false) && !self.has_expanded(owed)).then_some(owed)
+    }
+
+    /// The target that an expansion or a question is about: a writable one if there is any.
+    pub fn usable_target(&self) -> Option<Mode> {
+        let stays = |claim: &ClaimMount| matches!(claim.desired(), Desired::Mounted | Desired::Unchanged);
+        Mode::BOTH
+            .into_iter()
+            .find(|&mode| self.paths.is_mounted(Place::Target(mode)) && self.claims.of(mode).any(stays))
+    }
+
+    /// How to make sure that a leaving consumer has really let go, if that can be told.
+    pub fn use_check(&self, leaving: &ClaimMount) -> Option<UseCheck> {
+        let writers_only = self.claims.may_look_for_users(leaving).filter(|_| self.policy != Leniency::Abandon)?;
+        Some(UseCheck { target: self.path(Place::Target(leaving.mode()))?.host.clone(), writers_only })
+    }
+
+    pub fn begin(&mut self, step: &Step, volume: Option<&Volume>, view: NodeView, log: &mut Transitions) {
+        match step {
+            Step::Unmount(place) => self.paths.begin_unmount(*place, log),
+            Step::Mount(Place::Target(_)) => self.inspected = None,
+            Step::NodeExpand => {
+                self.inspected = None;
+                self.expanding = self.owed_expansion(volume, view);
+            }
+            Step::Verify => {
+                self.inspected = None;
+                self.needs_verify = false;
+            }
+            Step::For(consumer, BindStep::Unbind) => {
+                self.claims.get_mut(consumer).into_iter().for_each(|claim| claim.begin_unbind(log));
+            }
+            _ => {}
+        }
+    }
+
+    pub fn finish(&mut self, step: &Step, outcome: Outcome, log: &mut Transitions) -> StepResult {
+        match (step, outcome) {
+            (Step::Mount(place), outcome) => return self.paths.finish_mount(*place, outcome, log),
+            (Step::Unmount(place), outcome) => return self.paths.finish_unmount(*place, outcome, self.policy, log),
+            (Step::RemoveDir(place), outcome) => {
+                return self.paths.finish_remove_dir(*place, outcome, self.policy, log);
+            }
+            (Step::For(consumer, step), outcome) => return self.finish_for(consumer, *step, outcome, log),
+            (Step::Inspect(mode), Ok(_)) => self.inspected = Some(*mode),
+            (Step::Inspect(mode), Err(failure)) if failure.op == Op::Publish => {
+                return self.found_empty(*mode, failure, log);
+            }
+            (Step::NodeExpand, Ok(_)) => self.expanded = self.expanding,
+            (Step::Verify, Ok(Reply::Lost(lost))) => return self.lose(lost, log),
+            (_, Ok(_)) => {}
+            (_, Err(failure)) => {
+                self.needs_verify |= *step == Step::Verify;
+                return StepResult::failed(step.clone(), failure);
+            }
+        }
+        StepResult::Done
+    }
+
+    fn finish_for(
+        &mut self,
+        consumer: &ConsumerName,
+        step: BindStep,
+        outcome: Outcome,
+        log: &mut Transitions,
+    ) -> StepResult {
+        let Some(claim) = self.claims.get_mut(consumer) else { return StepResult::Done };
+        let mode = claim.mode();
+        match claim.finish(step, outcome, self.policy == Leniency::Abandon, log) {
+            // The bind has found nothing at the target.
+            StepResult::Failed { failure, .. } if failure.op == Op::Publish => self.found_empty(mode, failure, log),
+            StepResult::Done if step == BindStep::Bind => {
+                self.paths.allow_restage();
+                StepResult::Done
+            }
+            result => result,
+        }
+    }
+
+    fn found_empty(&mut self, mode: Mode, failure: Failure, log: &mut Transitions) -> StepResult {
+        let is_with_consumer = self.claims.of(mode).any(|claim| claim.state().is_with_consumer());
+        self.needs_verify |= is_with_consumer;
+        self.paths.found_empty(mode, is_with_consumer, failure, log)
+    }
+
+    fn lose(&mut self, lost: Vec<(ConsumerName, String)>, log: &mut Transitions) -> StepResult {
+        for (consumer, reason) in &lost {
+            let Some(claim) = self.claims.get_mut(consumer) else { continue };
+            claim.lose(reason.clone(), log);
+            self.paths.doubt(Place::Target(claim.mode()), log);
+            self.paths.doubt(Place::Staging, log);
+        }
+        StepResult::Lost(lost)
+    }
+
+    /// How far one of the record's claims has come. `None` if there is no trace of it here.
+    pub fn progress(
+        &self,
+        volume: &Volume,
+        claim: &Claim,
+        retries: &Retries<Step>,
+        in_flight: Option<&Step>,
+        view: NodeView,
+    ) -> Option<ClaimProgress> {
+        let Some(mount) = self.claims.get(&claim.consumer) else {
+            // A writer counts until its own target is unpublished.
+            let mode = target_of(volume, claim);
+            let lingers =
+                self.path(Place::Target(mode)).is_some() && !self.claims.of(mode).any(ClaimMount::needs_target);
+            return (lingers && claim.intent == Intent::Release).then_some(ClaimProgress::Pending);
+        };
+        let own = |step| Step::For(claim.consumer.clone(), step);
+        let needs = [own(BindStep::Cover), Step::STAGE, Step::publish(mount.mode()), own(BindStep::Bind)];
+        let refusal = needs.iter().find_map(|step| retries.refusal(step));
+        Some(mount.progress(claim.intent, refusal, in_flight, view))
+    }
+}
+
+fn target_of(volume: &Volume, claim: &Claim) -> Mode {
+    Mode::of(volume.spec.read_only_target(claim.want.read_only))
+}
