@@ -125,15 +125,15 @@ pub const TABLE_PAUSE: std::ops::Range<Duration> = Duration::from_millis(200)..D
 /// Within those bounds, the pause is this many times the processor time of the last read.
 pub const TABLE_PAUSE_RATIO: u32 = 50;
 /// Between two rounds of asking FUSE and network mounts whether they are alive.
-pub const PULSE_ROUND: Duration = Duration::from_secs(3);
+pub const LIVENESS_ROUND: Duration = Duration::from_secs(3);
 /// Between two mounts of one round, so that the cost each second does not grow with their number.
-pub const PULSE_GAP: Duration = Duration::from_millis(100);
+pub const LIVENESS_GAP: Duration = Duration::from_millis(100);
 /// How long a mount has to answer. A dead one answers at once.
-pub const PULSE_PATIENCE: Duration = Duration::from_secs(1);
+pub const LIVENESS_TIMEOUT: Duration = Duration::from_secs(1);
 /// Processes that a hung mount keeps from dying. With this many, no more mounts are asked.
 pub const HUNG_PULSES: usize = 32;
 /// How long a killed hook has to go. One that is stuck in a hung mount is left behind.
-pub const KILL_PATIENCE: Duration = Duration::from_secs(1);
+pub const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
 // The built-in plugin
 
@@ -295,9 +295,9 @@ pub const TRANSACTION_WRITES: usize = 100;
 /// etcd takes 1.5 MiB in a request unless it is told otherwise.
 pub const TRANSACTION_BYTES: usize = 1 << 20;
 /// A node's letters that are in etcd at once: half a transaction, so that its reports still get through.
-pub const LETTERS_IN_FLIGHT: usize = TRANSACTION_WRITES / 2;
+pub const FORWARDED_IN_FLIGHT: usize = TRANSACTION_WRITES / 2;
 /// A write that the watch has not shown after this long is taken to be in doubt.
-pub const WATCH_PATIENCE: Duration = Duration::from_secs(15);
+pub const WATCH_TIMEOUT: Duration = Duration::from_secs(15);
 /// A failed fence command is run again at least this often, since a failover waits for it.
 pub const FENCE_PAUSE_CAP: Duration = Duration::from_secs(30);
 /// How soon a node writes to etcd again after a failure.

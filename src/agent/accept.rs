@@ -90,7 +90,7 @@ fn changes(before: &Records, after: &Records) -> Vec<Change> {
 /// those volumes.
 fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<Arc<Volume>> {
     let mounted = |copy: &Record| match copy {
-        Record::Footprint(footprint) if mounts.shows(footprint) => Some(footprint.volume),
+        Record::MountRecord(mount_record) if mounts.shows(mount_record) => Some(mount_record.volume),
         _ => None,
     };
     let adopted: BTreeSet<Id> = copies.iter().filter_map(mounted).collect();
@@ -105,7 +105,7 @@ fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<A
     }
     for copy in copies {
         let belongs = match copy {
-            Record::Footprint(footprint) => adopted.contains(&footprint.volume),
+            Record::MountRecord(mount_record) => adopted.contains(&mount_record.volume),
             Record::Started(started) => started.volumes.iter().all(|volume| adopted.contains(volume)),
             // The claims name the node.
             Record::Identity(_) => true,
@@ -131,7 +131,7 @@ fn drop_harmful(records: &mut Records, adopted: &[Arc<Volume>]) -> Vec<String> {
     for record in records.values() {
         let Record::Volume(old) = record else { continue };
         let clashes = names.contains(&name(old)) || storage(old).is_some_and(|it| storages.contains(&it));
-        let deletes = old.life.phase == Phase::Deleting && !old.life.forget;
+        let deletes = old.lifecycle.phase == Phase::Deleting && !old.lifecycle.forget;
         if (clashes || deletes) && !ids.contains(&old.id) {
             let external_id = old.external_id().map_or("no external id".into(), ToString::to_string);
             dropped.insert(old.id, format!("{} ({external_id})", old.name));
@@ -139,7 +139,7 @@ fn drop_harmful(records: &mut Records, adopted: &[Arc<Volume>]) -> Vec<String> {
     }
     for id in dropped.keys() {
         records.remove(&Key::Volume(*id));
-        records.remove(&Key::Footprint(*id));
+        records.remove(&Key::MountRecord(*id));
     }
     dropped.into_values().collect()
 }

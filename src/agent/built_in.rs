@@ -10,9 +10,9 @@ use super::inbox::{Inbox, Message};
 use super::notify::Notifier;
 use super::process;
 use crate::config::LocalConfig;
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::local::{self, Options};
-use crate::model::{Cause, Code, Failure, Id, Identity, Name, Op, Task, Work, WorkNews};
+use crate::model::{Cause, Code, Failure, Id, Identity, Name, Op, Task, Work, WorkEvent};
 
 /// Serves until a signal ends the process with status 0. It returns only if it cannot start.
 pub fn serve_local(endpoint: PathBuf, dir: PathBuf) -> Result<(), String> {
@@ -72,7 +72,7 @@ impl BuiltIn {
         let (node_id, marker) = (identity.node.to_string(), identity.data_marker.clone());
         let failed = move |reason| {
             let failure = Failure::new(Op::GetPluginInfo, Code::Unavailable, Cause::Local, reason);
-            Message::Event(Event::Work(WorkNews::Finished { task, outcome: Err(failure) }))
+            Message::Input(Input::Work(WorkEvent::Finished { task, outcome: Err(failure) }))
         };
         let spawned = super::spawn("local-start", move || {
             let identity = marker.map(local::Identity::Expect).map_or_else(first_use, Ok);

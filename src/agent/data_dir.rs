@@ -33,11 +33,11 @@ impl Stored {
     }
 
     /// Also `None` if the directory does not answer in time.
-    pub fn read_within(dir: &Path, patience: Duration) -> Option<Self> {
+    pub fn read_within(dir: &Path, timeout: Duration) -> Option<Self> {
         let (sender, answer) = crossbeam_channel::bounded(1);
         let dir = dir.to_owned();
         super::spawn("data-dir", move || drop(sender.send(Self::read(&dir)))).ok()?;
-        answer.recv_timeout(patience).ok()?
+        answer.recv_timeout(timeout).ok()?
     }
 }
 

@@ -10,8 +10,8 @@ use crossbeam_channel::{Receiver, Sender};
 use super::data_dir::{Expected, Stored, Verdict};
 use super::inbox::Inbox;
 use super::staleness::{Sign, Wording};
-use crate::engine::Event;
-use crate::model::{Cause, Code, Failure, Task, WorkNews};
+use crate::engine::Input;
+use crate::model::{Cause, Code, Failure, Task, WorkEvent};
 
 /// A task that may go to the plugin.
 pub struct Passed {
@@ -39,7 +39,7 @@ impl DataGate {
         let (id, op, inbox) = (task.id, task.work.op(), self.inbox.clone());
         let fail = move |reason| {
             let failure = Failure::new(op, Code::Unavailable, Cause::Local, reason);
-            inbox.tell(Event::Work(WorkNews::Finished { task: id, outcome: Err(failure) }));
+            inbox.tell(Input::Work(WorkEvent::Finished { task: id, outcome: Err(failure) }));
         };
         let (dir, expected, wording) = (dir.to_owned(), self.expected.clone(), self.wording.clone());
         let (sender, fail_in_thread) = (self.sender.clone(), fail.clone());

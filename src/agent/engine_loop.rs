@@ -17,7 +17,7 @@ use super::process;
 use super::state::State;
 use crate::api::{self, EventLog};
 use crate::csi::Plugins;
-use crate::engine::{Action, Engine, Event, Now};
+use crate::engine::{Action, Engine, Input, Now};
 use crate::host::{Host, Secrets};
 use crate::limits::{TRIM_AFTER_MESSAGES, TRIM_AFTER_QUIET, TURN_MESSAGES};
 use crate::model::{Task, View, Work};
@@ -104,19 +104,19 @@ impl Agent {
 
     fn receive(&mut self, message: Message) {
         match message {
-            Message::Event(event) => {
-                if matches!(event, Event::SecretsChanged) {
+            Message::Input(input) => {
+                if matches!(input, Input::SecretsChanged) {
                     self.inputs.secrets_changed();
                 }
-                self.handle(event);
+                self.handle(input);
             }
-            Message::Ask(ask, patience, client) => {
+            Message::Ask(ask, wait_options, client) => {
                 self.clients.last += 1;
                 self.clients.waiting.insert(self.clients.last, client);
-                self.handle(Event::Ask { client: self.clients.last, ask, patience });
+                self.handle(Input::Ask { client: self.clients.last, ask, wait_options });
             }
             Message::Configured(plugins, local) => {
-                self.handle(Event::Configured(Ok(plugins)));
+                self.handle(Input::Configured(Ok(plugins)));
                 self.built_in.config = local;
                 // The engine has the last word on which plugins there are.
                 let accepted: Vec<_> =
@@ -131,8 +131,8 @@ impl Agent {
         }
     }
 
-    fn handle(&mut self, event: Event) {
-        self.engine.handle(self.started.elapsed(), event);
+    fn handle(&mut self, input: Input) {
+        self.engine.handle(self.started.elapsed(), input);
     }
 
     /// Tells whether a shutdown is complete.
@@ -141,7 +141,7 @@ impl Agent {
         if self.engine.identity().data_marker.is_none()
             && let Some(marker) = self.built_in.marker()
         {
-            self.handle(Event::DataMarker(marker));
+            self.handle(Input::DataMarker(marker));
         }
         let mut finished = false;
         for action in self.engine.turn(self.started.elapsed(), &mut self.state) {
@@ -153,9 +153,9 @@ impl Agent {
                     }
                 }
                 Action::Etcd(message) => self.etcd.send(message),
-                Action::Tell(happening) => {
-                    log::log!(happening.level, "{} {}: {}", happening.kind, happening.name, happening.message);
-                    self.events.push(happening);
+                Action::Tell(event) => {
+                    log::log!(event.level, "{} {}: {}", event.kind, event.name, event.message);
+                    self.events.push(event);
                 }
                 Action::SealedSecrets(sealed) => {
                     self.secrets.set_sealed(sealed);

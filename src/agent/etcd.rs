@@ -16,7 +16,7 @@ pub use with_or_without::{Etcd, with_seal};
 mod with_or_without {
     use super::*;
     use crate::cluster::{Link, Sink, seal_from_file};
-    use crate::engine::Event;
+    use crate::engine::Input;
 
     pub struct Etcd(Option<Link>);
 
@@ -28,7 +28,7 @@ mod with_or_without {
             inbox: &Inbox,
         ) -> Result<Self, String> {
             let inbox = inbox.clone();
-            let sink: Sink = Arc::new(move |news| inbox.tell(Event::Etcd(news)));
+            let sink: Sink = Arc::new(move |news| inbox.tell(Input::Etcd(news)));
             config
                 .cluster
                 .as_ref()

@@ -7,14 +7,14 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::api::{Gateway, Overloaded, Responder};
 use crate::config::LocalConfig;
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::limits::{OPERATOR_CLIENTS, WAITING_CLIENTS};
 use crate::local;
-use crate::model::{Ask, Patience, PluginConfig, Task};
+use crate::model::{Ask, PluginConfig, Task, WaitOptions};
 
 pub enum Message {
-    Event(Event),
-    Ask(Ask, Patience, Client),
+    Input(Input),
+    Ask(Ask, WaitOptions, Client),
     /// The config was read again.
     Configured(Vec<PluginConfig>, Option<LocalConfig>),
     /// With the handshake that waited for it.
@@ -53,25 +53,25 @@ impl Inbox {
         let _unless_the_agent_has_stopped = self.sender.send(message);
     }
 
-    pub fn tell(&self, event: Event) {
-        self.send(Message::Event(event));
+    pub fn tell(&self, input: Input) {
+        self.send(Message::Input(input));
     }
 }
 
 impl Gateway for Inbox {
-    fn submit(&self, ask: Ask, patience: Patience, respond: Responder) -> Result<(), Overloaded> {
+    fn submit(&self, ask: Ask, wait_options: WaitOptions, respond: Responder) -> Result<(), Overloaded> {
         // A crowd that waits for a stuck plugin must not keep out whoever comes to look, or to power off.
         let extra = if matches!(ask, Ask::Glance | Ask::Read | Ask::Shutdown) { OPERATOR_CLIENTS } else { 0 };
         let (ahead, place) = (self.clients.fetch_add(1, Ordering::Relaxed), Place(self.clients.clone()));
         if ahead >= WAITING_CLIENTS + extra {
             return Err(Overloaded);
         }
-        self.send(Message::Ask(ask, patience, Client { respond, _place: place }));
+        self.send(Message::Ask(ask, wait_options, Client { respond, _place: place }));
         Ok(())
     }
 
     fn secrets_changed(&self) {
-        self.tell(Event::SecretsChanged);
+        self.tell(Input::SecretsChanged);
     }
 }
 
@@ -85,7 +85,7 @@ mod tests {
     fn a_full_house_refuses_work_but_still_shows_its_status() {
         let (inbox, messages) = Inbox::new();
         let submit =
-            |ask| inbox.submit(ask, Patience { timeout: Duration::ZERO, until_done: true }, Box::new(|_, _| ()));
+            |ask| inbox.submit(ask, WaitOptions { timeout: Duration::ZERO, until_done: true }, Box::new(|_, _| ()));
         let admitted = (0..WAITING_CLIENTS + 500).filter(|_| submit(Ask::Await(Vec::new())).is_ok()).count();
         assert_eq!((admitted, submit(Ask::Glance)), (WAITING_CLIENTS, Ok(())));
         messages.try_iter().take(2).for_each(drop);

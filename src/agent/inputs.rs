@@ -10,7 +10,7 @@ use self::inline_secrets::InlineSecrets;
 use super::inbox::{Inbox, Message};
 use super::notify::Notifier;
 use crate::config::{self, Config, Parsed};
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::host::Secrets;
 use crate::limits::FIRST_READ_WAIT;
 use crate::model::{Manifest, Name};
@@ -42,7 +42,7 @@ impl Inputs {
         let _ = self.0.send(Job::SecretsChanged);
     }
 
-    /// Answered by [`Event::SecretsMissing`].
+    /// Answered by [`Input::SecretsMissing`].
     pub fn check_secrets(&self, names: Vec<Name>) {
         let _ = self.0.send(Job::CheckSecrets(names));
     }
@@ -112,21 +112,21 @@ impl Reader {
                 // The records refer to other secrets than before, so a declared volume may have been accepted.
                 self.store_accepted_secrets();
                 self.secrets.remember_new(&names);
-                self.inbox.tell(Event::SecretsMissing(self.secrets.missing(&mut names.iter())));
+                self.inbox.tell(Input::SecretsMissing(self.secrets.missing(&mut names.iter())));
             }
         }
     }
 
     fn store_accepted_secrets(&mut self) {
         if let Err(why) = self.inline_secrets.settle(&self.inbox) {
-            self.inbox.tell(Event::Declared(Err(why)));
+            self.inbox.tell(Input::Declared(Err(why)));
         }
     }
 
     fn read_config(&mut self) {
         let new = match config::load(self.config.file.as_deref()) {
             Ok(new) => new,
-            Err(invalid) => return self.inbox.tell(Event::Configured(Err(invalid.0))),
+            Err(invalid) => return self.inbox.tell(Input::Configured(Err(invalid.0))),
         };
         let fixed = needing_restart(&self.config, &new);
         // The paths of plugins follow from these two.
@@ -137,7 +137,7 @@ impl Reader {
         self.config.volumes_dir = new.volumes_dir;
         if !fixed.is_empty() {
             let message = format!("the change of {} takes effect only when the agent is restarted", fixed.join(", "));
-            self.inbox.tell(Event::Configured(Err(message)));
+            self.inbox.tell(Input::Configured(Err(message)));
         }
     }
 
@@ -149,7 +149,7 @@ impl Reader {
             .map_err(|invalid| invalid.0)
             .and_then(|parsed| parsed.map(|parsed| self.furnish(parsed)).transpose());
         if let Some(declared) = declared.transpose() {
-            self.inbox.tell(Event::Declared(declared));
+            self.inbox.tell(Input::Declared(declared));
         }
     }
 

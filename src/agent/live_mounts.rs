@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::host::mount_table::{self, Mount};
-use crate::model::{Bind, Footprint, Id, Record};
+use crate::model::{Bind, Id, MountRecord, Record};
 
 /// A consumer's mount of a volume.
 struct LiveBind {
@@ -66,12 +66,12 @@ impl LiveMounts {
         live
     }
 
-    /// Whether anything of this footprint is in place. A plugin may publish a device node or a link, and no mount.
-    pub fn shows(&self, footprint: &Footprint) -> bool {
+    /// Whether anything of this mount record is in place. A plugin may publish a device node or a link, and no mount.
+    pub fn shows(&self, mount_record: &MountRecord) -> bool {
         let is_in_place = |bind: &Bind| self.at_claims.contains(&bind.path) || (bind.direct && bind.path.is_symlink());
-        self.of_plugins.contains_key(&footprint.volume)
-            || self.on_covers.contains(&footprint.volume)
-            || footprint.binds.iter().any(is_in_place)
+        self.of_plugins.contains_key(&mount_record.volume)
+            || self.on_covers.contains(&mount_record.volume)
+            || mount_record.binds.iter().any(is_in_place)
     }
 
     /// The mounts that `records` should know and do not, in an order in which they can be unmounted.
@@ -81,10 +81,10 @@ impl LiveMounts {
     pub fn unknown_to(&self, records: &[Record]) -> Vec<PathBuf> {
         let (mut volumes, mut binds, mut paths) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         for record in records {
-            if let Record::Footprint(footprint) = record {
-                volumes.extend((!footprint.targets.is_empty()).then_some(footprint.volume));
-                binds.extend(footprint.binds.iter().map(|bind| (footprint.volume, bind.consumer.as_str())));
-                paths.extend(footprint.binds.iter().map(|bind| &bind.path));
+            if let Record::MountRecord(mount_record) = record {
+                volumes.extend((!mount_record.targets.is_empty()).then_some(mount_record.volume));
+                binds.extend(mount_record.binds.iter().map(|bind| (mount_record.volume, bind.consumer.as_str())));
+                paths.extend(mount_record.binds.iter().map(|bind| &bind.path));
             }
         }
         // A stored path may lead through links, and two volumes may show the same thing, so either match will do.
@@ -135,10 +135,10 @@ mod tests {
         live.unknown_to(records).iter().map(|point| point.display().to_string()).collect()
     }
 
-    fn footprint(volume: u64, consumer: &str) -> Record {
+    fn mount_record(volume: u64, consumer: &str) -> Record {
         let (targets, binds) = (json!([{"path": {"host": "/t"}}]), json!([{"consumer": consumer, "path": "/b"}]));
         let body = json!({"volume": Id(volume), "name": "db", "plugin": "san", "targets": targets, "binds": binds});
-        Record::Footprint(Arc::new(serde_json::from_value(body).unwrap()))
+        Record::MountRecord(Arc::new(serde_json::from_value(body).unwrap()))
     }
 
     #[test]
@@ -149,9 +149,12 @@ mod tests {
             mount("/srv/db", 50, "berth:1:web"),
             mount("/srv/db", 1, "disk"),
         ];
-        assert_eq!(unknown(&table, &[footprint(1, "app")]), ["/srv/db"]);
-        assert_eq!(unknown(&table, &[footprint(1, "web")]), ["/run/mounts/db/app"]);
-        assert_eq!(unknown(&table, &[footprint(2, "app")]), ["/run/mounts/db/app", "/srv/db", "/run/plugins/san/1/rw"]);
+        assert_eq!(unknown(&table, &[mount_record(1, "app")]), ["/srv/db"]);
+        assert_eq!(unknown(&table, &[mount_record(1, "web")]), ["/run/mounts/db/app"]);
+        assert_eq!(
+            unknown(&table, &[mount_record(2, "app")]),
+            ["/run/mounts/db/app", "/srv/db", "/run/plugins/san/1/rw"]
+        );
     }
 
     #[test]
@@ -163,7 +166,7 @@ mod tests {
             mount("/srv/other", 51, "berth:9:of-another-agent"),
             mount("/srv/other", 1, "shared"),
         ];
-        assert_eq!(unknown(&table, &[footprint(2, "app")]), [""; 0]);
+        assert_eq!(unknown(&table, &[mount_record(2, "app")]), [""; 0]);
         assert_eq!(unknown(&table, &[]), ["/run/mounts/db/app", "/run/plugins/san/1/rw"]);
     }
 }

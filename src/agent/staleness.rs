@@ -38,13 +38,13 @@ pub struct Evidence {
 
 impl Evidence {
     /// In a cluster, etcd knows the volumes and where they are up, so a node may lose its own records.
-    pub fn gather(config: &Config, patience: Duration) -> Result<Self, String> {
+    pub fn gather(config: &Config, timeout: Duration) -> Result<Self, String> {
         let run_count = Copies::within(&config.run_dir).count();
         if config.cluster.is_some() {
             return Ok(Self { run_count, mounts: LiveMounts::default(), data: None });
         }
         let dir = config.local.as_ref().map(|local| &local.dir);
-        let data = dir.and_then(|dir| Some((dir.clone(), Stored::read_within(dir, patience)?)));
+        let data = dir.and_then(|dir| Some((dir.clone(), Stored::read_within(dir, timeout)?)));
         Ok(Self { run_count, mounts: LiveMounts::read(config)?, data })
     }
 

@@ -17,7 +17,7 @@ use super::process;
 use crate::api::{self, Backend, EventLog};
 use crate::config::Config;
 use crate::csi::{self, CallMetrics, Plugins};
-use crate::engine::{ClusterSetup, Engine, Event, Setup};
+use crate::engine::{ClusterSetup, Engine, Input, Setup};
 use crate::host::{Host, HostOptions, Secrets, Sink};
 use crate::model::Record;
 
@@ -41,7 +41,7 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
         (process::grpc_environment(), Arc::new(CallMetrics::default()), Arc::new(EventLog::new()));
 
     let news = inbox.clone();
-    let sink: Sink = Arc::new(move |work| news.tell(Event::Work(work)));
+    let sink: Sink = Arc::new(move |work| news.tell(Input::Work(work)));
     let host = Host::new(host_options(&config), sink.clone());
     let engine = Engine::new(setup(&config, &host, records)?)?;
     let mut plugins = Plugins::new(grpc.clone(), secrets.clone(), calls.clone(), sink);
@@ -77,9 +77,10 @@ fn host_options(config: &Config) -> HostOptions {
 
 fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, String> {
     let cluster = config.cluster.as_ref();
-    let footprint =
-        |record: &Record| if let Record::Footprint(footprint) = record { Some(footprint.clone()) } else { None };
-    let footprints: Vec<_> = records.iter().filter_map(footprint).collect();
+    let mount_record = |record: &Record| {
+        if let Record::MountRecord(mount_record) = record { Some(mount_record.clone()) } else { None }
+    };
+    let mount_records: Vec<_> = records.iter().filter_map(mount_record).collect();
     Ok(Setup {
         node: config.node.clone(),
         host_name: process::host_name()?,
@@ -90,7 +91,7 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
             has_fence_command: !cluster.fence_command.is_empty(),
             node_timeout: cluster.node_timeout,
         }),
-        survey: host.survey(&footprints)?,
+        survey: host.survey(&mount_records)?,
         records,
         seed: process::random()?,
     })

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use zeroize::Zeroizing;
 
-use super::call::{Change, Fault, Outcome, unless_refused};
+use super::call::{Change, Outcome, RpcError, unless_refused};
 use super::proposal::Proposal;
 use super::rpc::Timed;
 use super::{replies, secrets};
@@ -65,7 +65,7 @@ impl Remaining {
 fn with_files(call: Change, manifest: Manifest, values: Values, wait: Remaining) -> Outcome {
     let mut proposals = Vec::new();
     for (name, value) in values {
-        proposals.extend(Proposal::new(&call.backend().secrets, name, value).map_err(Fault::refused)?);
+        proposals.extend(Proposal::new(&call.backend().secrets, name, value).map_err(RpcError::refused)?);
     }
     let apply = Ask::Apply { manifest, dry_run: false };
     if proposals.is_empty() {
@@ -77,7 +77,9 @@ fn with_files(call: Change, manifest: Manifest, values: Values, wait: Remaining)
             let stored = proposals.into_iter().try_for_each(Proposal::store);
             call.backend().gateway.secrets_changed();
             stored.map_err(|why| {
-                Fault::refused(format!("the files were applied, but not all of their secrets: {why}; apply them again"))
+                RpcError::refused(format!(
+                    "the files were applied, but not all of their secrets: {why}; apply them again"
+                ))
             })?;
             see_through(call, accepted, &wait)
         });
@@ -88,7 +90,7 @@ fn with_files(call: Change, manifest: Manifest, values: Values, wait: Remaining)
 /// `None` if this node has no key to seal with.
 fn seal_all(call: &Change, values: &Values) -> Outcome<Option<Vec<SealedSecret>>> {
     let sealed = values.iter().map(|(name, value)| call.backend().secrets.seal(name, value.as_bytes()));
-    sealed.collect::<Option<Result<_, _>>>().transpose().map_err(Fault::refused)
+    sealed.collect::<Option<Result<_, _>>>().transpose().map_err(RpcError::refused)
 }
 
 /// Any node may make the first call, so the cluster's secrets must be stored before the manifest. A dry run comes
@@ -137,10 +139,10 @@ fn put_then_apply(
 }
 
 fn undo_then_refuse(call: Change, mut undoing: Vec<Request>, reason: String) -> Outcome {
-    let Some(undo) = undoing.pop() else { return Err(Fault::refused(reason)) };
+    let Some(undo) = undoing.pop() else { return Err(RpcError::refused(reason)) };
     call.ask(Ask::Change(undo), &pb::Wait::new(), |call, answer, _| match unless_refused(answer) {
         Ok(_) => undo_then_refuse(call, undoing, reason),
-        Err(Fault(_, why)) => Err(Fault::refused(format!(
+        Err(RpcError(_, why)) => Err(RpcError::refused(format!(
             "the files were refused, but their secrets are stored and could not be taken back: {why}; \
              `berth apply --dry-run` says what is wrong with them"
         ))),
@@ -150,7 +152,7 @@ fn undo_then_refuse(call: Change, mut undoing: Vec<Request>, reason: String) -> 
 fn accepted(answer: Answer) -> Outcome<Accepted> {
     match unless_refused(answer)? {
         Answer::Done(accepted) | Answer::Pending { accepted, .. } => Ok(accepted),
-        _ => Err(Fault::mismatch()),
+        _ => Err(RpcError::mismatch()),
     }
 }
 
@@ -159,12 +161,12 @@ fn see_through(call: Change, accepted: Accepted, wait: &Remaining) -> Outcome {
     call.ask(Ask::Await(accepted.goals.clone()), &wait.as_asked(), |call, answer, view| {
         let answer = match unless_refused(answer) {
             Ok(Answer::Done(_)) => Answer::Done(accepted),
-            Ok(Answer::Pending { step, trouble, .. }) => Answer::Pending { accepted, step, trouble },
-            Err(Fault(grpcio::RpcStatusCode::DEADLINE_EXCEEDED, step)) => {
-                Answer::Pending { accepted, step, trouble: None }
+            Ok(Answer::Pending { step, retry_status, .. }) => Answer::Pending { accepted, step, retry_status },
+            Err(RpcError(grpcio::RpcStatusCode::DEADLINE_EXCEEDED, step)) => {
+                Answer::Pending { accepted, step, retry_status: None }
             }
             other => other?,
         };
-        call.reply(&replies::operation(answer, view).ok_or_else(Fault::mismatch)?)
+        call.reply(&replies::operation(answer, view).ok_or_else(RpcError::mismatch)?)
     })
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::events::EventLog;
 use crate::csi::CallMetrics;
 use crate::host::Secrets;
-use crate::model::{Answer, Ask, Name, Patience, View};
+use crate::model::{Answer, Ask, Name, View, WaitOptions};
 
 /// Called once, on the engine thread, so it must be quick.
 pub type Responder = Box<dyn FnOnce(Answer, &dyn View) + Send>;
@@ -16,7 +16,7 @@ pub struct Overloaded;
 
 /// The way to the engine. Neither method may block.
 pub trait Gateway: Send + Sync {
-    fn submit(&self, ask: Ask, patience: Patience, respond: Responder) -> Result<(), Overloaded>;
+    fn submit(&self, ask: Ask, wait_options: WaitOptions, respond: Responder) -> Result<(), Overloaded>;
     fn secrets_changed(&self);
 }
 

@@ -18,16 +18,16 @@ use super::rpc::{self, Bytes};
 use crate::csi::Scrubber;
 use crate::host::Pool;
 use crate::limits;
-use crate::model::{Answer, Ask, Finding, Invalid, Patience, Query, View, clip};
+use crate::model::{Answer, Ask, Finding, Invalid, Query, View, WaitOptions, clip};
 use crate::proto::berth as pb;
 
 /// Why a call ends without a reply.
 #[derive(Debug)]
-pub struct Fault(pub RpcStatusCode, pub String);
+pub struct RpcError(pub RpcStatusCode, pub String);
 
-pub type Outcome<T = ()> = Result<T, Fault>;
+pub type Outcome<T = ()> = Result<T, RpcError>;
 
-impl Fault {
+impl RpcError {
     pub fn refused(reason: String) -> Self {
         Self(RpcStatusCode::FAILED_PRECONDITION, reason)
     }
@@ -42,21 +42,21 @@ impl Fault {
     }
 }
 
-impl From<Invalid> for Fault {
+impl From<Invalid> for RpcError {
     fn from(invalid: Invalid) -> Self {
         Self(RpcStatusCode::INVALID_ARGUMENT, invalid.0)
     }
 }
 
-impl From<Overloaded> for Fault {
+impl From<Overloaded> for RpcError {
     fn from(_: Overloaded) -> Self {
         let reason = "the agent is overloaded: it has too many requests in hand and did not take this one; try again";
         Self(RpcStatusCode::RESOURCE_EXHAUSTED, reason.into())
     }
 }
 
-impl From<Fault> for RpcStatus {
-    fn from(Fault(code, reason): Fault) -> Self {
+impl From<RpcError> for RpcStatus {
+    fn from(RpcError(code, reason): RpcError) -> Self {
         let reason = Scrubber::current().sentence(&reason);
         // A byte that is not plain ASCII travels as three.
         let is_plain = reason.bytes().all(|byte| matches!(byte, b' '..=b'~' | b'\n') && byte != b'%');
@@ -145,10 +145,10 @@ impl Exchange {
         }
     }
 
-    fn submit(self: Arc<Self>, ask: Ask, patience: Patience, then: Then) -> Outcome {
+    fn submit(self: Arc<Self>, ask: Ask, wait_options: WaitOptions, then: Then) -> Outcome {
         let gateway = self.service.backend.gateway.clone();
         let respond = move |answer, view: &dyn View| self.settle(then(answer, view));
-        Ok(gateway.submit(ask, patience, Box::new(respond))?)
+        Ok(gateway.submit(ask, wait_options, Box::new(respond))?)
     }
 
     fn offload(self: Arc<Self>, work: Box<dyn FnOnce() -> Outcome + Send>) {
@@ -163,7 +163,7 @@ impl Exchange {
 
 impl Drop for Exchange {
     fn drop(&mut self) {
-        self.answer(Err(Fault(RpcStatusCode::UNAVAILABLE, "the agent is stopping".into())));
+        self.answer(Err(RpcError(RpcStatusCode::UNAVAILABLE, "the agent is stopping".into())));
     }
 }
 
@@ -209,8 +209,8 @@ impl<R: Message> Call<R> {
         wait: &pb::Wait,
         then: impl FnOnce(Self, Answer, &dyn View) -> Outcome + Send + 'static,
     ) -> Outcome {
-        let patience = patience(&ask, wait);
-        self.0.clone().submit(ask, patience, Box::new(|answer, view| then(self, answer, view)))
+        let wait_options = wait_options(&ask, wait);
+        self.0.clone().submit(ask, wait_options, Box::new(|answer, view| then(self, answer, view)))
     }
 
     /// Replies with what `look` finds in the records. `how` is [`Ask::Read`] or [`Ask::Glance`].
@@ -229,7 +229,7 @@ impl<R: Message> Call<R> {
     /// Replies with what a plugin says.
     pub fn query(self, query: Query, wait: &pb::Wait, show: fn(Finding) -> Option<R>) -> Outcome {
         self.ask(Ask::Query(query), wait, move |call, answer, _| {
-            call.reply(&show(finding(answer)?).ok_or_else(Fault::mismatch)?)
+            call.reply(&show(finding(answer)?).ok_or_else(RpcError::mismatch)?)
         })
     }
 }
@@ -240,15 +240,15 @@ pub type Change = Call<pb::Operation>;
 impl Change {
     pub fn operate(self, ask: Ask, wait: &pb::Wait) -> Outcome {
         self.ask(ask, wait, |call, answer, view| {
-            call.reply(&replies::operation(unless_refused(answer)?, view).ok_or_else(Fault::mismatch)?)
+            call.reply(&replies::operation(unless_refused(answer)?, view).ok_or_else(RpcError::mismatch)?)
         })
     }
 }
 
 pub fn unless_refused(answer: Answer) -> Outcome<Answer> {
     match answer {
-        Answer::Refused(reason) => Err(Fault::refused(reason)),
-        Answer::Unanswered(reason) => Err(Fault(RpcStatusCode::DEADLINE_EXCEEDED, reason)),
+        Answer::Refused(reason) => Err(RpcError::refused(reason)),
+        Answer::Unanswered(reason) => Err(RpcError(RpcStatusCode::DEADLINE_EXCEEDED, reason)),
         answer => Ok(answer),
     }
 }
@@ -256,15 +256,15 @@ pub fn unless_refused(answer: Answer) -> Outcome<Answer> {
 pub fn finding(answer: Answer) -> Outcome<Finding> {
     match unless_refused(answer)? {
         Answer::Found(finding) => Ok(finding),
-        _ => Err(Fault::mismatch()),
+        _ => Err(RpcError::mismatch()),
     }
 }
 
-fn patience(ask: &Ask, wait: &pb::Wait) -> Patience {
+fn wait_options(ask: &Ask, wait: &pb::Wait) -> WaitOptions {
     let timeout = match (wait.timeout_ms, ask) {
         (0, Ask::Read | Ask::Glance) => limits::READ_TIMEOUT,
         (0, _) => limits::CHANGE_TIMEOUT,
         (milliseconds, _) => Duration::from_millis(milliseconds).min(limits::DURATION),
     };
-    Patience { timeout, until_done: !wait.no_wait }
+    WaitOptions { timeout, until_done: !wait.no_wait }
 }

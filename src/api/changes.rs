@@ -1,9 +1,9 @@
 //! Handlers of the calls that change volumes, claims, snapshots and nodes.
 
-use super::call::{Change, Fault, Outcome};
+use super::call::{Change, Outcome, RpcError};
 use super::{requests, secrets};
 use crate::host;
-use crate::model::{Ask, Goal, Invalid, Name, NodeVerb, Request, Tenure};
+use crate::model::{Ask, ClaimOwner, Goal, Invalid, Name, NodeVerb, Request};
 use crate::proto::berth as pb;
 
 /// Submits a request once every secret that it refers to is known to exist.
@@ -27,21 +27,21 @@ pub fn to_node(call: Change, request: &pb::NameRequest, verb: NodeVerb) -> Outco
 
 pub fn mount(call: Change, request: pb::MountRequest) -> Outcome {
     let here = &call.backend().node;
-    let mut demand = requests::demand(&request, here)?;
+    let mut mount_request = requests::mount_request(&request, here)?;
     if let Some(claimed) = request.process.as_ref() {
-        if demand.node.as_ref() != Some(here) {
+        if mount_request.node.as_ref() != Some(here) {
             return Err(Invalid("a process can hold claims only on the node that it runs on".into()).into());
         }
         let process = host::process(claimed.pid).ok().filter(|found| found.started == claimed.start_ticks);
-        demand.tenure = Tenure::Process(process.ok_or_else(|| {
-            Fault::refused(format!(
+        mount_request.owner = ClaimOwner::Process(process.ok_or_else(|| {
+            RpcError::refused(format!(
                 "the agent cannot see process {}: it has ended, or is in another PID namespace; from a container, \
                  use `berth mount` and `berth unmount`",
                 claimed.pid
             ))
         })?);
     }
-    change(call, Request::Mount { demand, queue: request.queue }, &request.wait)
+    change(call, Request::Mount { mount_request, queue: request.queue }, &request.wait)
 }
 
 pub fn unmount(call: Change, request: pb::UnmountRequest) -> Outcome {

@@ -1,4 +1,4 @@
-//! The latest happenings, kept in a ring that readers take from at their own pace.
+//! The latest events, kept in a ring that readers take from at their own pace.
 
 use std::collections::{BTreeMap, VecDeque};
 use std::sync::Arc;
@@ -8,7 +8,7 @@ use std::time::{SystemTime, UNIX_EPOCH};
 use parking_lot::Mutex;
 
 use crate::limits;
-use crate::model::Happening;
+use crate::model::Event;
 
 #[derive(Default)]
 pub struct EventLog(Mutex<Ring>);
@@ -27,7 +27,7 @@ pub struct Entry {
     pub sequence: u64,
     /// Seconds since 1970.
     pub time: i64,
-    pub happening: Happening,
+    pub event: Event,
 }
 
 impl EventLog {
@@ -35,7 +35,7 @@ impl EventLog {
         Self::default()
     }
 
-    pub fn push(&self, happening: Happening) {
+    pub fn push(&self, event: Event) {
         let time = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs().cast_signed());
         let mut ring = self.0.lock();
         if ring.entries.len() == limits::EVENTS {
@@ -43,7 +43,7 @@ impl EventLog {
         }
         ring.last += 1;
         let sequence = ring.last;
-        ring.entries.push_back(Entry { sequence, time, happening });
+        ring.entries.push_back(Entry { sequence, time, event });
         let idle: Vec<Waker> = ring.readers.values_mut().filter_map(Option::take).collect();
         // A reader may run inside `wake`, and takes the lock.
         drop(ring);
@@ -99,7 +99,7 @@ mod tests {
 
     fn push(log: &EventLog, count: usize) {
         for _ in 0..count {
-            log.push(Happening { level: log::Level::Info, kind: "agent", name: "n1".into(), message: "up".into() });
+            log.push(Event { level: log::Level::Info, kind: "agent", name: "n1".into(), message: "up".into() });
         }
     }
 

@@ -21,9 +21,9 @@ fn count(states: &[&'static str], found: &mut dyn Iterator<Item = &'static str>)
 pub fn census(view: &dyn View) -> [Counts; 3] {
     let claims = view.volumes("").filter(|volume| !volume.claims.is_empty()).flat_map(|volume| view.claims(volume));
     [
-        count(Phase::WORDS, &mut view.volumes("").map(|volume| volume.life.phase.as_str())),
+        count(Phase::WORDS, &mut view.volumes("").map(|volume| volume.lifecycle.phase.as_str())),
         count(ClaimState::WORDS, &mut claims.map(|claim| claim.state.as_str())),
-        count(Phase::WORDS, &mut view.snapshots("").map(|snapshot| snapshot.life.phase.as_str())),
+        count(Phase::WORDS, &mut view.snapshots("").map(|snapshot| snapshot.lifecycle.phase.as_str())),
     ]
 }
 

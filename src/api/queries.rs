@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::call::{Call, Fault, Outcome, finding};
+use super::call::{Call, Outcome, RpcError, finding};
 use super::requests::{name, optional_name};
 use super::rpc::Timed;
 use super::{replies, secrets};
@@ -32,7 +32,7 @@ fn list(call: Listing, query: Query, wait: &pb::Wait) -> Outcome {
         let found = finding(answer)?;
         // A plugin's list may have megabytes to scrub.
         call.aside(move |call| {
-            let mut page = replies::external_page(found, &scrubber).ok_or_else(Fault::mismatch)?;
+            let mut page = replies::external_page(found, &scrubber).ok_or_else(RpcError::mismatch)?;
             page.next_page_token = call.page_tokens().show(page.next_page_token, &scrubber);
             call.reply(&page)
         })
@@ -76,7 +76,7 @@ pub fn stats(call: Call<pb::VolumeStats>, request: pb::NameRequest) -> Outcome {
     let name = name("volume", &request.name)?;
     let (started, mut wait) = (Instant::now(), request.wait.get_or_default().clone());
     call.ask(Ask::Query(Query::Usage(name.clone())), &request.wait, move |call, answer, view| {
-        let usage = finding(answer).and_then(|found| replies::stats(found).ok_or_else(Fault::mismatch));
+        let usage = finding(answer).and_then(|found| replies::stats(found).ok_or_else(RpcError::mismatch));
         if !controller_has_opinion(&name, view) {
             return call.reply(&usage?);
         }
@@ -92,9 +92,9 @@ pub fn stats(call: Call<pb::VolumeStats>, request: pb::NameRequest) -> Outcome {
 fn controller_has_opinion(volume: &Name, view: &dyn View) -> bool {
     let plugin = view.volume(volume).map(|volume| &volume.spec.plugin);
     let status = view.plugins().into_iter().find(|(config, _)| Some(&config.name) == plugin);
-    status.and_then(|(_, status)| status.facts.as_ref()).is_some_and(|facts| match facts.controller {
+    status.and_then(|(_, status)| status.plugin_info.as_ref()).is_some_and(|plugin_info| match plugin_info.controller {
         Some(features) => features.has(Feature::GetVolume),
-        None => facts.plugin.has(Feature::ControllerService) && view.nodes().len() > 1,
+        None => plugin_info.plugin.has(Feature::ControllerService) && view.nodes().len() > 1,
     })
 }
 
@@ -102,7 +102,7 @@ fn condition(found: Outcome<Finding>) -> Option<Condition> {
     match found {
         Ok(Finding::Volumes { entries, .. }) => entries.into_iter().next()?.condition,
         Ok(_) => None,
-        Err(Fault(_, message)) => Some(Condition { abnormal: message.contains("with NOT_FOUND"), message }),
+        Err(RpcError(_, message)) => Some(Condition { abnormal: message.contains("with NOT_FOUND"), message }),
     }
 }
 
@@ -110,7 +110,7 @@ fn condition(found: Outcome<Finding>) -> Option<Condition> {
 fn worse_of(usage: Outcome<pb::VolumeStats>, controller: Option<Condition>) -> Outcome<pb::VolumeStats> {
     let Some(Condition { abnormal, message }) = controller else { return usage };
     let mut stats = match usage {
-        Err(Fault(_, why)) if abnormal => pb::VolumeStats { abnormal, condition: Some(why), ..Default::default() },
+        Err(RpcError(_, why)) if abnormal => pb::VolumeStats { abnormal, condition: Some(why), ..Default::default() },
         usage => usage?,
     };
     stats.condition = match (stats.abnormal, abnormal, stats.condition.take()) {
@@ -130,7 +130,7 @@ mod tests {
     fn the_worse_condition_is_believed() {
         let combine = |node: Option<bool>, abnormal| {
             let stats = |abnormal| pb::VolumeStats { abnormal, condition: Some("node".into()), ..Default::default() };
-            let usage = node.map(stats).ok_or_else(|| Fault::refused("not mounted".into()));
+            let usage = node.map(stats).ok_or_else(|| RpcError::refused("not mounted".into()));
             let stats = worse_of(usage, Some(Condition { abnormal, message: "array".into() })).ok()?;
             Some((stats.abnormal, stats.condition?))
         };

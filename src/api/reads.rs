@@ -3,7 +3,7 @@
 use protobuf::Message;
 
 use super::backend::VERSION;
-use super::call::{Call, Fault, Outcome};
+use super::call::{Call, Outcome, RpcError};
 use super::requests::{name, optional_name};
 use super::{metrics, replies};
 use crate::limits;
@@ -13,7 +13,7 @@ use crate::proto::berth as pb;
 pub fn volume(call: Call<pb::Volume>, request: pb::NameRequest) -> Outcome {
     let name = name("volume", &request.name)?;
     call.read(Ask::Read, &request.wait, move |view| {
-        Ok(replies::volume(view.volume(&name).ok_or_else(|| Fault::not_found("volume", name.as_str()))?, view))
+        Ok(replies::volume(view.volume(&name).ok_or_else(|| RpcError::not_found("volume", name.as_str()))?, view))
     })
 }
 
@@ -22,7 +22,7 @@ pub fn snapshot(call: Call<pb::Snapshot>, request: pb::NameRequest) -> Outcome {
     check_snapshot_name(&name)?;
     call.read(Ask::Read, &request.wait, move |view| {
         let mut shown = view.snapshot(&name).into_iter().flat_map(|record| replies::snapshots(record, view));
-        shown.find(|snapshot| snapshot.name == name).ok_or_else(|| Fault::not_found("snapshot", &name))
+        shown.find(|snapshot| snapshot.name == name).ok_or_else(|| RpcError::not_found("snapshot", &name))
     })
 }
 
@@ -105,10 +105,10 @@ pub fn status(call: Call<pb::Status>, wait: pb::Wait) -> Outcome {
 }
 
 fn status_of(view: &dyn View) -> pb::Status {
-    let queued = |Queued { demand, .. }: &Queued| pb::QueuedMount {
-        consumer: demand.consumer.to_string(),
-        sources: demand.wants.iter().map(|want| want.source.to_string()).collect(),
-        node: demand.node.as_ref().map(Name::to_string),
+    let queued = |Queued { mount_request, .. }: &Queued| pb::QueuedMount {
+        consumer: mount_request.consumer.to_string(),
+        sources: mount_request.mount_specs.iter().map(|mount_spec| mount_spec.source.to_string()).collect(),
+        node: mount_request.node.as_ref().map(Name::to_string),
         ..Default::default()
     };
     let problem = |Problem { subject, reason, advice }| pb::Problem {

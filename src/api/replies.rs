@@ -7,9 +7,9 @@ use super::requests;
 use crate::csi::{REDACTED, Scrubber};
 use crate::host::Secrets;
 use crate::model::{
-    AccessType, Answer, Capability, ClaimStatus, ContentSource, Cut, Features, Finding, ListedVolume, Map, Member,
-    NodeStatus, Origin, Phase, PluginConfig, PluginStatus, SecretRefs, Snapshot, Trouble, View, Volume, VolumeSpec,
-    format_timestamp,
+    AccessType, Answer, Capability, ClaimStatus, ContentSource, Features, Finding, ListedVolume, Map, NodeStatus,
+    Origin, Phase, PluginConfig, PluginStatus, RetryStatus, SecretRefs, Snapshot, SnapshotInfo, SnapshotMember, View,
+    Volume, VolumeSpec, format_timestamp,
 };
 use crate::proto::berth as pb;
 
@@ -59,8 +59,8 @@ fn context(context: &Map, spec: &VolumeSpec, scrubber: &Scrubber) -> Map {
     shown
 }
 
-fn error(trouble: Option<Trouble>) -> protobuf::MessageField<pb::Error> {
-    let show = |Trouble { failure, attempts, given_up, .. }| pb::Error {
+fn error(retry_status: Option<RetryStatus>) -> protobuf::MessageField<pb::Error> {
+    let show = |RetryStatus { failure, attempts, given_up, .. }| pb::Error {
         call: failure.op.to_string(),
         code: failure.code.to_string(),
         message: sentence(&failure.message),
@@ -68,7 +68,7 @@ fn error(trouble: Option<Trouble>) -> protobuf::MessageField<pb::Error> {
         given_up,
         ..Default::default()
     };
-    trouble.map(show).into()
+    retry_status.map(show).into()
 }
 
 fn claims(claims: Vec<ClaimStatus>) -> Vec<pb::Claim> {
@@ -88,9 +88,9 @@ fn claims(claims: Vec<ClaimStatus>) -> Vec<pb::Claim> {
 pub fn operation(answer: Answer, view: &dyn View) -> Option<pb::Operation> {
     let (accepted, progress) = match answer {
         Answer::Done(accepted) => (accepted, pb::Operation { done: true, ..Default::default() }),
-        Answer::Pending { accepted, step, trouble } => {
+        Answer::Pending { accepted, step, retry_status } => {
             let (token, step) = (requests::token(&accepted.goals), unless_empty(&sentence(&step)));
-            (accepted, pb::Operation { token, step, error: error(trouble), ..Default::default() })
+            (accepted, pb::Operation { token, step, error: error(retry_status), ..Default::default() })
         }
         _ => return None,
     };
@@ -111,7 +111,7 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         id: volume.id.to_string(),
         plugin: volume.spec.plugin.to_string(),
         external_id: id(volume.external_id(), scrubber),
-        state: volume.life.phase.to_string(),
+        state: volume.lifecycle.phase.to_string(),
         size_bytes: volume.size(),
         availability: volume.availability.to_string(),
         group: text(volume.spec.group.as_ref()),
@@ -119,9 +119,9 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         claims: claims(view.claims(volume)),
         attachments: attachments.collect(),
         step: activity.step.as_deref().map(sentence),
-        error: error(activity.trouble),
+        error: error(activity.retry_status),
         access_mode: volume.capability().0.to_string(),
-        node: text(volume.life.home.as_ref()),
+        node: text(volume.lifecycle.home.as_ref()),
         context: provision.map(|it| context(&it.context.to_map(), &volume.spec, scrubber)).unwrap_or_default(),
         topology: provision.map(|it| scrubbed_topologies(&it.topology, scrubber)).unwrap_or_default(),
         mount_flag_count: count(volume.spec.mount.flags.0.len()),
@@ -176,17 +176,17 @@ pub fn snapshots(snapshot: &Snapshot, view: &dyn View) -> Vec<pb::Snapshot> {
         id: snapshot.id.to_string(),
         plugin: snapshot.plugin.to_string(),
         external_id: id(snapshot.external_id(), scrubber),
-        state: snapshot.life.phase.to_string(),
-        ready: snapshot.life.phase == Phase::Ready,
+        state: snapshot.lifecycle.phase.to_string(),
+        ready: snapshot.lifecycle.phase == Phase::Ready,
         size_bytes: cuts().fold(0, |sum, cut| cut.size.saturating_add(sum)),
         created: cuts().find_map(|cut| cut.created).map(format_timestamp),
         params: snapshot.params.clone(),
         secrets: secret_names(&snapshot.secrets),
         step: activity.step.as_deref().map(sentence),
-        error: error(activity.trouble),
+        error: error(activity.retry_status),
         ..Default::default()
     };
-    let member = |member: &Member| pb::Snapshot {
+    let member = |member: &SnapshotMember| pb::Snapshot {
         name: snapshot.member_name(member),
         volume: Some(member.volume_name.to_string()),
         external_id: id(member.cut.as_ref().map(|cut| &cut.external_id), scrubber),
@@ -210,8 +210,8 @@ pub fn plugins(view: &dyn View) -> Vec<pb::Plugin> {
 fn plugin(config: &PluginConfig, status: &PluginStatus) -> pb::Plugin {
     let words = |features: Option<Features>| features.unwrap_or_default().iter().map(|one| one.to_string()).collect();
     let scrubber = &Scrubber::current();
-    let facts = status.facts.as_deref();
-    let node = facts.and_then(|facts| facts.node.as_ref());
+    let plugin_info = status.plugin_info.as_deref();
+    let node = plugin_info.and_then(|plugin_info| plugin_info.node.as_ref());
     pb::Plugin {
         name: config.name.to_string(),
         state: status.state.to_string(),
@@ -221,10 +221,10 @@ fn plugin(config: &PluginConfig, status: &PluginStatus) -> pb::Plugin {
         node_local: config.node_local,
         timeout_ms: config.timeout.as_millis().try_into().unwrap_or(u64::MAX),
         max_calls: count(config.max_calls),
-        driver: facts.map(|facts| scrubber.text(&facts.name)),
-        version: facts.map(|facts| scrubber.text(&facts.version)),
-        plugin_capabilities: words(facts.map(|facts| facts.plugin)),
-        controller_capabilities: words(facts.and_then(|facts| facts.controller)),
+        driver: plugin_info.map(|plugin_info| scrubber.text(&plugin_info.name)),
+        version: plugin_info.map(|plugin_info| scrubber.text(&plugin_info.version)),
+        plugin_capabilities: words(plugin_info.map(|plugin_info| plugin_info.plugin)),
+        controller_capabilities: words(plugin_info.and_then(|plugin_info| plugin_info.controller)),
         node_capabilities: words(node.map(|node| node.features)),
         node_id: id(node.and_then(|node| node.id.as_ref()), scrubber),
         max_volumes: node.map(|node| node.max_volumes).filter(|limit| *limit > 0),
@@ -295,7 +295,7 @@ fn external_volume(listed: ListedVolume, scrubber: &Scrubber) -> pb::External {
     }
 }
 
-fn external_snapshot(cut: &Cut, scrubber: &Scrubber) -> pb::External {
+fn external_snapshot(cut: &SnapshotInfo, scrubber: &Scrubber) -> pb::External {
     pb::External {
         external_id: scrubber.text(cut.external_id.as_str()),
         size_bytes: cut.size,
@@ -307,14 +307,14 @@ fn external_snapshot(cut: &Cut, scrubber: &Scrubber) -> pb::External {
     }
 }
 
-pub fn event(Entry { sequence, time, happening }: Entry, missed: u64) -> pb::Event {
+pub fn event(Entry { sequence, time, event }: Entry, missed: u64) -> pb::Event {
     pb::Event {
         sequence,
         time: format_timestamp(time),
-        level: happening.level.as_str().to_ascii_lowercase(),
-        kind: happening.kind.into(),
-        name: happening.name,
-        message: sentence(&happening.message),
+        level: event.level.as_str().to_ascii_lowercase(),
+        kind: event.kind.into(),
+        name: event.name,
+        message: sentence(&event.message),
         missed,
         ..Default::default()
     }

@@ -4,8 +4,9 @@ use std::collections::BTreeSet;
 
 use crate::limits;
 use crate::model::{
-    Availability, Demand, Goal, Invalid, Map, Name, Request, SizeRange, Tenure, Unknown, Update, VolumeOptions, Want,
-    check_at, check_map, check_secret_refs, check_size_range, check_snapshot_name, check_wants, quoted,
+    Availability, ClaimOwner, Goal, Invalid, Map, MountRequest, MountSpec, Name, Request, SizeRange, Unknown, Update,
+    VolumeOptions, check_at, check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
+    quoted,
 };
 use crate::proto::berth as pb;
 
@@ -114,20 +115,24 @@ fn removals(what: &str, keys: &[String], set: &Map) -> Checked<impl Iterator<Ite
 }
 
 /// Held until `unmount`, and for the node that the request names or else `here`.
-pub fn demand(request: &pb::MountRequest, here: &Name) -> Checked<Demand> {
-    let want = |source: &pb::Source| {
+pub fn mount_request(request: &pb::MountRequest, here: &Name) -> Checked<MountRequest> {
+    let mount_spec = |source: &pb::Source| {
         let at = source.at.as_deref().map(check_at).transpose()?;
-        Ok(Want::new(source.name.parse().map_err(|invalid: Invalid| invalid.within("source"))?, source.read_only, at))
+        Ok(MountSpec::new(
+            source.name.parse().map_err(|invalid: Invalid| invalid.within("source"))?,
+            source.read_only,
+            at,
+        ))
     };
-    let wants = request.sources.iter().map(want).collect::<Checked<Vec<_>>>()?;
-    check_wants(&wants)?;
+    let mount_specs = request.sources.iter().map(mount_spec).collect::<Checked<Vec<_>>>()?;
+    check_mount_specs(&mount_specs)?;
     let node = match (optional_name("node", &request.node)?, request.any_node) {
         (Some(_), true) => return invalid("ask for one node or for any node, not both"),
         (None, true) => None,
         (named, false) => Some(named.unwrap_or_else(|| here.clone())),
     };
     let consumer = name("consumer", &request.consumer)?;
-    Ok(Demand { consumer, node, wants, tenure: Tenure::Command, unknown: Unknown::new() })
+    Ok(MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, unknown: Unknown::new() })
 }
 
 pub fn unmount(request: &pb::UnmountRequest, here: &Name) -> Checked<Request> {
@@ -196,7 +201,9 @@ mod tests {
             let sources = vec![pb::Source { name: "db".into(), ..Default::default() }];
             let (consumer, node) = ("app".into(), node.map(Into::into));
             let request = pb::MountRequest { consumer, sources, node, any_node, ..Default::default() };
-            demand(&request, &"here".parse().unwrap()).map(|demand| demand.node.map(|node| node.to_string())).ok()
+            mount_request(&request, &"here".parse().unwrap())
+                .map(|mount_request| mount_request.node.map(|node| node.to_string()))
+                .ok()
         };
         assert_eq!(node_of(None, false), Some(Some("here".into())));
         assert_eq!(node_of(Some("n2"), false), Some(Some("n2".into())));

@@ -4,7 +4,7 @@ use protobuf::Message;
 use zeroize::Zeroizing;
 
 use super::backend::Backend;
-use super::call::{Call, Change, Fault, Outcome, unless_refused};
+use super::call::{Call, Change, Outcome, RpcError, unless_refused};
 use super::requests;
 use crate::host;
 use crate::model::{Ask, Invalid, Name, Request};
@@ -20,7 +20,7 @@ fn require(backend: &Backend, needed: &[Name]) -> Outcome {
         return Ok(());
     }
     let names: Vec<_> = missing.iter().map(Name::as_str).collect();
-    Err(Fault::refused(format!("missing secrets: {}; store each with `berth secret set NAME`", names.join(", "))))
+    Err(RpcError::refused(format!("missing secrets: {}; store each with `berth secret set NAME`", names.join(", "))))
 }
 
 /// Goes on once all of `needed` are known to exist: at once if there are none, else on a thread that may block.
@@ -69,9 +69,9 @@ pub fn set(call: Change, request: pb::SetSecretRequest) -> Outcome {
 /// Writes the secret's file, or gives the request that stores it for the whole cluster.
 fn store(backend: &Backend, name: &Name, value: &[u8]) -> Outcome<Option<Ask>> {
     if let Some(sealed) = backend.secrets.seal(name, value) {
-        return Ok(Some(Ask::Change(Request::PutSecret(sealed.map_err(Fault::refused)?))));
+        return Ok(Some(Ask::Change(Request::PutSecret(sealed.map_err(RpcError::refused)?))));
     }
-    backend.secrets.set(name, value).map_err(Fault::refused)?;
+    backend.secrets.set(name, value).map_err(RpcError::refused)?;
     backend.gateway.secrets_changed();
     Ok(None)
 }
@@ -83,7 +83,7 @@ pub fn list(call: Call<pb::SecretList>, wait: pb::Wait) -> Outcome {
             source: source.into(),
             ..Default::default()
         };
-        let secrets = call.backend().secrets.list().map_err(Fault::refused)?.into_iter().map(show).collect();
+        let secrets = call.backend().secrets.list().map_err(RpcError::refused)?.into_iter().map(show).collect();
         call.reply(&pb::SecretList { secrets, ..Default::default() })
     })
 }
@@ -101,7 +101,7 @@ pub fn delete(call: Change, request: pb::NameRequest) -> Outcome {
             let more = users.split_off(USERS_SHOWN).len();
             users.push(format!("and {more} more"));
         }
-        Err(Fault::refused(format!(
+        Err(RpcError::refused(format!(
             "secret {name} is used by {}; remove those first, or give a volume another with `berth volume update \
              --secret`",
             users.join(", ")
@@ -111,7 +111,7 @@ pub fn delete(call: Change, request: pb::NameRequest) -> Outcome {
 
 fn remove(call: Change, name: Name, wait: &pb::Wait) -> Outcome {
     let Backend { secrets, gateway, .. } = call.backend();
-    let had_file = secrets.remove(&name).map_err(Fault::refused)?;
+    let had_file = secrets.remove(&name).map_err(RpcError::refused)?;
     if had_file {
         gateway.secrets_changed();
     }

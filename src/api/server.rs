@@ -9,7 +9,7 @@ use grpcio::{ChannelBuilder, Environment, MethodType, RpcContext, ServerBuilder,
 use protobuf::Message;
 
 use super::backend::{Backend, Overloaded};
-use super::call::{Call, Exchange, Fault, Outcome, Service};
+use super::call::{Call, Exchange, Outcome, RpcError, Service};
 use super::events::{EventLog, Reader};
 use super::rpc::{self, Bytes, Rpc};
 use super::socket::{self, SocketFile};
@@ -114,7 +114,7 @@ fn decode<Q: Message>(request: &[u8]) -> Outcome<Q> {
 
 fn watch_events(events: &Arc<EventLog>, context: &RpcContext, request: &[u8], mut sink: ServerStreamingSink<Bytes>) {
     let reader = decode(request).and_then(|request: pb::WatchEventsRequest| {
-        events.read(request.after, request.follow).ok_or_else(|| Fault::from(Overloaded))
+        events.read(request.after, request.follow).ok_or_else(|| RpcError::from(Overloaded))
     });
     context.spawn(async move {
         // A client that has left is not an error.
@@ -147,13 +147,13 @@ mod tests {
     use super::*;
     use crate::api::{Client, ErrorKind, Gateway, Responder};
     use crate::host::Secrets;
-    use crate::model::{Name, Patience};
+    use crate::model::{Name, WaitOptions};
 
     /// Has no room for changes, and stops before it answers anything else.
     struct Failing;
 
     impl Gateway for Failing {
-        fn submit(&self, ask: Ask, _: Patience, _: Responder) -> Result<(), Overloaded> {
+        fn submit(&self, ask: Ask, _: WaitOptions, _: Responder) -> Result<(), Overloaded> {
             if matches!(ask, Ask::Change(_)) { Err(Overloaded) } else { Ok(()) }
         }
 

@@ -14,7 +14,7 @@ const READ_ONLY: Param = Param::switch("read-only", "The consumer cannot write")
 const AT: Param = Param::value("at", "DIR", "Mount the one source here; it must be empty or absent");
 const QUEUE: Param = Param::switch("queue", "Wait in line instead of failing while others have it");
 /// What `exec` shares with `mount`.
-pub const WANTS: &[Param] = &[SOURCES, READ_ONLY, AT, QUEUE];
+pub const SOURCES_PER_MOUNT: &[Param] = &[SOURCES, READ_ONLY, AT, QUEUE];
 
 const FOR: Param = Param::value("for", "CONSUMER", "Whose claims these are").required(true);
 const NODE: Param = Param::value("node", "NODE", "The consumer's node [default: this one]");
@@ -25,7 +25,7 @@ const VOLUMES: Param =
 const ASSUME_GONE: Param = Param::switch("assume-gone", "Accept the plugin's NOT_FOUND, once nothing is left mounted");
 
 pub const MOUNT: Verb = Verb::new("mount", "Claim volumes for a consumer, and print their paths", mount)
-    .params(&[&[FOR], WANTS, &[NODE, ANY_NODE, NO_WAIT]])
+    .params(&[&[FOR], SOURCES_PER_MOUNT, &[NODE, ANY_NODE, NO_WAIT]])
     .help(
         "\
 All of the sources are claimed, or none. Claims outlast restarts and reboots, with the same paths.
@@ -66,7 +66,7 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
         any_node: given.has(&ANY_NODE),
         ..Default::default()
     };
-    requests::demand(&request, &Name::local()).map(|_| request)
+    requests::mount_request(&request, &Name::local()).map(|_| request)
 }
 
 fn absolute(at: &str) -> Result<String, Invalid> {

@@ -18,7 +18,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::claims::{WANTS, mount_request};
+use super::claims::{SOURCES_PER_MOUNT, mount_request};
 use super::grammar::{Param, Verb};
 use super::output::{self, Progress};
 use super::{Invocation, Outcome, Stop};
@@ -30,7 +30,7 @@ use crate::proto::berth as pb;
 const COMMAND: Param = Param::rest("COMMAND", "The command and its arguments");
 
 pub const EXEC: Verb = Verb::new("exec", "Run a command with volumes mounted, and release them after it", exec)
-    .params(&[WANTS, &[COMMAND]])
+    .params(&[SOURCES_PER_MOUNT, &[COMMAND]])
     .help(
         "\
 The command finds the first source in $BERTH_PATH, and each in $BERTH_PATH_1 and so on. Signals and the exit status

@@ -46,11 +46,11 @@ pub fn run(link: &Shared, jobs: &Receiver<Job>) {
 
 fn catch_up(link: &Shared) -> Result<(), String> {
     let deadline = Instant::now() + limits::ETCD_CALL;
-    let request = RangeRequest { key: link.keyspace.pulse(), ..Default::default() };
-    let (visit, pulse) = loop {
+    let request = RangeRequest { key: link.keyspace.liveness_probe(), ..Default::default() };
+    let (visit, liveness_probe) = loop {
         let visit = link.route.proven(deadline)?;
-        match visit.range(&request, link.route.patience) {
-            Ok(answer) => break (visit, answer.kvs.first().map_or(0, |pulse| pulse.mod_revision)),
+        match visit.range(&request, link.route.timeout) {
+            Ok(answer) => break (visit, answer.kvs.first().map_or(0, |liveness_probe| liveness_probe.mod_revision)),
             Err(error) => {
                 link.route.leave(&visit, &error.reason);
                 if Instant::now() >= deadline {
@@ -59,8 +59,8 @@ fn catch_up(link: &Shared) -> Result<(), String> {
             }
         }
     };
-    match link.progress.reach(pulse, deadline) {
-        Stage::Following(position) if position.revision >= pulse => Ok(()),
+    match link.progress.reach(liveness_probe, deadline) {
+        Stage::Following(position) if position.revision >= liveness_probe => Ok(()),
         Stage::Halted(fault) => Err(fault),
         Stage::Following(_) | Stage::Loading => {
             Err(format!("this node has not caught up with etcd at {}; try again", visit.address))
@@ -85,7 +85,7 @@ impl Auditor {
             return;
         }
         let Ok(visit) = link.route.proven(Instant::now()) else { return };
-        match Position::read(&visit, &link.keyspace, None, link.route.patience) {
+        match Position::read(&visit, &link.keyspace, None, link.route.timeout) {
             Ok(present) if present.mark == position.mark => self.cleared = present.revision,
             Ok(_) if suspect.as_ref() == Some(&position) => link.route.leave(&visit, DEAD_WATCH),
             Ok(_) => self.suspect = Some(position),

@@ -67,6 +67,6 @@ fn request(keyspace: &Keyspace, transaction: &Transaction) -> Result<TxnRequest,
     }
     let mut beat = [0; 8];
     fill_random(&mut beat)?;
-    request.success.push(put(keyspace.pulse(), Id(u64::from_le_bytes(beat)).to_string().into_bytes(), 0));
+    request.success.push(put(keyspace.liveness_probe(), Id(u64::from_le_bytes(beat)).to_string().into_bytes(), 0));
     Ok(request)
 }

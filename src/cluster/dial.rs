@@ -6,7 +6,7 @@ use std::sync::Arc;
 use grpcio::{ChannelBuilder, Environment};
 
 use self::tls::Credentials;
-use super::etcd::Member;
+use super::etcd::EtcdMember;
 use crate::config::TlsConfig;
 use crate::limits;
 
@@ -25,7 +25,7 @@ impl Dialer {
     }
 
     /// The connection is made by the first call.
-    pub fn dial(&self, address: &str) -> Member {
+    pub fn dial(&self, address: &str) -> EtcdMember {
         let mut builder = ChannelBuilder::new(self.env.clone())
             .enable_http_proxy(false)
             // A transaction is sent once.
@@ -43,7 +43,7 @@ impl Dialer {
             Ok(SocketAddr::V6(_)) => format!("ipv6:{address}"),
             Err(_) => format!("dns:///{address}"),
         };
-        Member::new(address.to_owned(), builder.connect(&target))
+        EtcdMember::new(address.to_owned(), builder.connect(&target))
     }
 }
 

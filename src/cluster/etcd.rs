@@ -74,12 +74,12 @@ impl From<grpcio::Error> for Error {
     }
 }
 
-pub struct Member {
+pub struct EtcdMember {
     pub address: String,
     channel: Channel,
 }
 
-impl Member {
+impl EtcdMember {
     pub fn new(address: String, channel: Channel) -> Self {
         Self { address, channel }
     }

@@ -3,7 +3,7 @@
 use crate::model::{Key, Record, STATE_FORMAT, quoted};
 
 /// Rewritten by every transaction, so that one read tells how far a watch must have come to be current.
-const PULSE: &str = "pulse";
+const LIVENESS_INTERVAL: &str = "pulse";
 
 pub struct Keyspace {
     /// Ends in a slash.
@@ -30,12 +30,12 @@ impl Keyspace {
         format!("{}{key}", self.root).into_bytes()
     }
 
-    pub fn pulse(&self) -> Vec<u8> {
-        format!("{}{PULSE}", self.root).into_bytes()
+    pub fn liveness_probe(&self) -> Vec<u8> {
+        format!("{}{LIVENESS_INTERVAL}", self.root).into_bytes()
     }
 
-    pub fn is_pulse(&self, key: &[u8]) -> bool {
-        key.strip_prefix(self.root.as_bytes()) == Some(PULSE.as_bytes())
+    pub fn is_liveness_probe(&self, key: &[u8]) -> bool {
+        key.strip_prefix(self.root.as_bytes()) == Some(LIVENESS_INTERVAL.as_bytes())
     }
 
     /// The first key, and the one after the last.

@@ -36,13 +36,13 @@ pub fn run(link: &Shared, node_timeout: Duration, started: Instant, audits: &Sen
 fn extend(link: &Shared, visit: &Visit, node_timeout: Duration, audits: &Sender<Job>) -> etcd::Result<(Lease, i64)> {
     let held = *link.lease.lock();
     if let Some(lease) = held {
-        let renewed = visit.renew(lease, link.route.patience)?;
+        let renewed = visit.renew(lease, link.route.timeout)?;
         if renewed.ttl > 0 {
             let _ = audits.send(Job::Audit { revision: renewed.header.revision });
             return Ok((lease, renewed.ttl));
         }
     }
-    let (lease, seconds) = visit.grant(node_timeout.as_secs_f64().ceil() as i64, link.route.patience)?;
+    let (lease, seconds) = visit.grant(node_timeout.as_secs_f64().ceil() as i64, link.route.timeout)?;
     *link.lease.lock() = Some(lease);
     Ok((lease, seconds))
 }

@@ -4,7 +4,7 @@ use std::time::{Duration, Instant};
 
 use parking_lot::{Condvar, Mutex};
 
-use super::etcd::{self, Member};
+use super::etcd::{self, EtcdMember};
 use super::keyspace::Keyspace;
 use crate::proto::etcd::event::Kind;
 use crate::proto::etcd::{Event, KeyValue, RangeRequest, RequestOp, TxnRequest};
@@ -13,7 +13,7 @@ use crate::proto::etcd::{Event, KeyValue, RangeRequest, RequestOp, TxnRequest};
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Mark {
     /// Its revision and its value, which is random, so that two histories do not agree by chance.
-    pulse: (i64, Vec<u8>),
+    liveness_probe: (i64, Vec<u8>),
     keys: i64,
 }
 
@@ -25,33 +25,36 @@ pub struct Position {
 
 impl Position {
     /// Reads the position at a revision, or with `None` the present one. Only a member with a quorum answers.
-    pub fn read(member: &Member, keyspace: &Keyspace, at: Option<i64>, timeout: Duration) -> etcd::Result<Self> {
+    pub fn read(member: &EtcdMember, keyspace: &Keyspace, at: Option<i64>, timeout: Duration) -> etcd::Result<Self> {
         let revision = at.unwrap_or(0);
         let (key, range_end) = keyspace.range();
         let reads = [
-            RangeRequest { key: keyspace.pulse(), revision, ..Default::default() },
+            RangeRequest { key: keyspace.liveness_probe(), revision, ..Default::default() },
             RangeRequest { key, range_end, revision, count_only: true, ..Default::default() },
         ];
         let success = reads.map(|read| RequestOp { range: Some(read).into(), ..Default::default() }).into();
         let answer = member.txn(&TxnRequest { success, ..Default::default() }, timeout)?;
-        let [pulse, all] = &answer.responses[..] else {
+        let [liveness_probe, all] = &answer.responses[..] else {
             return Err(etcd::Error::unreachable("two reads did not get two answers"));
         };
-        let pulse = pulse.range.kvs.first().map(pulse_of).unwrap_or_default();
-        Ok(Self { revision: at.unwrap_or(answer.header.revision), mark: Mark { pulse, keys: all.range.count } })
+        let liveness_probe = liveness_probe.range.kvs.first().map(liveness_probe_of).unwrap_or_default();
+        Ok(Self {
+            revision: at.unwrap_or(answer.header.revision),
+            mark: Mark { liveness_probe, keys: all.range.count },
+        })
     }
 
     pub fn pass(&mut self, event: &Event, keyspace: &Keyspace) {
         let is_deletion = event.kind == Kind::DELETE.into();
         self.revision = event.kv.mod_revision;
         self.mark.keys = self.mark.keys.saturating_add(if is_deletion { -1 } else { (event.kv.version == 1).into() });
-        if keyspace.is_pulse(&event.kv.key) {
-            self.mark.pulse = if is_deletion { Default::default() } else { pulse_of(&event.kv) };
+        if keyspace.is_liveness_probe(&event.kv.key) {
+            self.mark.liveness_probe = if is_deletion { Default::default() } else { liveness_probe_of(&event.kv) };
         }
     }
 }
 
-fn pulse_of(entry: &KeyValue) -> (i64, Vec<u8>) {
+fn liveness_probe_of(entry: &KeyValue) -> (i64, Vec<u8>) {
     (entry.mod_revision, entry.value.clone())
 }
 

@@ -8,7 +8,7 @@ use futures_util::stream::{AbortHandle, AbortRegistration};
 use parking_lot::{Condvar, Mutex};
 
 use super::dial::Dialer;
-use super::etcd::Member;
+use super::etcd::EtcdMember;
 use super::faults::{Faults, Part};
 use crate::limits;
 use crate::timer::backoff;
@@ -17,13 +17,13 @@ use crate::timer::backoff;
 #[derive(Clone)]
 pub struct Visit {
     number: u64,
-    member: Arc<Member>,
+    member: Arc<EtcdMember>,
 }
 
 impl Deref for Visit {
-    type Target = Member;
+    type Target = EtcdMember;
 
-    fn deref(&self) -> &Member {
+    fn deref(&self) -> &EtcdMember {
         &self.member
     }
 }
@@ -33,7 +33,7 @@ pub struct Route {
     addresses: Vec<String>,
     dialer: Dialer,
     /// How long a member may take over a small call before it is left.
-    pub patience: Duration,
+    pub timeout: Duration,
     faults: Arc<Faults>,
     state: Mutex<State>,
     changed: Condvar,
@@ -70,8 +70,8 @@ impl Route {
             is_closed: false,
         };
         // A renewal starts with three quarters of the lease left: time to give up on two members and ask a third.
-        let patience = (lease / if addresses.len() == 1 { 2 } else { 5 }).min(limits::ETCD_CALL);
-        Ok(Self { addresses, dialer, patience, faults, state: Mutex::new(state), changed: Condvar::new() })
+        let timeout = (lease / if addresses.len() == 1 { 2 } else { 5 }).min(limits::ETCD_CALL);
+        Ok(Self { addresses, dialer, timeout, faults, state: Mutex::new(state), changed: Condvar::new() })
     }
 
     /// The member to try, once the pause after the last failure is over. `None` when the link is closed.
@@ -132,7 +132,7 @@ impl Route {
 
         let number = visit.number + 1;
         let rounds = state.failures / self.addresses.len() as u32;
-        state.not_before = now + backoff(rounds, self.patience.min(limits::ETCD_RETRY), number);
+        state.not_before = now + backoff(rounds, self.timeout.min(limits::ETCD_RETRY), number);
         state.visit = Visit { number, member: Arc::new(self.dialer.dial(&self.addresses[self.place(number)])) };
         self.changed.notify_all();
     }

@@ -53,10 +53,10 @@ pub fn run(link: &Shared) {
 fn follow(link: &Shared, visit: &Visit, delivered: &mut Option<Position>) -> Result<Infallible, Stop> {
     // An etcd that was emptied or restored may have reached our revision again, by another history.
     let at = delivered.as_ref().map(|position| position.revision);
-    let mut found = Position::read(visit, &link.keyspace, at, link.route.patience)?;
+    let mut found = Position::read(visit, &link.keyspace, at, link.route.timeout)?;
     if delivered.as_ref().is_some_and(|position| *position != found) {
         *delivered = None;
-        found = Position::read(visit, &link.keyspace, None, link.route.patience)?;
+        found = Position::read(visit, &link.keyspace, None, link.route.timeout)?;
     }
     if delivered.is_none() {
         let records = snapshot(link, visit, found.revision)?;

@@ -1,6 +1,6 @@
 //! Looks into the tree as HCL means it: keys can repeat, and a block can be written as a map or a list of maps.
 
-use super::syntax::{Fault, Node, Value};
+use super::syntax::{FileError, Node, Value};
 use crate::model::Map;
 
 pub struct Block<'a> {
@@ -15,7 +15,7 @@ fn same_key(one: &str, other: &str) -> bool {
 }
 
 impl<'a> Block<'a> {
-    pub fn of(node: &'a Node) -> Result<Self, Fault> {
+    pub fn of(node: &'a Node) -> Result<Self, FileError> {
         // JSON has no comments, so people use these keys for them.
         let counts = |entry: &&Node| !matches!(entry.value, Value::Null) && !entry.key.starts_with(['/', '#', '$']);
         Ok(Self { line: node.line, entries: node.entries()?.iter().filter(counts).collect() })
@@ -26,7 +26,7 @@ impl<'a> Block<'a> {
         Self { line, entries: blocks.into_iter().flat_map(|block| block.entries).collect() }
     }
 
-    pub fn allow(&self, known: &[&str]) -> Result<(), Fault> {
+    pub fn allow(&self, known: &[&str]) -> Result<(), FileError> {
         let stranger = self.entries.iter().find(|entry| !known.iter().any(|key| same_key(key, &entry.key)));
         stranger.map_or(Ok(()), |entry| Err(entry.unknown(known)))
     }
@@ -40,13 +40,13 @@ impl<'a> Block<'a> {
     }
 
     /// The blocks under `key`, which may have only the `known` keys.
-    pub fn blocks(&self, key: &str, known: &[&str]) -> Result<Vec<Self>, Fault> {
+    pub fn blocks(&self, key: &str, known: &[&str]) -> Result<Vec<Self>, FileError> {
         let block = |node| Self::of(node).and_then(|block| block.allow(known).map(|()| block));
         self.all(key).flat_map(Node::items).map(block).collect()
     }
 
     /// An empty string counts as absent, as it does in Nomad.
-    pub fn scalar(&self, key: &str) -> Result<Option<&'a Node>, Fault> {
+    pub fn scalar(&self, key: &str) -> Result<Option<&'a Node>, FileError> {
         let Some(first) = self.all(key).next() else { return Ok(None) };
         for other in self.all(key) {
             if other.text()? != first.text()? {
@@ -56,15 +56,15 @@ impl<'a> Block<'a> {
         Ok((!first.text()?.trim().is_empty()).then_some(first))
     }
 
-    pub fn needed(&self, key: &str) -> Result<&'a Node, Fault> {
-        self.scalar(key)?.ok_or_else(|| Fault::new(self.line_of(key), format!("{key} is missing or empty")))
+    pub fn needed(&self, key: &str) -> Result<&'a Node, FileError> {
+        self.scalar(key)?.ok_or_else(|| FileError::new(self.line_of(key), format!("{key} is missing or empty")))
     }
 
-    pub fn text(&self, key: &str) -> Result<Option<String>, Fault> {
+    pub fn text(&self, key: &str) -> Result<Option<String>, FileError> {
         self.scalar(key)?.map(|node| node.text().map(|text| text.trim().into())).transpose()
     }
 
-    pub fn map(&self, key: &str) -> Result<Map, Fault> {
+    pub fn map(&self, key: &str) -> Result<Map, FileError> {
         let mut map = Map::new();
         self.all(key).flat_map(Node::items).try_for_each(|block| block.add_to(&mut map))?;
         Ok(map)

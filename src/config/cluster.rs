@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::fields::Fields;
 use super::paths::{path_from, path_in};
-use super::syntax::{Fault, Node};
+use super::syntax::{FileError, Node};
 use crate::limits;
 use crate::model::is_unprintable;
 
@@ -46,7 +46,7 @@ pub struct TlsConfig {
     pub key_file: PathBuf,
 }
 
-pub fn cluster(table: &Node, base: &Path) -> Result<ClusterConfig, Fault> {
+pub fn cluster(table: &Node, base: &Path) -> Result<ClusterConfig, FileError> {
     if !cfg!(feature = "cluster") {
         return Err(table.fault("this berth was built without the `cluster` feature; remove the table or rebuild"));
     }
@@ -69,7 +69,7 @@ pub fn cluster(table: &Node, base: &Path) -> Result<ClusterConfig, Fault> {
     })
 }
 
-fn endpoints(members: &Node, has_certificates: bool, insecure: bool) -> Result<Vec<String>, Fault> {
+fn endpoints(members: &Node, has_certificates: bool, insecure: bool) -> Result<Vec<String>, FileError> {
     let texts = members.texts()?;
     let urls: Vec<_> = texts.iter().flat_map(|text| text.split(',')).collect();
     if !(1..=limits::ETCD_ENDPOINTS).contains(&urls.len()) {
@@ -121,7 +121,7 @@ fn is_loopback(host: &str) -> bool {
     host == "localhost" || host.trim_matches(['[', ']']).parse().is_ok_and(|address: IpAddr| address.is_loopback())
 }
 
-fn prefix(node: &Node) -> Result<String, Fault> {
+fn prefix(node: &Node) -> Result<String, FileError> {
     let text = node.text()?.trim().trim_end_matches('/');
     if text.is_empty() || text.len() > limits::CSI_STRING_BYTES || text.contains(is_unprintable) {
         return Err(node.fault(&format!("write 1 to {} bytes of text, as in \"/berth/\"", limits::CSI_STRING_BYTES)));
@@ -129,7 +129,7 @@ fn prefix(node: &Node) -> Result<String, Fault> {
     Ok(format!("{text}/"))
 }
 
-fn fence_command(fields: Fields, base: &Path) -> Result<Vec<String>, Fault> {
+fn fence_command(fields: Fields, base: &Path) -> Result<Vec<String>, FileError> {
     let Some(node) = fields.get("fence_command") else { return Ok(Vec::new()) };
     let mut words = node.texts()?;
     if node.text().is_ok_and(|text| text.trim().contains(' ')) || words.iter().any(|word| word.contains('\0')) {

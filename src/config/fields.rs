@@ -3,10 +3,10 @@
 use std::str::FromStr;
 use std::time::Duration;
 
-use super::syntax::{Fault, Node, Value};
+use super::syntax::{FileError, Node, Value};
 use crate::model::{Invalid, Map, Name, format_duration, parse_duration, printable, quoted};
 
-impl Fault {
+impl FileError {
     /// In the form that compilers use and editors follow.
     pub fn in_file(self, file: &str) -> Invalid {
         Invalid(printable(&match self.line {
@@ -17,46 +17,46 @@ impl Fault {
 }
 
 impl Node {
-    pub fn fault(&self, cause: &str) -> Fault {
+    pub fn fault(&self, cause: &str) -> FileError {
         match self.key.as_str() {
-            "" => Fault::new(self.line, cause),
-            key if key.parse::<Name>().is_ok() => Fault::new(self.line, format!("{key}: {cause}")),
-            key => Fault::new(self.line, format!("{}: {cause}", quoted(key))),
+            "" => FileError::new(self.line, cause),
+            key if key.parse::<Name>().is_ok() => FileError::new(self.line, format!("{key}: {cause}")),
+            key => FileError::new(self.line, format!("{}: {cause}", quoted(key))),
         }
     }
 
     /// Gives a check's complaint this node's place.
-    pub fn blame<T>(&self, checked: Result<T, Invalid>) -> Result<T, Fault> {
+    pub fn blame<T>(&self, checked: Result<T, Invalid>) -> Result<T, FileError> {
         checked.map_err(|invalid| self.fault(&invalid.0))
     }
 
-    pub fn text(&self) -> Result<&str, Fault> {
+    pub fn text(&self) -> Result<&str, FileError> {
         match &self.value {
             Value::Text(text) => Ok(text),
             _ => Err(self.fault("expected one value, such as a string in quotes")),
         }
     }
 
-    pub fn parse<T: FromStr<Err = Invalid>>(&self) -> Result<T, Fault> {
+    pub fn parse<T: FromStr<Err = Invalid>>(&self) -> Result<T, FileError> {
         self.blame(self.text()?.trim().parse())
     }
 
     /// Its key, as the name of what it declares.
-    pub fn name(&self) -> Result<Name, Fault> {
-        self.key.parse().map_err(|invalid: Invalid| Fault::new(self.line, invalid.0))
+    pub fn name(&self) -> Result<Name, FileError> {
+        self.key.parse().map_err(|invalid: Invalid| FileError::new(self.line, invalid.0))
     }
 
-    pub fn flag(&self) -> Result<bool, Fault> {
+    pub fn flag(&self) -> Result<bool, FileError> {
         let word = self.text().unwrap_or_default().trim().to_ascii_lowercase();
         word.parse().map_err(|_| self.fault("expected true or false"))
     }
 
-    pub fn count(&self, most: usize) -> Result<usize, Fault> {
+    pub fn count(&self, most: usize) -> Result<usize, FileError> {
         let count = self.text()?.trim().parse().ok().filter(|count| (1..=most).contains(count));
         count.ok_or_else(|| self.fault(&format!("expected a whole number from 1 to {most}")))
     }
 
-    pub fn duration(&self, least: Duration) -> Result<Duration, Fault> {
+    pub fn duration(&self, least: Duration) -> Result<Duration, FileError> {
         let duration = self.blame(parse_duration(self.text()?))?;
         if duration < least {
             return Err(self.fault(&format!("must be at least {}", format_duration(least))));
@@ -73,12 +73,12 @@ impl Node {
         }
     }
 
-    pub fn texts(&self) -> Result<Vec<String>, Fault> {
+    pub fn texts(&self) -> Result<Vec<String>, FileError> {
         let text = |item: &Node| item.text().map(String::from).map_err(|_| self.fault("expected a list of strings"));
         self.items().iter().map(text).collect()
     }
 
-    pub fn entries(&self) -> Result<&[Node], Fault> {
+    pub fn entries(&self) -> Result<&[Node], FileError> {
         match &self.value {
             Value::Table(entries) => Ok(entries),
             _ => Err(self.fault("expected keys and values, as in { key = \"value\" }")),
@@ -86,7 +86,7 @@ impl Node {
     }
 
     /// Adds this table's entries to `map`.
-    pub fn add_to(&self, map: &mut Map) -> Result<(), Fault> {
+    pub fn add_to(&self, map: &mut Map) -> Result<(), FileError> {
         for entry in self.entries()? {
             let text = match &entry.value {
                 Value::Text(text) => text.as_str(),
@@ -100,13 +100,13 @@ impl Node {
         Ok(())
     }
 
-    pub fn map(&self) -> Result<Map, Fault> {
+    pub fn map(&self) -> Result<Map, FileError> {
         let mut map = Map::new();
         self.add_to(&mut map).map(|()| map)
     }
 
     /// This table, if it has no keys but the `known` ones.
-    pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, Fault> {
+    pub fn fields(&self, known: &[&str]) -> Result<Fields<'_>, FileError> {
         let entries = self.entries()?;
         match entries.iter().filter(|entry| !known.contains(&entry.key.as_str())).min_by_key(|entry| entry.line) {
             Some(entry) => Err(entry.unknown(known)),
@@ -114,7 +114,7 @@ impl Node {
         }
     }
 
-    pub fn unknown(&self, known: &[&str]) -> Fault {
+    pub fn unknown(&self, known: &[&str]) -> FileError {
         let key: String = self.key.chars().take(32).collect::<String>().to_ascii_lowercase().replace('-', "_");
         let likeness = |other: &str| (strsim::jaro_winkler(&key, other) * 1000.0) as u32;
         let nearest = known.iter().rev().max_by_key(|other| likeness(other)).copied().unwrap_or_default();
@@ -140,27 +140,27 @@ impl<'a> Fields<'a> {
         self.0.iter().find(|entry| entry.key == key)
     }
 
-    pub fn flag(self, key: &str, default: bool) -> Result<bool, Fault> {
+    pub fn flag(self, key: &str, default: bool) -> Result<bool, FileError> {
         self.get(key).map_or(Ok(default), Node::flag)
     }
 
-    pub fn duration(self, key: &str, least: Duration, default: Duration) -> Result<Duration, Fault> {
+    pub fn duration(self, key: &str, least: Duration, default: Duration) -> Result<Duration, FileError> {
         self.get(key).map_or(Ok(default), |node| node.duration(least))
     }
 
-    pub fn text(self, key: &str) -> Result<Option<String>, Fault> {
+    pub fn text(self, key: &str) -> Result<Option<String>, FileError> {
         self.get(key).map(|node| node.text().map(String::from)).transpose()
     }
 
-    pub fn texts(self, key: &str) -> Result<Vec<String>, Fault> {
+    pub fn texts(self, key: &str) -> Result<Vec<String>, FileError> {
         self.get(key).map_or(Ok(Vec::new()), Node::texts)
     }
 
-    pub fn map(self, key: &str) -> Result<Map, Fault> {
+    pub fn map(self, key: &str) -> Result<Map, FileError> {
         self.get(key).map_or(Ok(Map::new()), Node::map)
     }
 
-    pub fn entries(self, key: &str) -> Result<&'a [Node], Fault> {
+    pub fn entries(self, key: &str) -> Result<&'a [Node], FileError> {
         self.get(key).map_or(Ok(&[]), Node::entries)
     }
 }

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use zeroize::Zeroizing;
 
 use super::files::{ManifestFile, check_total, extension, too_large};
-use super::syntax::{Fault, decode, read_hcl, read_toml};
+use super::syntax::{FileError, decode, read_hcl, read_toml};
 use super::{native, nomad};
 use crate::limits;
 use crate::model::{Invalid, Manifest, Name, Origin, VolumeSpec};
@@ -54,9 +54,9 @@ fn is_nomad(name: &str, text: &str) -> bool {
 }
 
 impl<'a> Collector<'a> {
-    fn add_file(&mut self, file: &'a ManifestFile) -> Result<(), Fault> {
+    fn add_file(&mut self, file: &'a ManifestFile) -> Result<(), FileError> {
         if file.bytes.len() > limits::FILE_BYTES {
-            return Err(Fault::new(0, too_large()));
+            return Err(FileError::new(0, too_large()));
         }
         let text = Zeroizing::new(decode(&file.bytes)?);
         if is_nomad(&file.name, &text) {
@@ -77,9 +77,9 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    fn add_volume(&mut self, place: (&'a str, usize), name: Name, spec: VolumeSpec) -> Result<(), Fault> {
+    fn add_volume(&mut self, place: (&'a str, usize), name: Name, spec: VolumeSpec) -> Result<(), FileError> {
         if self.parsed.manifest.volumes.len() == limits::VOLUMES {
-            return Err(Fault::new(place.1, format!("more than {} volumes are declared", limits::VOLUMES)));
+            return Err(FileError::new(place.1, format!("more than {} volumes are declared", limits::VOLUMES)));
         }
         let folded = Unique::Volume(name.as_str().to_ascii_lowercase());
         self.once(folded, place, &format!("a volume named {name}, in any letter case,"))?;
@@ -95,10 +95,10 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    fn once(&mut self, unique: Unique, place: (&'a str, usize), what: &str) -> Result<(), Fault> {
+    fn once(&mut self, unique: Unique, place: (&'a str, usize), what: &str) -> Result<(), FileError> {
         match self.seen.insert(unique, place) {
             Some((file, line)) => {
-                Err(Fault::new(place.1, format!("{what} is also declared at {file}:{line}; keep one")))
+                Err(FileError::new(place.1, format!("{what} is also declared at {file}:{line}; keep one")))
             }
             None => Ok(()),
         }

@@ -1,8 +1,10 @@
 //! The `[volumes.NAME]` and `[consumers.NAME]` tables of a TOML manifest.
 
 use super::fields::Fields;
-use super::syntax::{Fault, Node};
-use crate::model::{DeclaredConsumer, Map, VolumeOptions, VolumeSpec, Want, check_at, check_wants, parse_segments};
+use super::syntax::{FileError, Node};
+use crate::model::{
+    DeclaredConsumer, Map, MountSpec, VolumeOptions, VolumeSpec, check_at, check_mount_specs, parse_segments,
+};
 
 const VOLUME_KEYS: &[&str] = &[
     "plugin",
@@ -29,7 +31,7 @@ const VOLUME_KEYS: &[&str] = &[
     "topology",
 ];
 
-pub fn volume(table: &Node) -> Result<VolumeSpec, Fault> {
+pub fn volume(table: &Node) -> Result<VolumeSpec, FileError> {
     let fields = table.fields(VOLUME_KEYS)?;
     let invalid = match options(fields)?.check() {
         Ok(spec) => return Ok(spec),
@@ -40,10 +42,10 @@ pub fn volume(table: &Node) -> Result<VolumeSpec, Fault> {
         options(Fields::only(entry)).is_ok_and(|alone| alone.check().is_err_and(|complaint| complaint == invalid))
     };
     let line = table.entries()?.iter().find(is_culprit).unwrap_or(table).line;
-    Err(Fault { line, ..table.fault(&invalid.0) })
+    Err(FileError { line, ..table.fault(&invalid.0) })
 }
 
-fn options(fields: Fields) -> Result<VolumeOptions, Fault> {
+fn options(fields: Fields) -> Result<VolumeOptions, FileError> {
     let topologies = |key| fields.get(key).map_or(&[][..], Node::items).iter().map(topology).collect::<Result<_, _>>();
     Ok(VolumeOptions {
         plugin: fields.text("plugin")?,
@@ -72,28 +74,28 @@ fn options(fields: Fields) -> Result<VolumeOptions, Fault> {
 }
 
 /// A table, or `K=V,K=V` as on the command line.
-fn topology(entry: &Node) -> Result<Map, Fault> {
+fn topology(entry: &Node) -> Result<Map, FileError> {
     match entry.text() {
         Ok(text) => entry.blame(parse_segments(text)),
         Err(_) => entry.map(),
     }
 }
 
-pub fn consumer(table: &Node) -> Result<DeclaredConsumer, Fault> {
+pub fn consumer(table: &Node) -> Result<DeclaredConsumer, FileError> {
     let fields = table.fields(&["mounts", "any_node"])?;
     let mounts = fields.get("mounts").ok_or_else(|| table.fault("needs mounts = [{ source = \"VOLUME\" }]"))?;
-    let wants = mounts.items().iter().map(want).collect::<Result<Vec<_>, _>>()?;
-    mounts.blame(check_wants(&wants))?;
-    Ok(DeclaredConsumer { wants, any_node: fields.flag("any_node", false)? })
+    let mount_specs = mounts.items().iter().map(mount_spec).collect::<Result<Vec<_>, _>>()?;
+    mounts.blame(check_mount_specs(&mount_specs))?;
+    Ok(DeclaredConsumer { mount_specs, any_node: fields.flag("any_node", false)? })
 }
 
 /// A table, or just a source.
-fn want(mount: &Node) -> Result<Want, Fault> {
+fn mount_spec(mount: &Node) -> Result<MountSpec, FileError> {
     if mount.text().is_ok() {
-        return Ok(Want::new(mount.parse()?, false, None));
+        return Ok(MountSpec::new(mount.parse()?, false, None));
     }
     let fields = mount.fields(&["source", "at", "read_only"])?;
     let source = fields.get("source").ok_or_else(|| mount.fault("a mount needs a source: a volume, or group:NAME"))?;
     let at = fields.get("at").map(|at| at.blame(check_at(at.text()?.trim()))).transpose()?;
-    Ok(Want::new(source.parse()?, fields.flag("read_only", false)?, at))
+    Ok(MountSpec::new(source.parse()?, fields.flag("read_only", false)?, at))
 }

@@ -3,7 +3,7 @@
 use zeroize::Zeroizing;
 
 use super::block::Block;
-use super::syntax::{Fault, Node};
+use super::syntax::{FileError, Node};
 use crate::limits;
 use crate::model::{
     AccessMode, AccessType, Capability, ContentSource, Invalid, Map, Name, Origin, Scope, Sharing, VolumeOptions,
@@ -39,8 +39,8 @@ pub struct NomadVolume {
     pub secrets: Vec<(Name, Zeroizing<String>)>,
 }
 
-pub fn volume(root: &Node) -> Result<NomadVolume, Fault> {
-    let file = Block::of(root).map_err(|_| Fault::new(0, "a Nomad volume file holds one volume, as one object"))?;
+pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
+    let file = Block::of(root).map_err(|_| FileError::new(0, "a Nomad volume file holds one volume, as one object"))?;
     check_kind(&file)?;
     file.allow(KEYS)?;
     let id = file.needed("id")?;
@@ -50,9 +50,9 @@ pub fn volume(root: &Node) -> Result<NomadVolume, Fault> {
 
     // Each part is checked as it is added, so that a complaint gets that part's line.
     let mut options = VolumeOptions::default();
-    let mut add = |key, part: &dyn Fn(&mut VolumeOptions) -> Result<(), Fault>| {
+    let mut add = |key, part: &dyn Fn(&mut VolumeOptions) -> Result<(), FileError>| {
         part(&mut options)?;
-        options.clone().check().map_err(|invalid| Fault::new(file.line_of(key), invalid.0))
+        options.clone().check().map_err(|invalid| FileError::new(file.line_of(key), invalid.0))
     };
     add("external_id", &|options| file.text("external_id").map(|id| options.external_id = id))?;
     add("capacity_min", &|options| capacity(&file, "capacity_min").map(|size| options.size = size))?;
@@ -79,7 +79,7 @@ pub fn volume(root: &Node) -> Result<NomadVolume, Fault> {
     Ok(NomadVolume { name, line: id.line, spec, secrets })
 }
 
-fn check_kind(file: &Block) -> Result<(), Fault> {
+fn check_kind(file: &Block) -> Result<(), FileError> {
     if let Some(other) = ["job", "resource", "variable"].iter().find_map(|key| file.all(key).next()) {
         return Err(other.fault("this is a job or Terraform file; berth reads the files of `nomad volume create`"));
     }
@@ -94,7 +94,7 @@ fn check_kind(file: &Block) -> Result<(), Fault> {
 }
 
 /// `NAMESPACE.ID`, or `ID` in the default namespace. The `[0]` of a per-allocation volume becomes `-0`.
-fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<Name, Fault> {
+fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<Name, FileError> {
     let text = id.text()?.trim();
     let indexed = text.strip_suffix(']').and_then(|text| text.rsplit_once('['));
     let text = match indexed.filter(|(_, index)| index.parse::<u32>().is_ok()) {
@@ -108,7 +108,7 @@ fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<Name, Fault> {
     }
 }
 
-fn csi_name(node: &Node) -> Result<String, Fault> {
+fn csi_name(node: &Node) -> Result<String, FileError> {
     let (name, limit) = (node.text()?, limits::CSI_STRING_BYTES);
     if name.len() > limit || name.contains(char::is_control) {
         return Err(node.fault(&format!("a plugin takes at most {limit} bytes, without control characters")));
@@ -117,7 +117,7 @@ fn csi_name(node: &Node) -> Result<String, Fault> {
 }
 
 /// The first one, and the others. Files from before Nomad 1.1 have the two modes at the top instead.
-fn capabilities(file: &Block) -> Result<(Capability, Vec<Capability>), Fault> {
+fn capabilities(file: &Block) -> Result<(Capability, Vec<Capability>), FileError> {
     let mut all = Vec::new();
     for block in file.blocks("capability", &["access_mode", "attachment_mode"])? {
         let capability = capability(&block)?;
@@ -128,11 +128,11 @@ fn capabilities(file: &Block) -> Result<(Capability, Vec<Capability>), Fault> {
     match all.split_first() {
         Some((first, further)) => Ok((*first, further.to_vec())),
         None if file.scalar("access_mode")?.is_some() => Ok((capability(file)?, Vec::new())),
-        None => Err(Fault::new(0, "a volume needs a capability block, with access_mode and attachment_mode")),
+        None => Err(FileError::new(0, "a volume needs a capability block, with access_mode and attachment_mode")),
     }
 }
 
-fn capability(block: &Block) -> Result<Capability, Fault> {
+fn capability(block: &Block) -> Result<Capability, FileError> {
     let (mode, attachment) = (block.needed("access_mode")?, block.needed("attachment_mode")?);
     let access = match attachment.text()?.trim().to_ascii_lowercase().replace(['-', '_'], "").as_str() {
         "filesystem" => AccessType::Mount,
@@ -160,7 +160,7 @@ fn sharing_of(mode: AccessMode) -> (Scope, Sharing) {
 
 /// Nomad's units are ours, but zero means unset, and it skips commas. Only those between thousands are skipped here,
 /// since it takes `1,5GB` for fifteen.
-fn capacity(file: &Block, key: &str) -> Result<Option<String>, Fault> {
+fn capacity(file: &Block, key: &str) -> Result<Option<String>, FileError> {
     let Some(node) = file.scalar(key)? else { return Ok(None) };
     let text = node.text()?;
     let grouped = text.split(',').skip(1).all(|group| group.bytes().take_while(u8::is_ascii_digit).count() == 3);
@@ -168,7 +168,7 @@ fn capacity(file: &Block, key: &str) -> Result<Option<String>, Fault> {
     Ok((bytes > 0).then(|| bytes.to_string()))
 }
 
-fn source(file: &Block) -> Result<Origin, Fault> {
+fn source(file: &Block) -> Result<Origin, FileError> {
     Ok(match (file.scalar("snapshot_id")?, file.scalar("clone_id")?) {
         (Some(_), Some(clone)) => return Err(clone.fault("give snapshot_id or clone_id, not both")),
         (Some(snapshot), None) => Origin::External(ContentSource::Snapshot(snapshot.parse()?)),
@@ -177,7 +177,7 @@ fn source(file: &Block) -> Result<Origin, Fault> {
     })
 }
 
-fn add_mount_options(file: &Block, options: &mut VolumeOptions) -> Result<(), Fault> {
+fn add_mount_options(file: &Block, options: &mut VolumeOptions) -> Result<(), FileError> {
     let mount = Block::joined(file.blocks("mount_options", &["fs_type", "mount_flags"])?);
     options.fs_type = mount.text("fs_type")?;
     for flags in mount.all("mount_flags") {
@@ -187,7 +187,7 @@ fn add_mount_options(file: &Block, options: &mut VolumeOptions) -> Result<(), Fa
 }
 
 /// A volume that exists already is where it was required to be.
-fn add_topology(file: &Block, options: &mut VolumeOptions) -> Result<(), Fault> {
+fn add_topology(file: &Block, options: &mut VolumeOptions) -> Result<(), FileError> {
     let request = Block::joined(file.blocks("topology_request", &["required", "preferred"])?);
     let (required, preferred) = (topologies(&request, "required")?, topologies(&request, "preferred")?);
     if options.external_id.is_some() {
@@ -198,7 +198,7 @@ fn add_topology(file: &Block, options: &mut VolumeOptions) -> Result<(), Fault> 
     Ok(())
 }
 
-fn topologies(request: &Block, key: &str) -> Result<Vec<Map>, Fault> {
+fn topologies(request: &Block, key: &str) -> Result<Vec<Map>, FileError> {
     let list = Block::joined(request.blocks(key, &["topology"])?);
     let entries = Block::joined(list.blocks("topology", &["segments"])?);
     let maps = entries.all("segments").flat_map(Node::items).map(Node::map);
@@ -206,8 +206,12 @@ fn topologies(request: &Block, key: &str) -> Result<Vec<Map>, Fault> {
 }
 
 /// Takes the values out, and leaves references to them in `spec`.
-fn inline_secrets(file: &Block, volume: &Name, spec: &mut VolumeSpec) -> Result<Vec<(Name, Zeroizing<String>)>, Fault> {
-    let fault = |invalid: Invalid| Fault::new(file.line_of("secrets"), invalid.0);
+fn inline_secrets(
+    file: &Block,
+    volume: &Name,
+    spec: &mut VolumeSpec,
+) -> Result<Vec<(Name, Zeroizing<String>)>, FileError> {
+    let fault = |invalid: Invalid| FileError::new(file.line_of("secrets"), invalid.0);
     let values = file.map("secrets")?;
     check_map("secrets", &values).map_err(fault)?;
     for key in values.keys() {

@@ -3,7 +3,7 @@
 use std::env;
 use std::path::{Component, Path, PathBuf};
 
-use super::syntax::{Fault, Node};
+use super::syntax::{FileError, Node};
 use crate::limits;
 use crate::model::is_unprintable;
 
@@ -67,7 +67,7 @@ pub fn resolved(path: &Path) -> PathBuf {
 }
 
 /// A path as written in `node`. A relative one starts at `base`, the config file's directory.
-pub fn path_from(node: &Node, text: &str, base: &Path) -> Result<PathBuf, Fault> {
+pub fn path_from(node: &Node, text: &str, base: &Path) -> Result<PathBuf, FileError> {
     let text = text.trim();
     let cause = if text.is_empty() {
         "the path is empty; leave the key out for its default".into()
@@ -83,7 +83,7 @@ pub fn path_from(node: &Node, text: &str, base: &Path) -> Result<PathBuf, Fault>
     Err(node.fault(&cause))
 }
 
-pub fn path_in(node: Option<&Node>, base: &Path) -> Result<Option<PathBuf>, Fault> {
+pub fn path_in(node: Option<&Node>, base: &Path) -> Result<Option<PathBuf>, FileError> {
     node.map(|node| path_from(node, node.text()?, base)).transpose()
 }
 
@@ -100,24 +100,27 @@ impl Place {
         Self { what: what.into(), line: node.map_or(0, |node| node.line), path: resolved(path) }
     }
 
-    pub fn check_outside(&self, other: &Self) -> Result<(), Fault> {
+    pub fn check_outside(&self, other: &Self) -> Result<(), FileError> {
         if !self.path.starts_with(&other.path) {
             return Ok(());
         }
         let [inner, outer] = [self, other].map(|place| format!("{} ({})", place.what, place.path.display()));
-        Err(Fault::new(self.line.max(other.line), format!("{inner} is inside {outer}; give each its own directory")))
+        Err(FileError::new(
+            self.line.max(other.line),
+            format!("{inner} is inside {outer}; give each its own directory"),
+        ))
     }
 
-    pub fn check_apart(&self, other: &Self) -> Result<(), Fault> {
+    pub fn check_apart(&self, other: &Self) -> Result<(), FileError> {
         self.check_outside(other).and_then(|()| other.check_outside(self))
     }
 }
 
-pub fn check_socket(what: &str, line: usize, path: &Path) -> Result<(), Fault> {
+pub fn check_socket(what: &str, line: usize, path: &Path) -> Result<(), FileError> {
     let (bytes, limit) = (path.as_os_str().len(), limits::SOCKET_PATH_BYTES);
     if bytes <= limit {
         return Ok(());
     }
     let cause = format!("{what}: the socket {} has {bytes} bytes and Linux allows {limit}; shorten it", path.display());
-    Err(Fault::new(line, cause))
+    Err(FileError::new(line, cause))
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::fields::Fields;
 use super::paths::{check_socket, path_from, path_in, resolved};
-use super::syntax::{Fault, Node};
+use super::syntax::{FileError, Node};
 use crate::limits;
 use crate::model::{Name, PluginConfig};
 
@@ -36,7 +36,7 @@ pub struct LocalConfig {
 }
 
 /// A plugin without sockets, with the keys that both tables have.
-fn common(name: Name, fields: Fields, timeout: Duration, run_dir: &Path) -> Result<PluginConfig, Fault> {
+fn common(name: Name, fields: Fields, timeout: Duration, run_dir: &Path) -> Result<PluginConfig, FileError> {
     let mount_dir = run_dir.join("plugins").join(name.as_str());
     Ok(PluginConfig {
         name,
@@ -51,7 +51,7 @@ fn common(name: Name, fields: Fields, timeout: Duration, run_dir: &Path) -> Resu
     })
 }
 
-pub fn built_in(fields: Fields, local: &LocalConfig, run_dir: &Path) -> Result<PluginConfig, Fault> {
+pub fn built_in(fields: Fields, local: &LocalConfig, run_dir: &Path) -> Result<PluginConfig, FileError> {
     Ok(PluginConfig {
         controller_socket: Some(local.socket.clone()),
         node_socket: Some(local.socket.clone()),
@@ -60,7 +60,7 @@ pub fn built_in(fields: Fields, local: &LocalConfig, run_dir: &Path) -> Result<P
     })
 }
 
-pub fn plugin(table: &Node, base: &Path, run_dir: &Path) -> Result<PluginConfig, Fault> {
+pub fn plugin(table: &Node, base: &Path, run_dir: &Path) -> Result<PluginConfig, FileError> {
     if table.text().is_ok() {
         return Err(table.fault("each plugin needs a table of its own, as in [plugins.san]"));
     }
@@ -89,7 +89,7 @@ pub fn plugin(table: &Node, base: &Path, run_dir: &Path) -> Result<PluginConfig,
     Ok(plugin)
 }
 
-fn socket(node: &Node, base: &Path) -> Result<PathBuf, Fault> {
+fn socket(node: &Node, base: &Path) -> Result<PathBuf, FileError> {
     let text = node.text()?.trim();
     let path = match text.split_once(':') {
         Some((scheme, path)) if scheme.eq_ignore_ascii_case("unix") => path.strip_prefix("//").unwrap_or(path),

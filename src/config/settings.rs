@@ -10,7 +10,7 @@ use super::fields::Fields;
 use super::files::read_file;
 use super::paths::{Defaults, Place, check_socket, path_in, resolved, suffixed};
 use super::plugins::{LOCAL_KEYS, LocalConfig, built_in, plugin};
-use super::syntax::{Fault, Node, decode, read_toml};
+use super::syntax::{FileError, Node, decode, read_toml};
 use crate::limits;
 use crate::model::{Invalid, Name, PluginConfig};
 
@@ -83,11 +83,11 @@ pub fn load(path: Option<&Path>) -> Result<Config, Invalid> {
     };
     let bytes = read_file(&file)?;
     let name = file.to_string_lossy();
-    let absolute = std::path::absolute(&file).map_err(|error| Fault::new(0, error.to_string()).in_file(&name))?;
+    let absolute = std::path::absolute(&file).map_err(|error| FileError::new(0, error.to_string()).in_file(&name))?;
     parse(Some(absolute), &bytes, &defaults).map_err(|fault| fault.in_file(&name))
 }
 
-pub(super) fn parse(file: Option<PathBuf>, bytes: &[u8], defaults: &Defaults) -> Result<Config, Fault> {
+pub(super) fn parse(file: Option<PathBuf>, bytes: &[u8], defaults: &Defaults) -> Result<Config, FileError> {
     let root = read_toml(&decode(bytes)?)?;
     let top = root.fields(KEYS)?;
     let local_table = top.get("local").map_or(Ok(Fields::default()), |table| table.fields(LOCAL_KEYS))?;
@@ -132,7 +132,7 @@ pub(super) fn parse(file: Option<PathBuf>, bytes: &[u8], defaults: &Defaults) ->
 }
 
 /// An empty prefix is refused: a template that lost its serial number would make appliances share volumes.
-fn name_prefix(node: &Node) -> Result<String, Fault> {
+fn name_prefix(node: &Node) -> Result<String, FileError> {
     let (text, limit) = (node.text()?.trim(), limits::NAME_PREFIX_BYTES);
     if (1..=limit).contains(&text.len())
         && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_-".contains(&byte))
@@ -143,7 +143,7 @@ fn name_prefix(node: &Node) -> Result<String, Fault> {
 }
 
 /// Wiping one directory (a reboot, a factory reset) must not reach another, and none may lie among mounts.
-fn check_layout(config: &Config, top: Fields, local_table: Fields) -> Result<(), Fault> {
+fn check_layout(config: &Config, top: Fields, local_table: Fields) -> Result<(), FileError> {
     let place = |key, path| Place::new(key, top.get(key), path);
     let run = place("run_dir", &config.run_dir);
     let mut lasting = vec![place("state_dir", &config.state_dir)];

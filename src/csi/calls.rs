@@ -9,7 +9,7 @@ use zeroize::Zeroize;
 
 use super::clock;
 use super::connection::{Caller, Connection};
-use super::fault::{Fault, Tried};
+use super::fault::{CallError, Tried};
 use super::replies;
 use super::requests::{self, ids, map, path, range};
 use super::scrub::{self, Scrubber};
@@ -36,8 +36,8 @@ fn scrubber(work: &PluginCall) -> Scrubber {
 }
 
 fn resolve(secrets: &Secrets, refs: &SecretRefs) -> Tried<Resolved> {
-    secrets.await_release(refs).map_err(|why| Fault::local(Code::Unavailable, why))?;
-    secrets.resolve(refs).map_err(|why| Fault::local(Code::FailedPrecondition, why))
+    secrets.await_release(refs).map_err(|why| CallError::local(Code::Unavailable, why))?;
+    secrets.resolve(refs).map_err(|why| CallError::local(Code::FailedPrecondition, why))
 }
 
 fn takes_secrets(op: Op) -> bool {
@@ -299,7 +299,7 @@ impl Attempt<'_> {
             return Ok(());
         }
         let Failure { code, cause, message, .. } = Failure::too_late(self.work.call.op());
-        Err(Fault { code, cause, text: message })
+        Err(CallError { code, cause, text: message })
     }
 
     fn controller(&self) -> Tried<ControllerClient> {
@@ -315,11 +315,11 @@ impl Attempt<'_> {
     }
 
     fn controller_features(&self) -> Features {
-        self.connection.facts.controller.unwrap_or_default()
+        self.connection.plugin_info.controller.unwrap_or_default()
     }
 
     fn node_features(&self) -> Features {
-        self.connection.facts.node.as_ref().map(|node| node.features).unwrap_or_default()
+        self.connection.plugin_info.node.as_ref().map(|node| node.features).unwrap_or_default()
     }
 
     fn capability(&self, volume: &Handle, service: Features) -> MessageField<pb::VolumeCapability> {
@@ -337,7 +337,7 @@ impl Attempt<'_> {
 
 fn prepare(dir: &Path) -> Tried<()> {
     host::make_dirs(dir).map_err(|error| {
-        Fault::local(
+        CallError::local(
             Code::Unavailable,
             format!("cannot make {}: {error}; check that disk and its rights", dir.display()),
         )
@@ -352,17 +352,17 @@ mod tests {
     use grpcio::{Environment, ServerBuilder, ServerCredentials};
 
     use super::*;
-    use crate::model::{Facts, MountOptions, Name, PluginConfig};
+    use crate::model::{MountOptions, Name, PluginConfig, PluginInfo};
 
-    const PATIENCE: Duration = Duration::from_secs(120);
+    const TIMEOUT: Duration = Duration::from_secs(120);
 
     fn caller(env: Arc<Environment>) -> Caller {
         let config = PluginConfig {
             name: Name::local(),
             controller_socket: None,
             node_socket: None,
-            timeout: PATIENCE,
-            probe_interval: PATIENCE,
+            timeout: TIMEOUT,
+            probe_interval: TIMEOUT,
             max_calls: 1,
             node_local: false,
             mount_dir: "/".into(),
@@ -380,11 +380,11 @@ mod tests {
         server.start();
         let caller = caller(env);
         let channel = caller.open(&socket).unwrap();
-        assert!(futures_executor::block_on(channel.wait_for_connected(PATIENCE)));
+        assert!(futures_executor::block_on(channel.wait_for_connected(TIMEOUT)));
         let none = Features::default();
-        let facts =
-            Facts { name: "test".into(), version: "1".into(), plugin: none, controller: Some(none), node: None };
-        let connection = Connection::new(facts, vec![channel]);
+        let plugin_info =
+            PluginInfo { name: "test".into(), version: "1".into(), plugin: none, controller: Some(none), node: None };
+        let connection = Connection::new(plugin_info, vec![channel]);
 
         let (secrets, login) = (Secrets::new(dir.path().join("secrets"), None), "login".parse::<Name>().unwrap());
         secrets.set(&login, b"tr0ub4dor").unwrap();

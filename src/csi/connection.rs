@@ -11,10 +11,10 @@ use grpcio::ConnectivityState::GRPC_CHANNEL_READY;
 use grpcio::{CallOption, Channel, ChannelBuilder, Client, Environment};
 
 use super::CallMetrics;
-use super::fault::{Fault, Tried};
+use super::fault::{CallError, Tried};
 use crate::host::Sink;
 use crate::limits;
-use crate::model::{Code, Facts, Name, Op, PluginConfig, WorkNews};
+use crate::model::{Code, Name, Op, PluginConfig, PluginInfo, WorkEvent};
 
 /// gRPC wants a deadline for every wait.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -79,8 +79,8 @@ impl Caller {
     }
 }
 
-pub fn cannot_connect(socket: &Path, why: &str) -> Fault {
-    Fault::disconnected(format!("cannot connect to {}: {why}; is the plugin running?", socket.display()))
+pub fn cannot_connect(socket: &Path, why: &str) -> CallError {
+    CallError::disconnected(format!("cannot connect to {}: {why}; is the plugin running?", socket.display()))
 }
 
 pub fn is_ready(channel: &Channel) -> bool {
@@ -102,7 +102,7 @@ fn address(socket: &Path) -> String {
 
 /// The outcome of a whole handshake.
 pub struct Connection {
-    pub facts: Arc<Facts>,
+    pub plugin_info: Arc<PluginInfo>,
     /// One for each socket: the controller's first, the node's last.
     channels: Vec<Channel>,
     /// Set once it has closed or been given up. gRPC would connect again, perhaps to a plugin that has changed.
@@ -110,8 +110,8 @@ pub struct Connection {
 }
 
 impl Connection {
-    pub fn new(facts: Facts, channels: Vec<Channel>) -> Self {
-        Self { facts: Arc::new(facts), channels, over: Arc::default() }
+    pub fn new(plugin_info: PluginInfo, channels: Vec<Channel>) -> Self {
+        Self { plugin_info: Arc::new(plugin_info), channels, over: Arc::default() }
     }
 
     /// The channels, if all are still as the handshake left them.
@@ -123,16 +123,16 @@ impl Connection {
     }
 
     pub fn controller(&self) -> Tried<Channel> {
-        self.serving(self.channels()?.first().filter(|_| self.facts.controller.is_some()), "controller")
+        self.serving(self.channels()?.first().filter(|_| self.plugin_info.controller.is_some()), "controller")
     }
 
     pub fn node(&self) -> Tried<Channel> {
-        self.serving(self.channels()?.last().filter(|_| self.facts.node.is_some()), "node")
+        self.serving(self.channels()?.last().filter(|_| self.plugin_info.node.is_some()), "node")
     }
 
     fn serving(&self, channel: Option<&Channel>, service: &str) -> Tried<Channel> {
         let absent = || format!("the plugin has no {service} service on this node; check its sockets in the config");
-        channel.cloned().ok_or_else(|| Fault::local(Code::FailedPrecondition, absent()))
+        channel.cloned().ok_or_else(|| CallError::local(Code::FailedPrecondition, absent()))
     }
 
     /// Tells `sink` when the plugin closes a channel. The wait is on gRPC's own thread, and costs nothing.
@@ -142,7 +142,7 @@ impl Connection {
             let (over, plugin, sink) = (self.over.clone(), plugin.clone(), sink.clone());
             Client::new(channel.clone()).spawn(async move {
                 if changed.await && !over.swap(true, Ordering::Relaxed) {
-                    sink(WorkNews::Disconnected(plugin));
+                    sink(WorkEvent::Disconnected(plugin));
                 }
             });
         }
@@ -160,8 +160,8 @@ impl Drop for Connection {
     }
 }
 
-pub fn closed() -> Fault {
-    Fault::disconnected("the connection to the plugin has closed; berth connects again by itself".into())
+pub fn closed() -> CallError {
+    CallError::disconnected("the connection to the plugin has closed; berth connects again by itself".into())
 }
 
 #[cfg(test)]

@@ -111,9 +111,9 @@ fn form(text: &[u8]) -> Option<(Meaning, &[u8])> {
 /// JSON, Go, C, Python, Rust, protobuf's text, the mount table and the shell.
 fn backslash(text: &[u8]) -> Option<(Meaning, &[u8])> {
     let escape = text.strip_prefix(b"\\")?;
-    let (letter, rest) = escape.split_first()?;
+    let (forwarded, rest) = escape.split_first()?;
     let control = |code| byte((code, rest));
-    match letter {
+    match forwarded {
         b'a' => control(0x07),
         b'b' => control(0x08),
         b't' => control(0x09),
@@ -177,8 +177,8 @@ enum Symbol {
 /// Both alphabets, with or without padding and line breaks.
 fn base64(text: &[u8]) -> Decoded {
     unpack(text, 6, 4, |rest| match rest {
-        [letter @ b'A'..=b'Z', ..] => Symbol::Digit(letter - b'A'),
-        [letter @ b'a'..=b'z', ..] => Symbol::Digit(letter - b'a' + 26),
+        [forwarded @ b'A'..=b'Z', ..] => Symbol::Digit(forwarded - b'A'),
+        [forwarded @ b'a'..=b'z', ..] => Symbol::Digit(forwarded - b'a' + 26),
         [digit @ b'0'..=b'9', ..] => Symbol::Digit(digit - b'0' + 52),
         [b'+' | b'-', ..] => Symbol::Digit(62),
         [b'/' | b'_', ..] => Symbol::Digit(63),

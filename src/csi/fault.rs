@@ -8,15 +8,15 @@ use crate::model::{Cause, Code, Failure, Invalid, Op, clip, printable};
 use super::scrub::Scrubber;
 
 #[derive(Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct CallError {
     pub code: Code,
     pub cause: Cause,
     pub text: String,
 }
 
-pub type Tried<T> = Result<T, Fault>;
+pub type Tried<T> = Result<T, CallError>;
 
-impl Fault {
+impl CallError {
     pub fn bad_reply(what: impl std::fmt::Display) -> Self {
         let text = format!("the plugin's reply cannot be used: {what}; this is a fault of the plugin");
         Self { code: Code::Internal, cause: Cause::BadReply, text }
@@ -46,13 +46,13 @@ impl Fault {
     }
 }
 
-impl From<Invalid> for Fault {
+impl From<Invalid> for CallError {
     fn from(invalid: Invalid) -> Self {
         Self::bad_reply(invalid)
     }
 }
 
-impl From<Error> for Fault {
+impl From<Error> for CallError {
     fn from(error: Error) -> Self {
         let code = code(&error);
         let status = match error {
@@ -97,7 +97,7 @@ mod tests {
             (99, "", Code::Unknown, Cause::Status),
             (-1, "", Code::Unknown, Cause::Status),
         ] {
-            let fault = Fault::from(Error::RpcFailure(RpcStatus::with_message(number, text.into())));
+            let fault = CallError::from(Error::RpcFailure(RpcStatus::with_message(number, text.into())));
             assert_eq!((fault.code, fault.cause), (code, cause), "{number} {text}");
         }
     }

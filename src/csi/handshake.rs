@@ -5,11 +5,11 @@ use std::path::Path;
 use grpcio::{CallOption, Channel};
 
 use super::connection::{Caller, Connection, cannot_connect, closed, is_ready};
-use super::fault::{Fault, Tried};
+use super::fault::{CallError, Tried};
 use super::replies;
 use super::scrub::Scrubber;
 use crate::limits;
-use crate::model::{Cause, Code, Facts, Failure, Feature, Features, NodeService, Op, clip, printable, quoted};
+use crate::model::{Cause, Code, Failure, Feature, Features, NodeService, Op, PluginInfo, clip, printable, quoted};
 use crate::proto::csi as pb;
 use crate::proto::csi_grpc::{ControllerClient, GroupControllerClient, IdentityClient, NodeClient};
 
@@ -45,7 +45,7 @@ fn feature(known: &[Feature], number: i32) -> Option<Feature> {
     known.get(usize::try_from(number).ok()?.checked_sub(1)?).copied()
 }
 
-fn failure(op: Op, fault: Fault) -> Failure {
+fn failure(op: Op, fault: CallError) -> Failure {
     fault.into_failure(op, &Scrubber::current())
 }
 
@@ -57,7 +57,7 @@ pub fn probe(caller: &Caller, connection: &Connection) -> Result<(), Failure> {
 fn probe_one(caller: &Caller, channel: &Channel) -> Tried<()> {
     let identity = IdentityClient::new(channel.clone());
     match caller.send(Op::Probe, |option| identity.probe_opt(&Default::default(), option))?.ready.as_ref() {
-        Some(ready) if !ready.value => Err(Fault::declined("the plugin says that it is not ready yet".into())),
+        Some(ready) if !ready.value => Err(CallError::declined("the plugin says that it is not ready yet".into())),
         _ => Ok(()),
     }
 }
@@ -70,20 +70,21 @@ pub fn handshake(caller: &Caller) -> Result<Connection, Failure> {
     for socket in sockets {
         let channel = connect(caller, socket).map_err(|fault| failure(Op::Probe, fault))?;
         let asking = Asking { caller, channel: &channel };
-        let mut facts = asking.identity(found)?;
-        if config.controller_socket.as_ref() == Some(socket) && facts.plugin.has(Feature::ControllerService) {
-            facts.controller = asking.controller(facts.plugin)?;
+        let mut plugin_info = asking.identity(found)?;
+        if config.controller_socket.as_ref() == Some(socket) && plugin_info.plugin.has(Feature::ControllerService) {
+            plugin_info.controller = asking.controller(plugin_info.plugin)?;
         }
         if config.node_socket.as_ref() == Some(socket) {
-            facts.node = asking.node(facts.controller.unwrap_or_default())?;
+            plugin_info.node = asking.node(plugin_info.controller.unwrap_or_default())?;
         }
-        found = Some(facts);
+        found = Some(plugin_info);
         channels.push(channel);
     }
     let idle = "it serves neither a controller nor a node; check which socket the config gives for which";
-    let facts = found.filter(|facts| facts.controller.is_some() || facts.node.is_some());
-    let facts = facts.ok_or_else(|| failure(Op::GetPluginCapabilities, Fault::declined(idle.into())))?;
-    Ok(Connection::new(facts, channels))
+    let plugin_info = found.filter(|plugin_info| plugin_info.controller.is_some() || plugin_info.node.is_some());
+    let plugin_info =
+        plugin_info.ok_or_else(|| failure(Op::GetPluginCapabilities, CallError::declined(idle.into())))?;
+    Ok(Connection::new(plugin_info, channels))
 }
 
 fn connect(caller: &Caller, socket: &Path) -> Tried<Channel> {
@@ -112,13 +113,13 @@ impl Asking<'_> {
     }
 
     /// Adds to what the plugin's other socket has said, if it has one.
-    fn identity(&self, earlier: Option<Facts>) -> Result<Facts, Failure> {
+    fn identity(&self, earlier: Option<PluginInfo>) -> Result<PluginInfo, Failure> {
         let identity = IdentityClient::new(self.channel.clone());
         let info = self.ask(Op::GetPluginInfo, |option| identity.get_plugin_info_opt(&Default::default(), option))?;
         let show = |text: String| clip(&printable(&Scrubber::current().known(&text)), limits::CSI_STRING_BYTES);
         let [name, version] = [info.name, info.vendor_version].map(show);
         if name.is_empty() {
-            return Err(failure(Op::GetPluginInfo, Fault::bad_reply("it has no name")));
+            return Err(failure(Op::GetPluginInfo, CallError::bad_reply("it has no name")));
         }
         let listed = self.ask(Op::GetPluginCapabilities, |option| {
             identity.get_plugin_capabilities_opt(&Default::default(), option)
@@ -128,15 +129,15 @@ impl Asking<'_> {
                 .or(feature(EXPANSION, listed.volume_expansion().type_.value()))
         });
         match earlier {
-            None => Ok(Facts { name, version, plugin: features.collect(), controller: None, node: None }),
-            Some(facts) if facts.name == name => {
-                Ok(Facts { plugin: features.chain(facts.plugin.iter()).collect(), ..facts })
+            None => Ok(PluginInfo { name, version, plugin: features.collect(), controller: None, node: None }),
+            Some(plugin_info) if plugin_info.name == name => {
+                Ok(PluginInfo { plugin: features.chain(plugin_info.plugin.iter()).collect(), ..plugin_info })
             }
-            Some(facts) => {
-                let (first, second) = (quoted(&facts.name), quoted(&name));
+            Some(plugin_info) => {
+                let (first, second) = (quoted(&plugin_info.name), quoted(&name));
                 let text =
                     format!("controller_socket is served by {first} and node_socket by {second}; give one plugin's");
-                Err(failure(Op::GetPluginInfo, Fault::local(Code::FailedPrecondition, text)))
+                Err(failure(Op::GetPluginInfo, CallError::local(Code::FailedPrecondition, text)))
             }
         }
     }

@@ -12,7 +12,7 @@ use super::connection::{Caller, Connection, closed};
 use super::scrub::Scrubber;
 use super::{CallMetrics, calls, handshake};
 use crate::host::{Pool, Secrets, Sink};
-use crate::model::{Cause, Code, Failure, Name, Op, Outcome, PluginConfig, Reply, Task, Work, WorkNews};
+use crate::model::{Cause, Code, Failure, Name, Op, Outcome, PluginConfig, Reply, Task, Work, WorkEvent};
 
 /// Carries out handshakes, probes and calls.
 pub struct Plugins {
@@ -61,7 +61,7 @@ impl Plugins {
         };
         let Some((plugin, pool)) = name.and_then(|name| self.configured.get(name)) else {
             let failure = Failure::new(op, Code::Unavailable, Cause::Disconnected, "the plugin is not in the config");
-            return (self.sink)(WorkNews::Finished { task: id, outcome: Err(failure) });
+            return (self.sink)(WorkEvent::Finished { task: id, outcome: Err(failure) });
         };
         let plugin = plugin.clone();
         pool.submit(id, op, &self.sink, Box::new(move || plugin.perform(op, &work)));
@@ -100,7 +100,7 @@ impl Plugin {
         let connection = Arc::new(handshake::handshake(&self.caller)?);
         *self.connection.lock() = Some(connection.clone());
         connection.watch(&self.caller.config.name, &self.sink);
-        Ok(Reply::Facts(connection.facts.clone()))
+        Ok(Reply::PluginInfo(connection.plugin_info.clone()))
     }
 
     fn connection(&self, op: Op) -> Result<Arc<Connection>, Failure> {

@@ -4,35 +4,35 @@ use std::collections::HashMap;
 
 use protobuf::MessageField;
 
-use super::fault::{Fault, Tried};
+use super::fault::{CallError, Tried};
 use super::scrub::Scrubber;
 use crate::limits;
 use crate::model::{
-    Condition, ContentSource, Cut, ExternalId, Feature, Features, Finding, Invalid, ListedVolume, Map, NodeService,
-    Provision, Reply, SizeRange, Unknown, Usage,
+    Condition, ContentSource, ExternalId, Feature, Features, Finding, Invalid, ListedVolume, Map, NodeService,
+    Provision, Reply, SizeRange, SnapshotInfo, Unknown, Usage,
 };
 use crate::proto::csi as pb;
 use crate::proto::csi::volume_usage::Unit;
 
-fn demand(holds: bool, otherwise: &str) -> Tried<()> {
-    if holds { Ok(()) } else { Err(Fault::bad_reply(otherwise)) }
+fn require(holds: bool, otherwise: &str) -> Tried<()> {
+    if holds { Ok(()) } else { Err(CallError::bad_reply(otherwise)) }
 }
 
 fn required<T>(field: MessageField<T>, name: &str) -> Tried<T> {
-    field.into_option().ok_or_else(|| Fault::bad_reply(format_args!("it has no {name}")))
+    field.into_option().ok_or_else(|| CallError::bad_reply(format_args!("it has no {name}")))
 }
 
 fn id<T: std::str::FromStr<Err = Invalid>>(text: &str, name: &str) -> Tried<T> {
-    text.parse().map_err(|invalid| Fault::bad_reply(format_args!("{name}: {invalid}")))
+    text.parse().map_err(|invalid| CallError::bad_reply(format_args!("{name}: {invalid}")))
 }
 
 fn amount(number: i64, name: &str) -> Tried<u64> {
-    u64::try_from(number).map_err(|_| Fault::bad_reply(format_args!("{name} is negative")))
+    u64::try_from(number).map_err(|_| CallError::bad_reply(format_args!("{name} is negative")))
 }
 
 fn within(bytes: usize, limit: usize, name: &str) -> Tried<()> {
     if bytes > limit {
-        return Err(Fault::bad_reply(format_args!("{name} has {bytes} bytes, and the limit is {limit}")));
+        return Err(CallError::bad_reply(format_args!("{name} has {bytes} bytes, and the limit is {limit}")));
     }
     Ok(())
 }
@@ -85,7 +85,7 @@ pub fn confirmation(reply: &pb::ValidateVolumeCapabilitiesResponse, asked: &[pb:
     };
     let access = if lacking.has_block() { "block" } else { "mount" };
     let reason = if reply.message.is_empty() { "it gave no reason" } else { &reply.message };
-    Err(Fault::declined(format!("the plugin did not confirm {:?}:{access}: {reason}", lacking.access_mode.mode)))
+    Err(CallError::declined(format!("the plugin did not confirm {:?}:{access}: {reason}", lacking.access_mode.mode)))
 }
 
 /// A size of zero is one that the plugin does not know; its OK still promises what was asked.
@@ -93,14 +93,14 @@ pub fn grown(capacity_bytes: i64, asked: SizeRange) -> Tried<u64> {
     match amount(capacity_bytes, "capacity_bytes")? {
         0 => Ok(asked.min),
         size if size >= asked.min => Ok(size),
-        size => Err(Fault::bad_reply(format_args!("it gives {size} bytes where {} were asked", asked.min))),
+        size => Err(CallError::bad_reply(format_args!("it gives {size} bytes where {} were asked", asked.min))),
     }
 }
 
-pub fn cut(snapshot: MessageField<pb::Snapshot>) -> Tried<Cut> {
+pub fn cut(snapshot: MessageField<pb::Snapshot>) -> Tried<SnapshotInfo> {
     let snapshot = required(snapshot, "snapshot")?;
     let group = Some(&snapshot.group_snapshot_id).filter(|group| !group.is_empty());
-    Ok(Cut {
+    Ok(SnapshotInfo {
         external_id: id(&snapshot.snapshot_id, "snapshot_id")?,
         source: id(&snapshot.source_volume_id, "source_volume_id")?,
         size: amount(snapshot.size_bytes, "size_bytes")?,
@@ -112,14 +112,14 @@ pub fn cut(snapshot: MessageField<pb::Snapshot>) -> Tried<Cut> {
 }
 
 /// The members of a group, each naming it, and none ready before the group is.
-pub fn members(group: MessageField<pb::VolumeGroupSnapshot>) -> Tried<Vec<Cut>> {
+pub fn members(group: MessageField<pb::VolumeGroupSnapshot>) -> Tried<Vec<SnapshotInfo>> {
     let group = required(group, "group_snapshot")?;
     let group_id: ExternalId = id(&group.group_snapshot_id, "group_snapshot_id")?;
-    demand(!group.snapshots.is_empty(), "the group has no snapshots")?;
+    require(!group.snapshots.is_empty(), "the group has no snapshots")?;
     let mut cuts = Vec::new();
     for snapshot in group.snapshots {
         let mut cut = cut(MessageField::some(snapshot))?;
-        demand(*cut.group.get_or_insert(group_id.clone()) == group_id, "a snapshot is of another group")?;
+        require(*cut.group.get_or_insert(group_id.clone()) == group_id, "a snapshot is of another group")?;
         cut.created = cut.created.or(group.creation_time.as_ref().map(|time| time.seconds));
         cut.ready &= group.ready_to_use;
         cuts.push(cut);
@@ -128,20 +128,20 @@ pub fn members(group: MessageField<pb::VolumeGroupSnapshot>) -> Tried<Vec<Cut>> 
 }
 
 /// One snapshot of each source, in their order.
-pub fn of_sources(cuts: &[Cut], sources: &[ExternalId]) -> Tried<Reply> {
-    demand(cuts.len() == sources.len(), "it does not have one snapshot for each volume")?;
-    let mut ordered: Vec<Cut> = Vec::new();
+pub fn of_sources(cuts: &[SnapshotInfo], sources: &[ExternalId]) -> Tried<Reply> {
+    require(cuts.len() == sources.len(), "it does not have one snapshot for each volume")?;
+    let mut ordered: Vec<SnapshotInfo> = Vec::new();
     for source in sources {
         let cut = cuts.iter().find(|cut| cut.source == *source);
-        let cut = cut.ok_or_else(|| Fault::bad_reply("it has a snapshot of another volume than was asked"))?;
-        demand(ordered.iter().all(|other| other.external_id != cut.external_id), "two snapshots have one id")?;
+        let cut = cut.ok_or_else(|| CallError::bad_reply("it has a snapshot of another volume than was asked"))?;
+        require(ordered.iter().all(|other| other.external_id != cut.external_id), "two snapshots have one id")?;
         ordered.push(cut.clone());
     }
-    Ok(Reply::Cut(ordered))
+    Ok(Reply::Snapshots(ordered))
 }
 
 pub fn same(asked: &ExternalId, given: Option<&ExternalId>) -> Tried<()> {
-    demand(given == Some(asked), "it is about another id than was asked")
+    require(given == Some(asked), "it is about another id than was asked")
 }
 
 pub fn token(next_token: String) -> Tried<String> {
@@ -225,7 +225,7 @@ mod tests {
 
     #[test]
     fn members_come_in_the_order_asked_and_wait_for_their_group() {
-        let Ok(Reply::Cut(cuts)) = group(&[("2", "b"), ("1", "a")]) else { panic!("refused") };
+        let Ok(Reply::Snapshots(cuts)) = group(&[("2", "b"), ("1", "a")]) else { panic!("refused") };
         let seen: Vec<_> = cuts
             .iter()
             .map(|cut| (cut.external_id.as_str(), cut.group.as_ref().unwrap().as_str(), cut.ready))

@@ -127,7 +127,7 @@ impl Role for Alone {
         unstored
     }
 
-    fn speak(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action> {
+    fn poll_writes(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action> {
         self.pass_up(node, digest);
         Vec::new()
     }

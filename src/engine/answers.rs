@@ -9,8 +9,8 @@ use crate::model::{Accepted, Activity, Answer};
 impl Engine {
     /// Comes after the commit, so no answer rests on anything that a power cut could take back.
     pub(super) fn answer_clients(&mut self) -> Vec<Action> {
-        self.hear_news();
-        self.hear_findings();
+        self.handle_news();
+        self.handle_findings();
         let late = self.clients.timeouts.expire(self.now);
         let has_halted = self.has_halted();
         let mut actions = Vec::new();
@@ -20,9 +20,9 @@ impl Engine {
             self.clients.timeouts.cancel(number);
             match (client.asker, answer) {
                 (Asker::Api(client), answer) => actions.push(Action::Answer { client, answer }),
-                (Asker::Peer(letter), Answer::Found(finding)) => self.role.answer_peer(letter, Ok(finding)),
-                (Asker::Peer(letter), Answer::Refused(why) | Answer::Unanswered(why)) => {
-                    self.role.answer_peer(letter, Err(why));
+                (Asker::Peer(forwarded), Answer::Found(finding)) => self.role.answer_peer(forwarded, Ok(finding)),
+                (Asker::Peer(forwarded), Answer::Refused(why) | Answer::Unanswered(why)) => {
+                    self.role.answer_peer(forwarded, Err(why));
                 }
                 _ => {}
             }
@@ -80,10 +80,10 @@ impl Engine {
     }
 
     fn pending(&self, accepted: Accepted, progress: &Progress) -> Answer {
-        let Activity { step, trouble } = self.role.catalog().describe(progress);
+        let Activity { step, retry_status } = self.role.catalog().describe(progress);
         let outage = self.role.outage().map(|outage| format!("waiting for etcd: {}", outage.reason));
         let disk = self.disk_fault.as_ref().map(|fault| format!("waiting for the state disk: {}", fault.reason));
-        Answer::Pending { accepted, step: outage.or(disk).or(step).unwrap_or_default(), trouble }
+        Answer::Pending { accepted, step: outage.or(disk).or(step).unwrap_or_default(), retry_status }
     }
 
     /// Without etcd or the state disk nothing can be detached, and the power is about to go anyway.
@@ -109,7 +109,7 @@ impl Engine {
             Some((id, name)) => Answer::Pending {
                 accepted,
                 step: format!("volume {name} is still up"),
-                trouble: self.node.report(id).and_then(|report| report.trouble.as_deref().cloned()),
+                retry_status: self.node.report(id).and_then(|report| report.retry_status.as_deref().cloned()),
             },
             None => self.pending(accepted, &self.role.catalog().progress(&self.halted())),
         }

@@ -9,7 +9,7 @@ use crate::node::{Node, Subject};
 
 #[derive(Default)]
 pub struct Assignments {
-    /// The consumer of each queued demand, which must still be known once its record is gone.
+    /// The consumer of each queued mount request, which must still be known once its record is gone.
     in_line: BTreeMap<Id, Name>,
 }
 
@@ -29,12 +29,15 @@ impl Assignments {
             Key::Volume(id) | Key::Snapshot(id) => node.assign(*id, subject(catalog, *id, here)),
             Key::Queued(id) => {
                 let consumer = match catalog.queued(*id) {
-                    Some(queued) => Some(self.in_line.entry(*id).or_insert(queued.demand.consumer.clone()).clone()),
+                    Some(queued) => {
+                        Some(self.in_line.entry(*id).or_insert(queued.mount_request.consumer.clone()).clone())
+                    }
                     None => self.in_line.remove(id),
                 };
                 if let Some(consumer) = consumer {
-                    let waits =
-                        catalog.queued_for(&consumer).any(|it| it.demand.node.as_ref().is_none_or(|on| on == here));
+                    let waits = catalog
+                        .queued_for(&consumer)
+                        .any(|it| it.mount_request.node.as_ref().is_none_or(|on| on == here));
                     node.set_in_line(&consumer, waits);
                 }
             }
@@ -53,9 +56,12 @@ impl Assignments {
 fn subject(catalog: &Catalog, id: Id, node: &Name) -> Option<Subject> {
     match (catalog.volume(id), catalog.snapshot(id)) {
         (Some(volume), _) => volume.concerns(node).then(|| Subject::Volume(Arc::clone(volume))),
-        (_, Some(snapshot)) => {
-            snapshot.life.orders.iter().any(|it| it.sender == *node).then(|| Subject::Snapshot(Arc::clone(snapshot)))
-        }
+        (_, Some(snapshot)) => snapshot
+            .lifecycle
+            .controller_ops
+            .iter()
+            .any(|it| it.sender == *node)
+            .then(|| Subject::Snapshot(Arc::clone(snapshot))),
         (None, None) => None,
     }
 }

@@ -5,14 +5,14 @@ use std::collections::BTreeMap;
 use super::digest::News;
 use super::{Engine, Now};
 use crate::limits;
-use crate::model::{Accepted, Answer, Ask, CommitError, Goal, Id, Patience, Query, Refusal, Request};
+use crate::model::{Accepted, Answer, Ask, CommitError, Goal, Id, Query, Refusal, Request, WaitOptions};
 use crate::timer::Wheel;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Asker {
     /// By the number that it was asked under.
     Api(u64),
-    /// Another node, by the id of its letter.
+    /// Another node, by the id of its forwarded request.
     Peer(Id),
     /// This node's `volumes_dir`.
     Manifests,
@@ -67,17 +67,17 @@ pub struct Clients {
 }
 
 impl Clients {
-    pub fn admit(&mut self, client: u64, ask: Ask, patience: Patience, now: Now) {
-        self.arrive(Asker::Api(client), ask, Some(patience), now);
+    pub fn admit(&mut self, client: u64, ask: Ask, wait_options: WaitOptions, now: Now) {
+        self.arrive(Asker::Api(client), ask, Some(wait_options), now);
     }
 
     /// Without patience, it waits for as long as its requests take to be judged.
-    pub fn arrive(&mut self, asker: Asker, ask: Ask, patience: Option<Patience>, now: Now) {
+    pub fn arrive(&mut self, asker: Asker, ask: Ask, wait_options: Option<WaitOptions>, now: Now) {
         self.last += 1;
-        if let Some(patience) = patience {
-            self.timeouts.set(self.last, now.saturating_add(patience.timeout));
+        if let Some(wait_options) = wait_options {
+            self.timeouts.set(self.last, now.saturating_add(wait_options.timeout));
         }
-        self.arrivals.push((self.last, asker, patience.is_some_and(|patience| patience.until_done), ask));
+        self.arrivals.push((self.last, asker, wait_options.is_some_and(|wait_options| wait_options.until_done), ask));
     }
 
     pub fn next_deadline(&self) -> Option<Now> {
@@ -98,14 +98,14 @@ impl Stage {
 impl Engine {
     /// Takes up what has been asked since the last turn, in the order it came.
     pub(super) fn serve_clients(&mut self) {
-        self.hear_news();
-        self.follow_manifests();
+        self.handle_news();
+        self.reconcile_manifests();
         for queued in self.queued_commands.take_ended() {
             self.clients.arrive(Asker::Engine, Ask::Change(Request::Dequeue(queued)), None, self.now);
         }
-        for (letter, query) in std::mem::take(&mut self.digest.questions) {
-            let patience = Patience { timeout: limits::QUESTION_TIMEOUT, until_done: true };
-            self.clients.arrive(Asker::Peer(letter), Ask::Query(query), Some(patience), self.now);
+        for (forwarded, query) in std::mem::take(&mut self.digest.questions) {
+            let wait_options = WaitOptions { timeout: limits::QUESTION_TIMEOUT, until_done: true };
+            self.clients.arrive(Asker::Peer(forwarded), Ask::Query(query), Some(wait_options), self.now);
         }
         for (number, asker, until_done, ask) in std::mem::take(&mut self.clients.arrivals) {
             let stage = match ask {
@@ -117,12 +117,12 @@ impl Engine {
                 }
             };
             self.clients.waiting.insert(number, Client { asker, until_done, stage });
-            self.hear_news();
+            self.handle_news();
         }
         self.route_queries();
     }
 
-    pub(super) fn hear_news(&mut self) {
+    pub(super) fn handle_news(&mut self) {
         for (number, news) in std::mem::take(&mut self.digest.news) {
             let Some(mut client) = self.clients.waiting.remove(&number) else { continue };
             client.stage = match (client.stage, news) {

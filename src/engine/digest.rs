@@ -4,15 +4,15 @@ use std::collections::BTreeSet;
 
 use super::narration::narrate;
 use crate::manager::Catalog;
-use crate::model::{Accepted, CommitError, Finding, Happening, Id, Key, Notice, Query, Record, Refusal, SecretRefs};
+use crate::model::{Accepted, CommitError, Event, Finding, Id, Key, Notice, Query, Record, Refusal, SecretRefs};
 
 #[derive(Default)]
 pub struct Digest {
     pub news: Vec<(u64, News)>,
-    /// Queries from other nodes, by the id of their letter.
+    /// Queries from other nodes, by the id of their forwarded request.
     pub questions: Vec<(Id, Query)>,
-    pub happenings: Vec<Happening>,
-    /// The volumes, snapshots and queued demands whose records or reports have changed.
+    pub events: Vec<Event>,
+    /// The volumes, snapshots and queued mount requests whose records or reports have changed.
     pub subjects: BTreeSet<Id>,
     /// A node or plugin has changed, which can end any wait.
     pub everything: bool,
@@ -47,13 +47,13 @@ impl Digest {
             _ => self.everything = true,
         }
         self.secret_refs |= secret_refs(old) != secret_refs(new.as_ref());
-        narrate(catalog, old, new.as_ref(), &mut self.happenings);
+        narrate(catalog, old, new.as_ref(), &mut self.events);
     }
 
     /// Work has been dropped. Its client may not be waiting, so the log says why.
     pub fn post(&mut self, notices: &[Notice]) {
         self.everything |= !notices.is_empty();
-        self.happenings.extend(notices.iter().map(|notice| Happening {
+        self.events.extend(notices.iter().map(|notice| Event {
             level: log::Level::Warn,
             kind: "agent",
             name: "request".into(),

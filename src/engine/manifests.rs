@@ -7,7 +7,7 @@ use super::clients::{Asker, Stage, Tally};
 use super::{Engine, Now};
 use crate::limits;
 use crate::manager::{Manager, Progress};
-use crate::model::{Accepted, Answer, Ask, Goal, Manifest, Refusal, Request, Tenure};
+use crate::model::{Accepted, Answer, Ask, ClaimOwner, Goal, Manifest, Refusal, Request};
 
 /// Where `volumes_dir` stands.
 #[derive(Default)]
@@ -38,7 +38,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn follow_manifests(&mut self) {
+    pub(super) fn reconcile_manifests(&mut self) {
         if self.manifests.next_deadline().is_some_and(|due| due <= self.now) {
             self.manifests.due = None;
             if let Some(manifest) = self.manifests.unapplied.clone() {
@@ -50,7 +50,7 @@ impl Engine {
 
     pub(super) fn apply_declared(&mut self, number: u64, manifest: &Manifest) -> Stage {
         let node = &self.identity.node;
-        let plan = self.role.catalog().plan(manifest, node, &Tenure::Declared(node.clone()));
+        let plan = self.role.catalog().plan(manifest, node, &ClaimOwner::Declared(node.clone()));
         self.submit(number, plan.requests, Tally { refusals: plan.conflicts, ..Tally::default() })
     }
 
@@ -74,14 +74,14 @@ impl Engine {
     pub(super) fn manifest_faults(&self) -> impl Iterator<Item = String> {
         let catalog = self.role.catalog();
         let dropped = self.manifests.volumes.iter().filter_map(move |goal| match (goal, catalog.progress(goal)) {
-            (Goal::Ready(id) | Goal::Granted { wish: id, .. }, Progress::Failed(_)) => catalog.notice(*id),
+            (Goal::Ready(id) | Goal::Granted { pending: id, .. }, Progress::Failed(_)) => catalog.notice(*id),
             _ => None,
         });
         self.manifests.unreadable.iter().chain(&self.manifests.refusals).cloned().chain(dropped.map(str::to_owned))
     }
 
     pub(super) fn apply(&mut self, number: u64, manifest: &Manifest, dry_run: bool) -> Stage {
-        let mut plan = self.role.catalog().plan(manifest, &self.identity.node, &Tenure::Applied);
+        let mut plan = self.role.catalog().plan(manifest, &self.identity.node, &ClaimOwner::Applied);
         plan.conflicts.append(&mut self.rehearse(&plan.requests));
         if !plan.conflicts.is_empty() {
             return Stage::finished(Answer::Refused(format!("{}\nNothing was changed.", lines(&plan.conflicts))));

@@ -7,8 +7,8 @@ mod answers;
 mod assignments;
 mod clients;
 mod digest;
-mod event;
 mod identity;
+mod input;
 mod manifests;
 #[cfg(feature = "cluster")]
 mod member;
@@ -26,13 +26,13 @@ use log::Level;
 
 use clients::Clients;
 use digest::Digest;
-pub use event::*;
+pub use input::*;
 use manifests::Manifests;
 use queued_commands::QueuedCommands;
 use role::Role;
 
 use crate::limits;
-use crate::model::{Change, CommitError, Happening, Id, Identity, Random, Record, Store, View};
+use crate::model::{Change, CommitError, Event, Id, Identity, Random, Record, Store, View};
 use crate::node::{Machine, Node};
 use crate::timer::backoff;
 
@@ -87,7 +87,7 @@ impl Engine {
         let name_prefix = setup.name_prefix.clone();
         let role = role::take_up(setup, &identity, &mut node, random.number())?;
         let mut queued_commands = QueuedCommands::default();
-        queued_commands.follow(role.catalog(), role.catalog().line(0).map(|queued| queued.id), &identity.node);
+        queued_commands.reconcile(role.catalog(), role.catalog().line(0).map(|queued| queued.id), &identity.node);
         Ok(Self {
             role,
             identity,
@@ -114,32 +114,32 @@ impl Engine {
     }
 
     /// Takes note of an event. Nothing comes of it before the next turn.
-    pub fn handle(&mut self, now: Now, event: Event) {
+    pub fn handle(&mut self, now: Now, input: Input) {
         self.advance(now);
-        match event {
-            Event::Ask { client, ask, patience } => self.clients.admit(client, ask, patience, now),
-            Event::Work(news) => {
-                self.role.hear_of_work(&news, &mut self.digest);
+        match input {
+            Input::Ask { client, ask, wait_options } => self.clients.admit(client, ask, wait_options, now),
+            Input::Work(news) => {
+                self.role.handle_work(&news, &mut self.digest);
                 self.queued_commands.handle_news(&news);
-                self.node.hear(news);
+                self.node.handle(news);
             }
-            Event::Etcd(news) => self.role.hear_of_etcd(news, &self.node, &mut self.digest),
-            Event::Configured(Ok(plugins)) => {
+            Input::Etcd(news) => self.role.handle_etcd(news, &self.node, &mut self.digest),
+            Input::Configured(Ok(plugins)) => {
                 self.config_fault = None;
                 self.node.configure(plugins);
                 self.review_secrets();
             }
-            Event::Configured(Err(fault)) => {
+            Input::Configured(Err(fault)) => {
                 self.tell(Level::Error, "config", fault.clone());
                 self.config_fault = Some(fault);
             }
-            Event::Declared(manifest) => self.declare(manifest),
-            Event::SecretsChanged => self.review_secrets(),
-            Event::SecretsMissing(mut names) => {
+            Input::Declared(manifest) => self.declare(manifest),
+            Input::SecretsChanged => self.review_secrets(),
+            Input::SecretsMissing(mut names) => {
                 names.truncate(limits::PROBLEMS);
                 self.node.set_missing_secrets(names);
             }
-            Event::DataMarker(marker) => {
+            Input::DataMarker(marker) => {
                 self.identity_is_stored &= self.identity.data_marker.as_ref() == Some(&marker);
                 self.identity.data_marker = Some(marker);
             }
@@ -157,12 +157,12 @@ impl Engine {
         // Secrets go first: the calls that follow may need them.
         let mut actions = self.share_secrets();
         actions.extend(self.node.dispatch(&unstored).into_iter().map(Action::Run));
-        self.queued_commands.follow(self.role.catalog(), self.digest.subjects.iter().copied(), &self.identity.node);
+        self.queued_commands.reconcile(self.role.catalog(), self.digest.subjects.iter().copied(), &self.identity.node);
         actions.extend(self.queued_commands.poll_check(now, || self.node.task_id()).map(Action::Run));
         let answers = self.answer_clients();
-        actions.extend(self.role.speak(&mut self.node, &mut self.digest));
-        let happenings = self.node.take_happenings().into_iter().chain(self.digest.happenings.drain(..));
-        actions.extend(happenings.map(Action::Tell));
+        actions.extend(self.role.poll_writes(&mut self.node, &mut self.digest));
+        let events = self.node.take_events().into_iter().chain(self.digest.events.drain(..));
+        actions.extend(events.map(Action::Tell));
         actions.extend(answers);
         actions
     }
@@ -241,6 +241,6 @@ impl Engine {
     }
 
     fn tell(&mut self, level: Level, name: &str, message: String) {
-        self.digest.happenings.push(Happening { level, kind: "agent", name: name.into(), message });
+        self.digest.events.push(Event { level, kind: "agent", name: name.into(), message });
     }
 }

@@ -3,20 +3,20 @@
 use log::Level;
 
 use crate::manager::Catalog;
-use crate::model::{ClaimProgress, Happening, Intent, Life, Name, Phase, Record, Report, Volume, format_size};
+use crate::model::{ClaimProgress, Event, Intent, Lifecycle, Name, Phase, Record, Report, Volume, format_size};
 
 struct Story<'a> {
     kind: &'static str,
     name: &'a Name,
-    out: &'a mut Vec<Happening>,
+    out: &'a mut Vec<Event>,
 }
 
-pub fn narrate(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, out: &mut Vec<Happening>) {
+pub fn narrate(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, out: &mut Vec<Event>) {
     let Some(record) = new.or(old) else { return };
     let (kind, name) = match record {
         Record::Volume(volume) => ("volume", &volume.name),
         Record::Snapshot(snapshot) => ("snapshot", &snapshot.name),
-        Record::Queued(queued) => ("consumer", &queued.demand.consumer),
+        Record::Queued(queued) => ("consumer", &queued.mount_request.consumer),
         Record::Node(node) if catalog.is_clustered() || old.is_some() => ("node", &node.name),
         Record::Presence(presence) if catalog.is_clustered() => ("node", &presence.name),
         Record::Report(report) => match catalog.volume(report.subject) {
@@ -26,11 +26,13 @@ pub fn narrate(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, ou
         _ => return,
     };
     let mut story = Story { kind, name, out };
-    story.life(old.and_then(life), new.and_then(life));
+    story.lifecycle(old.and_then(lifecycle), new.and_then(lifecycle));
     match (old, new) {
         (Some(Record::Volume(old)), Some(Record::Volume(new))) => story.volume(old, new),
         (Some(Record::Report(old)), Some(Record::Report(new))) => story.mounts(catalog, old, new),
-        (None, Some(Record::Queued(queued))) => story.say(format!("in line: {}", catalog.why_queued(&queued.demand))),
+        (None, Some(Record::Queued(queued))) => {
+            story.say(format!("in line: {}", catalog.why_queued(&queued.mount_request)))
+        }
         (Some(Record::Node(old)), Some(Record::Node(new))) if old.standing == new.standing => {}
         (_, Some(Record::Node(node))) => story.say(node.standing.to_string()),
         (Some(Record::Node(_)), None) => story.say("removed".into()),
@@ -40,20 +42,20 @@ pub fn narrate(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, ou
     }
 }
 
-fn life(record: &Record) -> Option<&Life> {
+fn lifecycle(record: &Record) -> Option<&Lifecycle> {
     match record {
-        Record::Volume(volume) => Some(&volume.life),
-        Record::Snapshot(snapshot) => Some(&snapshot.life),
+        Record::Volume(volume) => Some(&volume.lifecycle),
+        Record::Snapshot(snapshot) => Some(&snapshot.lifecycle),
         _ => None,
     }
 }
 
 impl Story<'_> {
-    fn life(&mut self, old: Option<&Life>, new: Option<&Life>) {
-        match (old.map(|life| life.phase), new.map(|life| (life.phase, &life.failure))) {
+    fn lifecycle(&mut self, old: Option<&Lifecycle>, new: Option<&Lifecycle>) {
+        match (old.map(|lifecycle| lifecycle.phase), new.map(|lifecycle| (lifecycle.phase, &lifecycle.failure))) {
             (Some(_), None) => self.say("removed".into()),
             (old, Some((phase, _))) if old == Some(phase) => {}
-            (_, Some((Phase::Failed, Some(trouble)))) => self.warn(format!("failed: {}", trouble.failure)),
+            (_, Some((Phase::Failed, Some(retry_status)))) => self.warn(format!("failed: {}", retry_status.failure)),
             (_, Some((phase, _))) => self.say(phase.to_string()),
             (None, None) => {}
         }
@@ -96,10 +98,10 @@ impl Story<'_> {
     }
 
     fn say(&mut self, message: String) {
-        self.out.push(Happening { level: Level::Info, kind: self.kind, name: self.name.to_string(), message });
+        self.out.push(Event { level: Level::Info, kind: self.kind, name: self.name.to_string(), message });
     }
 
     fn warn(&mut self, message: String) {
-        self.out.push(Happening { level: Level::Warn, kind: self.kind, name: self.name.to_string(), message });
+        self.out.push(Event { level: Level::Warn, kind: self.kind, name: self.name.to_string(), message });
     }
 }

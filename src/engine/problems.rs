@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::Engine;
 use crate::limits;
 use crate::manager::{Catalog, listing};
-use crate::model::{Code, Intent, Name, NodeRecord, Op, Phase, PluginState, Problem, Snapshot, Trouble, Volume};
+use crate::model::{Code, Intent, Name, NodeRecord, Op, Phase, PluginState, Problem, RetryStatus, Snapshot, Volume};
 
 impl Engine {
     /// Causes come before their effects, so that the limit cuts only the latter.
@@ -63,11 +63,11 @@ impl Engine {
     /// Teardowns here that no record speaks of any more, as after a fence.
     fn leftover_problems(&self) -> impl Iterator<Item = Problem> {
         self.node.reports().filter_map(|report| {
-            let trouble = report.trouble.as_ref()?;
+            let retry_status = report.retry_status.as_ref()?;
             let has_record = self.role.catalog().volume(report.subject).is_some_and(|it| it.concerns(&report.node));
             let name = self.node.name_of(report.subject).filter(|_| !has_record)?;
             let advice = "stop what still uses it, mend the plugin, or reboot; its teardown is tried again by itself";
-            Some(Problem::new(format!("volume {name}"), format!("left over on this node: {trouble}"), advice))
+            Some(Problem::new(format!("volume {name}"), format!("left over on this node: {retry_status}"), advice))
         })
     }
 }
@@ -85,20 +85,20 @@ fn unconfigured_plugins(catalog: &Catalog) -> impl Iterator<Item = Problem> {
 }
 
 fn volume_problem(catalog: &Catalog, volume: &Volume) -> Option<Problem> {
-    if volume.is_idle() && volume.life.phase == Phase::Ready {
+    if volume.is_idle() && volume.lifecycle.phase == Phase::Ready {
         return None;
     }
     let (name, activity) = (&volume.name, catalog.volume_activity(volume));
     let evicted = volume.claims.iter().find(|claim| claim.intent == Intent::Evict);
-    let (reason, advice) = match (activity.trouble, activity.step, evicted) {
-        (Some(trouble), ..) => (trouble.to_string(), way_out(volume, &trouble)),
+    let (reason, advice) = match (activity.retry_status, activity.step, evicted) {
+        (Some(retry_status), ..) => (retry_status.to_string(), way_out(volume, &retry_status)),
         (None, Some(step), Some(claim)) => {
             (step, format!("`berth unmount {name} --for {}`, or drain again with --force", claim.consumer))
         }
         (None, Some(_), None) => {
             let claims = volume.claims.iter().map(|claim| &claim.node);
             let mut nodes = claims.chain(volume.attachments.iter().map(|attachment| &attachment.node));
-            (catalog.hindrance(&volume.spec.plugin, &volume.life, &mut nodes)?, GOES_ON.to_owned())
+            (catalog.hindrance(&volume.spec.plugin, &volume.lifecycle, &mut nodes)?, GOES_ON.to_owned())
         }
         (None, None, _) => return None,
     };
@@ -107,18 +107,20 @@ fn volume_problem(catalog: &Catalog, volume: &Volume) -> Option<Problem> {
 
 const GOES_ON: &str = "bring that back; the work then goes on by itself";
 
-fn way_out(volume: &Volume, trouble: &Trouble) -> String {
+fn way_out(volume: &Volume, retry_status: &RetryStatus) -> String {
     let name = &volume.name;
     let releasing = volume.claims.iter().find(|claim| claim.intent == Intent::Release).map(|claim| &claim.consumer);
-    match (trouble.failure.op, trouble.failure.code, releasing) {
-        _ if volume.life.phase == Phase::Failed => {
+    match (retry_status.failure.op, retry_status.failure.code, releasing) {
+        _ if volume.lifecycle.phase == Phase::Failed => {
             format!("mend the cause and `berth volume retry {name}`, or `berth volume rm {name}`")
         }
-        _ if volume.life.phase == Phase::Deleting => {
+        _ if volume.lifecycle.phase == Phase::Deleting => {
             format!("mend the cause; or `berth volume deregister {name} --force` forgets it, and may leave its data")
         }
         (Op::CheckMount, ..) => format!("`berth volume remount {name}` takes it down and up again"),
-        (Op::NodeExpand, ..) if trouble.given_up => format!("`berth volume remount {name}` lets it finish growing"),
+        (Op::NodeExpand, ..) if retry_status.given_up => {
+            format!("`berth volume remount {name}` lets it finish growing")
+        }
         (Op::Unbind, ..) => {
             "close the files that are open in it, or stop what has it; it is then released by itself".to_owned()
         }
@@ -129,12 +131,12 @@ fn way_out(volume: &Volume, trouble: &Trouble) -> String {
         (Op::Detach, Code::NotFound, None) if volume.claims.is_empty() => {
             format!("if it is gone for good, `berth volume deregister {name} --force`")
         }
-        _ => retry_advice(name, trouble),
+        _ => retry_advice(name, retry_status),
     }
 }
 
-fn retry_advice(name: &Name, trouble: &Trouble) -> String {
-    if trouble.given_up {
+fn retry_advice(name: &Name, retry_status: &RetryStatus) -> String {
+    if retry_status.given_up {
         format!("mend the cause, then `berth volume retry {name}`")
     } else {
         format!("mend the cause; it is tried again by itself, or now by `berth volume retry {name}`")
@@ -143,16 +145,17 @@ fn retry_advice(name: &Name, trouble: &Trouble) -> String {
 
 fn snapshot_problem(catalog: &Catalog, snapshot: &Snapshot) -> Option<Problem> {
     let (name, activity) = (&snapshot.name, catalog.snapshot_activity(snapshot));
-    let (reason, advice) = match (activity.trouble, snapshot.life.phase) {
-        (Some(trouble), Phase::Deleting) => {
-            (trouble.to_string(), format!("mend the cause; or `berth snapshot rm {name} --forget` leaves its data"))
-        }
-        (Some(trouble), _) => {
-            (trouble.to_string(), format!("mend the cause and repeat the command, or `berth snapshot rm {name}`"))
+    let (reason, advice) = match (activity.retry_status, snapshot.lifecycle.phase) {
+        (Some(retry_status), Phase::Deleting) => (
+            retry_status.to_string(),
+            format!("mend the cause; or `berth snapshot rm {name} --forget` leaves its data"),
+        ),
+        (Some(retry_status), _) => {
+            (retry_status.to_string(), format!("mend the cause and repeat the command, or `berth snapshot rm {name}`"))
         }
         (None, _) => {
             activity.step?;
-            (catalog.hindrance(&snapshot.plugin, &snapshot.life, &mut std::iter::empty())?, GOES_ON.to_owned())
+            (catalog.hindrance(&snapshot.plugin, &snapshot.lifecycle, &mut std::iter::empty())?, GOES_ON.to_owned())
         }
     };
     Some(Problem::new(format!("snapshot {name}"), reason, advice))

@@ -4,7 +4,7 @@ use super::Engine;
 use super::clients::{Asker, Stage};
 use crate::manager::{Catalog, lacks, no_such_volume};
 use crate::model::{
-    Answer, Call, Cause, ClaimState, ExternalId, Feature, Id, Intent, Life, MountOptions, Name, PluginCall, Query,
+    Answer, Call, Cause, ClaimState, ExternalId, Feature, Id, Intent, Lifecycle, MountOptions, Name, PluginCall, Query,
     Refusal, Reply, SecretRefs, Volume,
 };
 
@@ -19,7 +19,7 @@ enum Route {
 /// A query as a call to a controller.
 struct Inquiry<'a> {
     plugin: &'a Name,
-    subject: Option<(Id, &'a Life)>,
+    subject: Option<(Id, &'a Lifecycle)>,
     feature: Feature,
     needed_to: &'static str,
     call: Call,
@@ -49,7 +49,7 @@ impl Engine {
         }
     }
 
-    pub(super) fn hear_findings(&mut self) {
+    pub(super) fn handle_findings(&mut self) {
         for (number, outcome) in self.node.take_answers() {
             let Some(client) = self.clients.waiting.get_mut(&number) else { continue };
             let Stage::Asked(query) = &client.stage else { continue };
@@ -87,20 +87,22 @@ impl Engine {
     fn route_usage(&self, volume: &Volume) -> Result<Route, Refusal> {
         let (catalog, here) = (self.role.catalog(), &self.identity.node);
         let (name, plugin) = (&volume.name, &volume.spec.plugin);
-        if catalog.profile_for(plugin, &volume.life).is_some_and(|it| it.node.is_some() && !it.node_has(Feature::Stats))
+        if catalog
+            .profile_for(plugin, &volume.lifecycle)
+            .is_some_and(|it| it.node.is_some() && !it.node_has(Feature::Stats))
         {
             return Err(lacks(plugin, Feature::Stats, "tell how full a volume is"));
         }
         let claims = || volume.claims.iter().filter(|claim| claim.intent != Intent::Release);
         let up = || claims().filter(|it| catalog.claim_state(volume, it) != ClaimState::Pending).map(|it| &it.node);
         let waiting = || {
-            let hindrance = catalog.hindrance(plugin, &volume.life, &mut claims().map(|claim| &claim.node));
+            let hindrance = catalog.hindrance(plugin, &volume.lifecycle, &mut claims().map(|claim| &claim.node));
             Route::Later(hindrance.unwrap_or_else(|| format!("waiting for volume {name} to be mounted")))
         };
         match (up().find(|node| *node == here).or_else(|| up().next()), self.node.stats_call(volume.id)) {
             (Some(node), _) if node != here => Ok(Route::Peer(node.clone())),
             (Some(_), Some(call)) => Ok(Route::Here(Some(volume.id), Box::new(call))),
-            (Some(_), None) if catalog.facts(here, plugin).is_none() => Ok(waiting()),
+            (Some(_), None) if catalog.plugin_info(here, plugin).is_none() => Ok(waiting()),
             (Some(_), None) => Err(format!("volume {name} has no working mount; `berth status` says why")),
             (None, _) if claims().next().is_some() => Ok(waiting()),
             (None, _) => Err(format!("volume {name} is not mounted, and only a mount can be measured; mount it first")),
@@ -112,24 +114,24 @@ impl Inquiry<'_> {
     fn route(self, catalog: &Catalog, here: &Name) -> Result<Route, Refusal> {
         let plugin = self.plugin;
         let unowned;
-        let life = match self.subject {
-            Some((_, life)) => life,
+        let lifecycle = match self.subject {
+            Some((_, lifecycle)) => lifecycle,
             None => {
-                unowned = Life::new(String::new(), catalog.home_for(plugin, here)?);
+                unowned = Lifecycle::new(String::new(), catalog.home_for(plugin, here)?);
                 &unowned
             }
         };
-        if let Some(profile) = catalog.profile_for(plugin, life) {
+        if let Some(profile) = catalog.profile_for(plugin, lifecycle) {
             profile.require(plugin, self.feature, self.needed_to)?;
         }
-        Ok(match catalog.controller(plugin, life.home.as_ref(), Some(self.feature), here) {
+        Ok(match catalog.controller(plugin, lifecycle.home.as_ref(), Some(self.feature), here) {
             Some(node) if node == *here => {
                 let (plugin, mount) = (plugin.clone(), MountOptions::default());
                 let call = PluginCall { plugin, call: self.call, secrets: self.secrets, mount, send_by: None };
                 Route::Here(self.subject.map(|(id, _)| id), Box::new(call))
             }
             Some(node) => Route::Peer(node),
-            None => Route::Later(catalog.hindrance(plugin, life, &mut std::iter::empty()).unwrap_or_default()),
+            None => Route::Later(catalog.hindrance(plugin, lifecycle, &mut std::iter::empty()).unwrap_or_default()),
         })
     }
 }
@@ -139,9 +141,9 @@ fn volume<'a>(catalog: &'a Catalog, name: &Name) -> Result<&'a Volume, Refusal> 
 }
 
 /// `None` while it is still being created.
-fn external_id(id: Option<&ExternalId>, name: &Name, life: &Life) -> Result<Option<ExternalId>, Refusal> {
-    match (id, &life.failure) {
-        (None, Some(trouble)) => Err(format!("{name} was never created: {}", trouble.failure)),
+fn external_id(id: Option<&ExternalId>, name: &Name, lifecycle: &Lifecycle) -> Result<Option<ExternalId>, Refusal> {
+    match (id, &lifecycle.failure) {
+        (None, Some(retry_status)) => Err(format!("{name} was never created: {}", retry_status.failure)),
         (id, _) => Ok(id.cloned()),
     }
 }
@@ -159,21 +161,21 @@ fn inquiry<'a>(catalog: &'a Catalog, query: &'a Query) -> Result<Option<Inquiry<
     Ok(match query {
         Query::Usage(name) | Query::Volume(name) => {
             let volume = volume(catalog, name)?;
-            external_id(volume.external_id(), name, &volume.life)?.map(|id| Inquiry {
-                subject: Some((volume.id, &volume.life)),
+            external_id(volume.external_id(), name, &volume.lifecycle)?.map(|id| Inquiry {
+                subject: Some((volume.id, &volume.lifecycle)),
                 ..about(&volume.spec.plugin, Feature::GetVolume, "describe a volume", Call::GetVolume { id })
             })
         }
         Query::Snapshot(name) => {
             let missing = || format!("there is no snapshot {name}; `berth snapshot ls` lists them");
             let snapshot = catalog.snapshot_named(name.as_str()).ok_or_else(missing)?;
-            external_id(snapshot.external_id(), name, &snapshot.life)?.map(|id| {
+            external_id(snapshot.external_id(), name, &snapshot.lifecycle)?.map(|id| {
                 let (feature, call) = match snapshot.is_group {
                     true => (Feature::GroupSnapshot, Call::GetGroupSnapshot { id, members: snapshot.member_ids() }),
                     false => (Feature::GetSnapshot, Call::GetSnapshot { id }),
                 };
                 Inquiry {
-                    subject: Some((snapshot.id, &snapshot.life)),
+                    subject: Some((snapshot.id, &snapshot.lifecycle)),
                     secrets: snapshot.secrets.clone(),
                     ..about(&snapshot.plugin, feature, "describe a snapshot", call)
                 }
@@ -187,7 +189,7 @@ fn inquiry<'a>(catalog: &'a Catalog, query: &'a Query) -> Result<Option<Inquiry<
                 Some(of) if of.spec.plugin != *plugin => {
                     return Err(format!("volume {} is on plugin {}, not on {plugin}", of.name, of.spec.plugin));
                 }
-                Some(of) => external_id(of.external_id(), &of.name, &of.life)?.map(Some),
+                Some(of) => external_id(of.external_id(), &of.name, &of.lifecycle)?.map(Some),
                 None => Some(None),
             };
             source.map(|source| {

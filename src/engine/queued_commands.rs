@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use crate::limits;
 use crate::manager::Catalog;
-use crate::model::{HostWork, Id, Name, Process, Reply, Task, Tenure, Work, WorkNews};
+use crate::model::{ClaimOwner, HostWork, Id, Name, Process, Reply, Task, Work, WorkEvent};
 
 /// Checks one process at a time, round after round.
 #[derive(Default)]
@@ -22,11 +22,14 @@ pub struct QueuedCommands {
 
 impl QueuedCommands {
     /// The records with these ids have changed.
-    pub fn follow(&mut self, catalog: &Catalog, changed: impl Iterator<Item = Id>, here: &Name) {
+    pub fn reconcile(&mut self, catalog: &Catalog, changed: impl Iterator<Item = Id>, here: &Name) {
         for id in changed {
-            let demand = catalog.queued(id).map(|queued| &queued.demand);
-            match demand.filter(|demand| demand.node.as_ref() == Some(here)).map(|demand| &demand.tenure) {
-                Some(Tenure::Process(process)) => self.processes.insert(id, process.clone()),
+            let mount_request = catalog.queued(id).map(|queued| &queued.mount_request);
+            match mount_request
+                .filter(|mount_request| mount_request.node.as_ref() == Some(here))
+                .map(|mount_request| &mount_request.owner)
+            {
+                Some(ClaimOwner::Process(process)) => self.processes.insert(id, process.clone()),
                 _ => self.processes.remove(&id),
             };
         }
@@ -48,8 +51,8 @@ impl QueuedCommands {
         Some(task)
     }
 
-    pub fn handle_news(&mut self, news: &WorkNews) {
-        if let WorkNews::Finished { task, outcome } = news
+    pub fn handle_news(&mut self, news: &WorkEvent) {
+        if let WorkEvent::Finished { task, outcome } = news
             && let Some((_, queued)) = self.check.take_if(|(check, _)| check == task)
             && *outcome == Ok(Reply::Ended)
         {

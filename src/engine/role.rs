@@ -7,7 +7,7 @@ use super::digest::Digest;
 use super::{Action, Now, Setup};
 use crate::manager::Catalog;
 use crate::model::{
-    Change, CommitError, Finding, FromEtcd, Id, Identity, Name, Problem, Query, Refusal, Request, WorkNews,
+    Change, CommitError, Finding, FromEtcd, Id, Identity, Name, Problem, Query, Refusal, Request, WorkEvent,
 };
 use crate::node::Node;
 
@@ -32,7 +32,7 @@ pub trait Role {
     /// The changes were not stored. Gives the volumes and snapshots that they were about.
     fn roll_back(&mut self, error: &CommitError, node: &mut Node, digest: &mut Digest) -> BTreeSet<Id>;
     /// Passes on what the node has to report, now that the commit is over.
-    fn speak(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action>;
+    fn poll_writes(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action>;
 
     fn cluster(&self) -> Option<Id> {
         None
@@ -48,13 +48,13 @@ pub trait Role {
         None
     }
 
-    fn hear_of_etcd(&mut self, _news: FromEtcd, _node: &Node, _digest: &mut Digest) {}
+    fn handle_etcd(&mut self, _news: FromEtcd, _node: &Node, _digest: &mut Digest) {}
 
-    fn hear_of_work(&mut self, _news: &WorkNews, _digest: &mut Digest) {}
+    fn handle_work(&mut self, _news: &WorkEvent, _digest: &mut Digest) {}
 
     fn ask_peer(&mut self, _client: u64, _peer: Name, _query: Query) {}
 
-    fn answer_peer(&mut self, _letter: Id, _finding: Result<Finding, Refusal>) {}
+    fn answer_peer(&mut self, _forwarded: Id, _finding: Result<Finding, Refusal>) {}
 
     /// The client has stopped waiting.
     fn forget(&mut self, _client: u64) {}

@@ -48,7 +48,7 @@ impl View for &Engine {
     fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus> {
         let catalog = self.role.catalog();
         let held = goals.iter().flat_map(|goal| match goal {
-            Goal::Mounted { demand, .. } => catalog.claims_for(demand).into_iter().flatten().collect(),
+            Goal::Mounted { mount_request, .. } => catalog.claims_for(mount_request).into_iter().flatten().collect(),
             Goal::ConsumerUp { consumer, node } => catalog.claims_seen_from(node, consumer),
             _ => Vec::new(),
         });

@@ -10,7 +10,7 @@ use std::path::{Path, PathBuf};
 
 use rustix::fs::{AtFlags, StatxFlags};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::paths;
 use crate::model::{Bind, Id};
 
@@ -67,7 +67,7 @@ impl BindNotes {
             written = DirBuilder::new().recursive(true).mode(0o700).create(&self.dir);
             written = written.and_then(|()| symlink(shown.to_string(), &note));
         }
-        written.map_err(|error| Fault::io("make", &note, error))
+        written.map_err(|error| HostError::io("make", &note, error))
     }
 
     /// `None` also for a bind that a release without notes has made.

@@ -6,7 +6,7 @@ use log::warn;
 
 use super::bind_notes::{BindNotes, Inode};
 use super::covers::{self, Cover, Covers};
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::mount_table::Mount;
 use super::watcher::{Watched, Watcher};
 use super::{mounts, paths, targets};
@@ -50,7 +50,7 @@ impl Binds {
     pub fn bind(&self, volume: Id, bind: &Bind, target: &Path, access: AccessType) -> Tried {
         let is_mount = targets::check(target, access)?;
         if bind.covered && access == AccessType::Block {
-            return Err(Fault::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
+            return Err(HostError::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
         }
         if !bind.direct && !self.is_bound(volume, bind, target)? {
             self.watcher.forget(volume, &bind.consumer);
@@ -69,9 +69,10 @@ impl Binds {
         if is_taken {
             return Err(mounts::hidden(&path));
         }
-        let shown = Inode::at(target).ok_or_else(|| Fault::Passing(format!("{} does not answer", target.display())))?;
+        let shown =
+            Inode::at(target).ok_or_else(|| HostError::Passing(format!("{} does not answer", target.display())))?;
         self.notes.write(volume, bind, shown)?;
-        paths::make_point(&path, access == AccessType::Mount).map_err(|error| Fault::io("make", &path, error))?;
+        paths::make_point(&path, access == AccessType::Mount).map_err(|error| HostError::io("make", &path, error))?;
         let bound = mounts::bind(target, &path, bind.read_only, &self.notes.scratch(volume, bind));
         bound.inspect_err(|_| _ = remove_point(bind))
     }

@@ -29,7 +29,7 @@ pub fn run(command: &mut Command, limit: Duration) -> io::Result<Ending> {
     let status = wait(&mut child, &mut errors, limit);
     if !matches!(status, Ok(Some(_))) {
         let _ = kill_process_group(Pid::from_child(&child), Signal::KILL);
-        if !matches!(wait(&mut child, &mut errors, limits::KILL_PATIENCE), Ok(Some(_))) {
+        if !matches!(wait(&mut child, &mut errors, limits::KILL_TIMEOUT), Ok(Some(_))) {
             let _ = pool::spawn("reaper", Box::new(move || drop(child.wait())));
         }
     }

@@ -9,7 +9,7 @@ use parking_lot::Mutex;
 use rustix::fs::{AtFlags, StatVfsMountFlags, StatxFlags, statvfs};
 use rustix::mount::{self, MountFlags};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::mount_table::Mount;
 use super::{mounts, paths};
 use crate::model::{Bind, Id};
@@ -130,8 +130,8 @@ impl Covers {
             return Err(refuse(&path, &format!("overlaps berth's own {}", dir.display())));
         }
         self.check_free(&path)?;
-        paths::make_dirs(&path).map_err(|error| Fault::io("make", &path, error))?;
-        if !paths::holds_nothing(&path).map_err(|error| Fault::io("look into", &path, error))? {
+        paths::make_dirs(&path).map_err(|error| HostError::io("make", &path, error))?;
+        if !paths::holds_nothing(&path).map_err(|error| HostError::io("look into", &path, error))? {
             return Err(refuse(&path, "is not empty, and a mount would hide what is in it"));
         }
         // The steps above can hang, so they are not under the lock.
@@ -140,7 +140,7 @@ impl Covers {
         let source = source(volume, bind);
         let flags = MountFlags::RDONLY | MountFlags::NOSUID | MountFlags::NODEV | MountFlags::NOEXEC;
         mount::mount(&source, &path, "tmpfs", flags, c"size=4k,mode=0755")
-            .map_err(|error| Fault::io("cover", &path, error))?;
+            .map_err(|error| HostError::io("cover", &path, error))?;
         let cover = Cover { device: top(&path).unwrap_or_default(), point: path };
         self.known.lock().set(&source, Some(&cover));
         Ok(cover)
@@ -180,8 +180,8 @@ fn top(point: &Path) -> Option<(u32, u32)> {
     Some((top.stx_dev_major, top.stx_dev_minor))
 }
 
-fn refuse(path: &Path, why: &str) -> Fault {
-    Fault::Lasting(format!("{} {why}; choose another directory", path.display()))
+fn refuse(path: &Path, why: &str) -> HostError {
+    HostError::Lasting(format!("{} {why}; choose another directory", path.display()))
 }
 
 fn overlap(one: &Path, other: &Path) -> bool {

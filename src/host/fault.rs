@@ -9,16 +9,16 @@ use crate::limits;
 use crate::model::{Cause, Code, Failure, Op, clip, printable};
 
 #[derive(Debug, PartialEq, Eq)]
-pub enum Fault {
+pub enum HostError {
     Passing(String),
     Lasting(String),
     /// The machine contradicts the plugin's OK to this call.
     Belied(Op, String),
 }
 
-pub type Tried<T = ()> = Result<T, Fault>;
+pub type Tried<T = ()> = Result<T, HostError>;
 
-impl Fault {
+impl HostError {
     pub fn io(doing: &str, path: &Path, error: impl Into<io::Error>) -> Self {
         let error = error.into();
         let text = format!("cannot {doing} {}: {error}", path.display());

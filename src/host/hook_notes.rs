@@ -12,7 +12,7 @@ use std::time::{Duration, Instant};
 use rustix::fs::{Mode, OFlags, open};
 use rustix::process::{Pid, Signal, kill_process_group};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::process;
 use crate::limits;
 use crate::model::{Name, Process};
@@ -33,8 +33,11 @@ impl HookNote {
         if !ends_within(&hook, limit)? {
             let group = i32::try_from(hook.pid).ok().and_then(Pid::from_raw);
             let _ = group.map(|group| kill_process_group(group, Signal::KILL));
-            if !ends_within(&hook, limits::KILL_PATIENCE)? {
-                return Err(Fault::Passing(format!("an earlier run of the hook, process {}, does not end", hook.pid)));
+            if !ends_within(&hook, limits::KILL_TIMEOUT)? {
+                return Err(HostError::Passing(format!(
+                    "an earlier run of the hook, process {}, does not end",
+                    hook.pid
+                )));
             }
         }
         self.remove();
@@ -76,7 +79,7 @@ impl HookNote {
 /// It is not our child, so its end cannot be waited for.
 fn ends_within(hook: &Process, limit: Duration) -> Tried<bool> {
     let started = Instant::now();
-    while process::check(hook, false).map_err(Fault::Passing)? {
+    while process::check(hook, false).map_err(HostError::Passing)? {
         if started.elapsed() >= limit {
             return Ok(false);
         }

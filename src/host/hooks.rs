@@ -10,7 +10,7 @@ use std::process::Command;
 
 use rustix::process::geteuid;
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::hook_notes::HookNote;
 use super::{HostOptions, child};
 use crate::model::{Hook, Name, Op, Reply};
@@ -46,7 +46,7 @@ pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
 
 pub fn run_fence(options: &HostOptions, node: &Name) -> Tried<Reply> {
     let Some((program, arguments)) = options.fence_command.split_first() else {
-        return Err(Fault::Lasting("this node has no fence_command; set one, or use `berth node fence`".into()));
+        return Err(HostError::Lasting("this node has no fence_command; set one, or use `berth node fence`".into()));
     };
     let search = env::var_os("PATH").filter(|_| !program.contains('/'));
     let found =
@@ -64,7 +64,7 @@ fn run(options: &HostOptions, program: &Path, command: &mut Command) -> Tried<Re
             ErrorKind::PermissionDenied => "; make it executable with chmod +x",
             _ => "",
         };
-        Fault::Passing(format!("cannot run {shown}: {error}{advice}"))
+        HostError::Passing(format!("cannot run {shown}: {error}{advice}"))
     })?;
     let how = match ending.status {
         Some(status) if status.success() => return Ok(Reply::Done),
@@ -72,12 +72,12 @@ fn run(options: &HostOptions, program: &Path, command: &mut Command) -> Tried<Re
         None => format!("was killed at its time limit of {:?}", options.hook_timeout),
     };
     let colon = if ending.last_words.is_empty() { "" } else { ": " };
-    Err(Fault::Passing(format!("{shown} {how}{colon}{}", ending.last_words)))
+    Err(HostError::Passing(format!("{shown} {how}{colon}{}", ending.last_words)))
 }
 
 /// It runs with the agent's rights, so nobody with fewer may be able to change it.
 fn check_trust(program: &Path) -> Tried {
-    let unreadable = |error| Fault::Passing(format!("cannot run {}: {error}", program.display()));
+    let unreadable = |error| HostError::Passing(format!("cannot run {}: {error}", program.display()));
     let real = program.canonicalize().map_err(unreadable)?;
     // In a user namespace the system's root has another number.
     let trusted = [0, geteuid().as_raw(), fs::metadata("/").map_or(0, |root| root.uid())];
@@ -88,7 +88,11 @@ fn check_trust(program: &Path) -> Tried {
             (true, 0) => continue,
             (true, _) => "is writable by other users; change that with chmod go-w",
         };
-        return Err(Fault::Lasting(format!("{} is not run, because {} {fault}", program.display(), path.display())));
+        return Err(HostError::Lasting(format!(
+            "{} is not run, because {} {fault}",
+            program.display(),
+            path.display()
+        )));
     }
     Ok(())
 }

@@ -7,12 +7,12 @@ mod covers;
 mod fault;
 mod hook_notes;
 mod hooks;
+mod liveness_probe;
 pub mod mount_table;
 mod mounts;
 mod paths;
 mod pool;
 mod process;
-mod pulse;
 mod secrets;
 mod steps;
 mod targets;
@@ -29,7 +29,7 @@ pub use process::process;
 pub use secrets::{Resolved, Seal, Secrets, text as check_secret};
 pub use steps::{Host, HostOptions};
 
-use crate::model::WorkNews;
+use crate::model::WorkEvent;
 
 /// Where threads deliver their news. It must not block.
-pub type Sink = Arc<dyn Fn(WorkNews) + Send + Sync>;
+pub type Sink = Arc<dyn Fn(WorkEvent) + Send + Sync>;

@@ -8,14 +8,14 @@ use rustix::fs::{CWD, StatVfsMountFlags, statvfs};
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::mount_table::{self, Mount};
 use super::paths;
 use crate::limits;
 
 /// Calls `each` for every mount. This is the one step whose cost grows with their number.
 pub fn visit(each: &mut dyn FnMut(&Mount)) -> Tried {
-    mount_table::visit(each).map_err(|error| Fault::io("read", Path::new("/proc/self/mountinfo"), error))
+    mount_table::visit(each).map_err(|error| HostError::io("read", Path::new("/proc/self/mountinfo"), error))
 }
 
 /// Shows `source` at `path`, and nothing that is mounted below it.
@@ -33,8 +33,8 @@ pub fn bind(source: &Path, path: &Path, read_only: bool, scratch: &Path) -> Trie
     bound.map_err(|error| cannot_bind(source, path, error))
 }
 
-fn cannot_bind(source: &Path, path: &Path, error: Errno) -> Fault {
-    Fault::io(&format!("bind {} to", source.display()), path, error)
+fn cannot_bind(source: &Path, path: &Path, error: Errno) -> HostError {
+    HostError::io(&format!("bind {} to", source.display()), path, error)
 }
 
 /// A mount that is attached nowhere yet, so that it is never seen writable.
@@ -59,7 +59,7 @@ fn prepare(source: &Path, read_only: bool) -> Result<OwnedFd, Errno> {
 fn bind_by_way_of(scratch: &Path, source: &Path, path: &Path) -> Tried {
     clear_scratch(scratch)?;
     let is_directory = paths::is_directory(source);
-    paths::make_point(scratch, is_directory).map_err(|error| Fault::io("make", scratch, error))?;
+    paths::make_point(scratch, is_directory).map_err(|error| HostError::io("make", scratch, error))?;
     let bound = bind_privately(source, scratch)
         .and_then(|()| make_read_only(scratch))
         .and_then(|()| bind_privately(scratch, path));
@@ -73,7 +73,7 @@ pub fn clear_scratch(scratch: &Path) -> Tried {
         return Ok(());
     }
     unmount_while(scratch, &|| paths::is_mounted(scratch))?;
-    paths::remove_if_empty(scratch).map(drop).map_err(|error| Fault::io("remove", scratch, error))
+    paths::remove_if_empty(scratch).map(drop).map_err(|error| HostError::io("remove", scratch, error))
 }
 
 fn bind_privately(source: &Path, path: &Path) -> Result<(), Errno> {
@@ -103,11 +103,11 @@ fn make_read_only(path: &Path) -> Result<(), Errno> {
 pub fn unmount(path: &Path) -> Tried {
     let shown = path.display();
     mount::unmount(path, UnmountFlags::NOFOLLOW).map_err(|error| match error {
-        Errno::BUSY => Fault::Passing(format!(
+        Errno::BUSY => HostError::Passing(format!(
             "{shown} is busy: files are open there, or something is mounted below it; `fuser -vm {shown}` shows who \
              has them"
         )),
-        _ => Fault::io("unmount", path, error),
+        _ => HostError::io("unmount", path, error),
     })
 }
 
@@ -119,7 +119,7 @@ pub fn unmount_while(path: &Path, more: &dyn Fn() -> Tried<bool>) -> Tried {
         }
         unmount(path)?;
     }
-    Err(Fault::Passing(format!("{} has mount upon mount; find what keeps mounting there", path.display())))
+    Err(HostError::Passing(format!("{} has mount upon mount; find what keeps mounting there", path.display())))
 }
 
 /// Says which mount keeps us from `point`: the latest one at it or above it.
@@ -134,6 +134,6 @@ pub fn why_hidden(point: &Path) -> String {
     format!("{} is hidden by a mount that berth did not make{place}; unmount that", point.display())
 }
 
-pub fn hidden(point: &Path) -> Fault {
-    Fault::Passing(why_hidden(point))
+pub fn hidden(point: &Path) -> HostError {
+    HostError::Passing(why_hidden(point))
 }

@@ -7,7 +7,7 @@ use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, statx};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::mount_table;
 use crate::limits;
 
@@ -55,7 +55,7 @@ pub fn remove_if_empty(path: &Path) -> io::Result<bool> {
 
 /// The same, and then its parent, which other paths may still need.
 pub fn remove_with_parent(path: &Path) -> Tried<bool> {
-    let gone = remove_if_empty(path).map_err(|error| Fault::io("remove", path, error))?;
+    let gone = remove_if_empty(path).map_err(|error| HostError::io("remove", path, error))?;
     let _ = path.parent().map(fs::remove_dir);
     Ok(gone)
 }
@@ -113,7 +113,7 @@ pub fn holds_nothing(dir: &Path) -> io::Result<bool> {
 }
 
 pub fn is_mounted(path: &Path) -> Tried<bool> {
-    mount_table::is_mount_point(path).map_err(|error| Fault::io("look for a mount at", path, error))
+    mount_table::is_mount_point(path).map_err(|error| HostError::io("look for a mount at", path, error))
 }
 
 /// Whether a plugin has published at `target` by other means than a mount.

@@ -10,7 +10,7 @@ use parking_lot::Mutex;
 
 use super::Sink;
 use crate::limits;
-use crate::model::{Cause, Code, Failure, Op, Outcome, WorkNews};
+use crate::model::{Cause, Code, Failure, Op, Outcome, WorkEvent};
 
 type Job = Box<dyn FnOnce(Busy) + Send>;
 
@@ -73,11 +73,11 @@ impl Pool {
             let outcome = work();
             // The news brings the next task, which should find this thread free.
             drop(busy);
-            report(WorkNews::Finished { task, outcome });
+            report(WorkEvent::Finished { task, outcome });
         }));
         if let Err(error) = queued {
             let text = format!("cannot start a thread: {error}; check the limits on memory and tasks");
-            sink(WorkNews::Finished { task, outcome: Err(Failure::new(op, Code::Unavailable, Cause::Local, text)) });
+            sink(WorkEvent::Finished { task, outcome: Err(Failure::new(op, Code::Unavailable, Cause::Local, text)) });
         }
     }
 
@@ -129,7 +129,7 @@ mod tests {
     use super::*;
     use crate::model::Reply;
 
-    const PATIENCE: Duration = Duration::from_secs(120);
+    const TIMEOUT: Duration = Duration::from_secs(120);
 
     #[test]
     fn relief_comes_up_to_the_bound_and_leaves_the_resident() {
@@ -142,10 +142,10 @@ mod tests {
                 gate.recv().unwrap_err();
             }));
         }
-        (0..3).for_each(|_| starts.recv_timeout(PATIENCE).unwrap());
+        (0..3).for_each(|_| starts.recv_timeout(TIMEOUT).unwrap());
         assert_eq!((pool.load.lock().threads, pool.jobs.len()), (3, 2));
         drop(open);
-        (0..2).for_each(|_| starts.recv_timeout(PATIENCE).unwrap());
+        (0..2).for_each(|_| starts.recv_timeout(TIMEOUT).unwrap());
         let settled = (0..2400).any(|_| {
             thread::sleep(Duration::from_millis(50));
             pool.load.lock().threads == 1
@@ -157,10 +157,10 @@ mod tests {
     fn tasks_that_follow_each_other_share_one_thread_and_outlive_the_pool() {
         let (pool, (tell, news)) = (Pool::with_resident("test", 8), unbounded());
         let sink: Sink = Arc::new(move |news| tell.send(news).unwrap());
-        let finished = |task| WorkNews::Finished { task, outcome: Ok(Reply::Done) };
+        let finished = |task| WorkEvent::Finished { task, outcome: Ok(Reply::Done) };
         for task in 0..100 {
             pool.submit(task, Op::Probe, &sink, Box::new(|| Ok(Reply::Done)));
-            assert_eq!(news.recv_timeout(PATIENCE), Ok(finished(task)));
+            assert_eq!(news.recv_timeout(TIMEOUT), Ok(finished(task)));
         }
         assert_eq!(pool.load.lock().threads, 1);
         pool.submit(100, Op::Probe, &sink, Box::new(|| Ok(Reply::Done)));

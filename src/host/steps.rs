@@ -8,11 +8,11 @@ use std::time::Duration;
 use super::bind_notes::BindNotes;
 use super::binds::Binds;
 use super::covers::{self, Covers};
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::watcher::Watcher;
 use super::{Pool, Sink, hooks, mount_table, mounts, paths, process, targets, users};
 use crate::limits;
-use crate::model::{Bind, Footprint, HostWork, Op, Reply, Survey, Task, Work, WorkNews, clip, printable};
+use crate::model::{Bind, HostWork, MountRecord, Op, Reply, Survey, Task, Work, WorkEvent, clip, printable};
 
 #[derive(Clone, Debug)]
 pub struct HostOptions {
@@ -68,20 +68,20 @@ impl Host {
             Work::Host(step) => perform(&options, &binds, step),
             Work::Hook(hook) => hooks::run_hook(&options, hook),
             Work::Fence(node) => hooks::run_fence(&options, node),
-            _ => Err(Fault::Lasting("this is work for a plugin, not for the host; it is a bug in berth".into())),
+            _ => Err(HostError::Lasting("this is work for a plugin, not for the host; it is a bug in berth".into())),
         };
         pool.submit(id, op, &self.sink, Box::new(move || perform().map_err(|fault| fault.into_failure(op))));
     }
 
-    /// Finds what of these footprints is in place, and watches it from now on. Nothing inside a mount is touched.
+    /// Finds what of these mount records is in place, and watches it from now on. Nothing inside a mount is touched.
     /// Covers that a reboot has taken are laid here, so that they are back before the agent says that it is ready.
-    pub fn survey(&self, footprints: &[Arc<Footprint>]) -> Result<Survey, String> {
+    pub fn survey(&self, mount_records: &[Arc<MountRecord>]) -> Result<Survey, String> {
         let mut survey = Survey { boot: process::boot_id()?, can_bind: mount_table::can_mount(), ..Survey::default() };
-        self.find_live(footprints, &mut survey).map_err(|fault| fault.into_failure(Op::CheckMount).message)?;
+        self.find_live(mount_records, &mut survey).map_err(|fault| fault.into_failure(Op::CheckMount).message)?;
         Ok(survey)
     }
 
-    fn find_live(&self, footprints: &[Arc<Footprint>], Survey { live, .. }: &mut Survey) -> Tried {
+    fn find_live(&self, mount_records: &[Arc<MountRecord>], Survey { live, .. }: &mut Survey) -> Tried {
         let mut heights = HashMap::<PathBuf, usize>::new();
         mounts::visit(&mut |mount| {
             self.binds.covers().remember(mount);
@@ -89,10 +89,10 @@ impl Host {
             *height = if covers::consumer_of(mount).is_some() { 0 } else { *height + 1 };
         })?;
         let is_mounted = |point: &Path| heights.get(point).is_some_and(|height| *height > 0);
-        for footprint in footprints {
-            let volume = footprint.volume;
+        for mount_record in mount_records {
+            let volume = mount_record.volume;
             let mut mounted = Vec::new();
-            for target in &footprint.targets {
+            for target in &mount_record.targets {
                 let path = &target.path.host;
                 let is_mount = is_mounted(path) || is_mounted(&paths::resolve_parent(path));
                 if is_mount || paths::is_device_or_link(path) {
@@ -101,10 +101,10 @@ impl Host {
                 mounted.extend(is_mount.then_some(target));
             }
             let target_of = |bind: &Bind| {
-                let target = footprint.targets.iter().find(|target| target.read_only == bind.read_only_target);
+                let target = mount_record.targets.iter().find(|target| target.read_only == bind.read_only_target);
                 target.map(|target| &*target.path.host)
             };
-            for bind in &footprint.binds {
+            for bind in &mount_record.binds {
                 let has_cover = || self.binds.covers().last_seen(&covers::source(volume, bind)).is_some();
                 let in_place = match bind.direct {
                     true => live.contains(&bind.path),
@@ -115,7 +115,7 @@ impl Host {
                     let target = mounted.iter().find(|target| target.read_only == bind.read_only_target);
                     self.binds.watch(volume, bind, target.map(|target| &*target.path.host))?;
                     if !bind.direct && !self.binds.adopt(volume, bind, target_of(bind)) {
-                        (self.sink)(WorkNews::Suspect(volume));
+                        (self.sink)(WorkEvent::Suspect(volume));
                     }
                 } else if bind.covered {
                     let _the_step_that_follows_reports_it = self.binds.covers().lay(volume, bind);
@@ -132,7 +132,7 @@ fn op(step: &HostWork) -> Op {
         HostWork::Uncover { .. } => Op::Uncover,
         HostWork::Bind { .. } => Op::Bind,
         HostWork::Unbind { .. } => Op::Unbind,
-        HostWork::Sweep { after, .. } => *after,
+        HostWork::RemoveDir { after, .. } => *after,
         HostWork::Inspect { .. } | HostWork::Verify { .. } => Op::CheckMount,
         HostWork::CheckProcess { .. } => Op::CheckProcess,
     }
@@ -152,10 +152,10 @@ fn perform(options: &HostOptions, binds: &Binds, step: &HostWork) -> Tried<Reply
                 return Ok(Reply::InUse(clip(&printable(&users), limits::MESSAGE_BYTES)));
             }
         }
-        HostWork::Sweep { path, after } => targets::sweep(path, *after)?,
+        HostWork::RemoveDir { path, after } => targets::sweep(path, *after)?,
         HostWork::Verify { volume, binds: all } => return binds.verify(*volume, all).map(Reply::Lost),
         HostWork::CheckProcess { process, terminate } => {
-            if !process::check(process, *terminate).map_err(Fault::Passing)? {
+            if !process::check(process, *terminate).map_err(HostError::Passing)? {
                 return Ok(Reply::Ended);
             }
         }

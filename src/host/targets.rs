@@ -5,14 +5,14 @@ use std::path::Path;
 use log::warn;
 use rustix::fs::{AtFlags, FileType, StatxFlags};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
 use super::{mounts, paths};
 use crate::model::{AccessType, Op};
 
 /// Whether the target is a mount, rather than a device or a link.
 pub fn check(target: &Path, access: AccessType) -> Tried<bool> {
     let belied =
-        |what| Err(Fault::Belied(Op::Publish, format!("the plugin answered OK, but {} {what}", target.display())));
+        |what| Err(HostError::Belied(Op::Publish, format!("the plugin answered OK, but {} {what}", target.display())));
     let is_mount = paths::is_mounted(target)?;
     if !is_mount && !paths::is_device_or_link(target) {
         return belied("is not mounted; a plugin in a container needs that directory shared both ways (rshared)");
@@ -29,7 +29,7 @@ pub fn check(target: &Path, access: AccessType) -> Tried<bool> {
 pub fn sweep(path: &Path, after: Op) -> Tried {
     let belied = |point: &Path| {
         let text = format!("the plugin answered OK, but {} is still mounted; see the plugin's log", point.display());
-        Err(Fault::Belied(after, text))
+        Err(HostError::Belied(after, text))
     };
     if paths::is_mounted(path)? {
         return belied(path);

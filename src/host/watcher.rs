@@ -17,12 +17,12 @@ use rustix::event::{EventfdFlags, PollFd, PollFlags, eventfd, poll};
 use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
-use super::fault::{Fault, Tried};
+use super::fault::{HostError, Tried};
+use super::liveness_probe::{self, LivenessProbe};
 use super::mount_table::{self, Mount};
-use super::pulse::{self, Pulse};
 use super::{Sink, covers, pool};
 use crate::limits;
-use crate::model::{Id, Name, WorkNews};
+use crate::model::{Id, Name, WorkEvent};
 
 const TABLE: &str = "/proc/self/mountinfo";
 
@@ -107,7 +107,7 @@ impl List {
             }
             point.reported &= point.seen + 1 >= self.reading;
             point.seen = self.reading;
-            point.mortal = Some(pulse::is_mortal(mount));
+            point.mortal = Some(liveness_probe::is_mortal(mount));
             point.device = mount.device;
         }
     }
@@ -143,7 +143,7 @@ impl List {
 struct Shared {
     list: Mutex<List>,
     sink: Sink,
-    pulse: Pulse,
+    liveness_probe: LivenessProbe,
     /// Wakes the thread that reads the table, once there is one.
     bell: Mutex<Option<Arc<OwnedFd>>>,
     /// Whether a thread is going round the mortal mounts.
@@ -156,12 +156,12 @@ pub struct Watcher(Arc<Shared>);
 impl Watcher {
     pub fn new(sink: Sink) -> Self {
         let (list, bell, pulsing) = Default::default();
-        Self(Arc::new(Shared { list, sink, pulse: Pulse::default(), bell, pulsing }))
+        Self(Arc::new(Shared { list, sink, liveness_probe: LivenessProbe::default(), bell, pulsing }))
     }
 
     pub fn watch(&self, volume: Id, consumer: &Name, watched: Watched) -> Tried {
         self.0.list.lock().add(volume, consumer, watched);
-        self.wake().map_err(|error| Fault::Passing(format!("cannot watch {TABLE}: {error}")))
+        self.wake().map_err(|error| HostError::Passing(format!("cannot watch {TABLE}: {error}")))
     }
 
     pub fn forget(&self, volume: Id, consumer: &Name) -> Option<Watched> {
@@ -171,7 +171,7 @@ impl Watcher {
     /// Why the mount at `point` is dead, if it is. Waits a short time at most.
     pub fn death(&self, point: &Path) -> Option<Errno> {
         let mortal = self.0.list.lock().points.get(point.as_os_str()).and_then(|point| point.mortal);
-        if mortal == Some(false) { None } else { self.0.pulse.death(point) }
+        if mortal == Some(false) { None } else { self.0.liveness_probe.death(point) }
     }
 
     fn wake(&self) -> io::Result<()> {
@@ -236,7 +236,7 @@ impl Shared {
 
     fn suspect(&self, is_lost: &dyn Fn(&Point) -> bool) {
         let volumes = self.list.lock().report(is_lost);
-        volumes.into_iter().for_each(|volume| (self.sink)(WorkNews::Suspect(volume)));
+        volumes.into_iter().for_each(|volume| (self.sink)(WorkEvent::Suspect(volume)));
     }
 }
 
@@ -245,19 +245,19 @@ fn take_pulses(shared: &Weak<Shared>) {
         let mortals = {
             let mut pulsing = shared.pulsing.lock();
             let mortals = shared.list.lock().mortals();
-            if shared.pulse.reap() == 0 && mortals.is_empty() {
+            if shared.liveness_probe.reap() == 0 && mortals.is_empty() {
                 return *pulsing = false;
             }
             mortals
         };
         for (filesystem, path) in mortals {
             let is_watched = shared.list.lock().points.contains_key(&path);
-            if is_watched && shared.pulse.death(Path::new(&path)).is_some() {
+            if is_watched && shared.liveness_probe.death(Path::new(&path)).is_some() {
                 shared.suspect(&|point| (point.volume, point.device) == filesystem);
             }
-            thread::sleep(limits::PULSE_GAP);
+            thread::sleep(limits::LIVENESS_GAP);
         }
-        thread::sleep(limits::PULSE_ROUND);
+        thread::sleep(limits::LIVENESS_ROUND);
     }
 }
 

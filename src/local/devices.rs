@@ -4,7 +4,7 @@ use std::path::Path;
 
 use grpcio::RpcStatusCode;
 
-use super::fault::{Fault, Result, fault};
+use super::fault::{PluginError, Result, fault};
 use super::holders::{self, Holder};
 use super::loop_device::{self, LoopDevice};
 use super::shelf::Item;
@@ -32,7 +32,7 @@ pub fn attach_for_block_access(item: &Item, read_only: bool) -> Result<LoopDevic
         None => Ok(()),
     };
     // The last user will let go, so the caller should try again.
-    free.map_err(|in_use| Fault { code: RpcStatusCode::ABORTED, ..in_use })?;
+    free.map_err(|in_use| PluginError { code: RpcStatusCode::ABORTED, ..in_use })?;
     attach(item, read_only)
 }
 

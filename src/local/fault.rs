@@ -6,10 +6,10 @@ use std::path::Path;
 use grpcio::RpcStatusCode;
 use rustix::io::Errno;
 
-pub type Result<T> = std::result::Result<T, Fault>;
+pub type Result<T> = std::result::Result<T, PluginError>;
 
 #[derive(Debug, PartialEq)]
-pub struct Fault {
+pub struct PluginError {
     pub code: RpcStatusCode,
     pub message: String,
 }
@@ -17,20 +17,20 @@ pub struct Fault {
 /// `fault!(NOT_FOUND, "no volume {id:?}")`
 macro_rules! fault {
     ($code:ident, $($text:tt)+) => {
-        $crate::local::fault::Fault { code: grpcio::RpcStatusCode::$code, message: format!($($text)+) }
+        $crate::local::fault::PluginError { code: grpcio::RpcStatusCode::$code, message: format!($($text)+) }
     };
 }
 pub(super) use fault;
 
-impl Fault {
-    pub fn io(action: &str, path: &Path, error: &io::Error) -> Fault {
+impl PluginError {
+    pub fn io(action: &str, path: &Path, error: &io::Error) -> PluginError {
         let code = match Errno::from_io_error(error) {
             Some(Errno::NOSPC | Errno::DQUOT) => RpcStatusCode::RESOURCE_EXHAUSTED,
             Some(Errno::FBIG) => RpcStatusCode::OUT_OF_RANGE,
             Some(Errno::ACCESS) => RpcStatusCode::FAILED_PRECONDITION,
             _ => RpcStatusCode::INTERNAL,
         };
-        Fault { code, message: format!("cannot {action} {}: {error}", path.display()) }
+        PluginError { code, message: format!("cannot {action} {}: {error}", path.display()) }
     }
 }
 
@@ -41,7 +41,7 @@ pub trait Context<T> {
 
 impl<T, E: Into<io::Error>> Context<T> for std::result::Result<T, E> {
     fn context(self, action: &str, path: &Path) -> Result<T> {
-        self.map_err(|error| Fault::io(action, path, &error.into()))
+        self.map_err(|error| PluginError::io(action, path, &error.into()))
     }
 }
 

@@ -14,7 +14,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 use parking_lot::{Mutex, RwLock};
 use rustix::fs::{major, minor};
 
-use super::fault::{Context, Fault, Result, fault, if_present};
+use super::fault::{Context, PluginError, Result, fault, if_present};
 use super::files;
 use super::loop_device::LoopDevice;
 use super::shelf::{Kind, Shelf};
@@ -65,7 +65,7 @@ impl Freezer {
             Err(error) => {
                 fs::remove_file(&note).context("remove", &note)?;
                 let foreign = error.raw_os_error() == Some(libc::EBUSY);
-                if foreign { Ok(None) } else { Err(Fault::io("freeze the filesystem on", &device.path, &error)) }
+                if foreign { Ok(None) } else { Err(PluginError::io("freeze the filesystem on", &device.path, &error)) }
             }
         }
     }
@@ -148,7 +148,7 @@ pub fn thaw_before_unmount(point: &Path) {
 fn thaw(root: &File, note: &Path) -> Result<()> {
     match control(root, FITHAW) {
         // EINVAL: it is not frozen.
-        Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(Fault::io("thaw", note, &error)),
+        Err(error) if error.raw_os_error() != Some(libc::EINVAL) => Err(PluginError::io("thaw", note, &error)),
         _ => forget(note),
     }
 }

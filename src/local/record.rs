@@ -7,7 +7,7 @@ use std::path::Path;
 use serde::{Deserialize, Serialize};
 use serde_json::Value;
 
-use super::fault::{Context, Fault, Result, fault};
+use super::fault::{Context, PluginError, Result, fault};
 use super::files;
 use super::filesystem::Filesystem;
 use super::params::{Ownership, Params};
@@ -89,7 +89,7 @@ impl Record {
                 fault!(DATA_LOSS, "{} is unreadable: {why}. The data beside it is untouched", path.display())
             }),
             Err(_) if !files::exists(dir)? => Ok(None),
-            Err(error) => Err(Fault::io("read", &path, &error)),
+            Err(error) => Err(PluginError::io("read", &path, &error)),
         }
     }
 

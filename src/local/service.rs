@@ -12,7 +12,7 @@ use grpcio::{GrpcSlice, Marshaller, MessageReader, Method, MethodType, RpcContex
 use grpcio::{Service, ServiceBuilder, UnarySink};
 use protobuf::Message;
 
-use super::fault::{Fault, Result, fault};
+use super::fault::{PluginError, Result, fault};
 use super::plugin::Plugin;
 use super::{about, growth, health, listing, publish, snapshots, stage, teardown, volumes};
 use crate::limits::{LOCAL_CALLS, MESSAGE_BYTES};
@@ -142,7 +142,7 @@ fn call<Q: Message, R: Message>(
     function(plugin, request)?.write_to_bytes().map_err(|error| unreadable(&error))
 }
 
-fn unreadable(error: &protobuf::Error) -> Fault {
+fn unreadable(error: &protobuf::Error) -> PluginError {
     fault!(INVALID_ARGUMENT, "malformed message: {error}")
 }
 

@@ -5,7 +5,7 @@ use std::collections::HashMap;
 use grpcio::RpcStatusCode;
 
 use super::busy::Use;
-use super::fault::{Fault, Result, fault};
+use super::fault::{PluginError, Result, fault};
 use super::id::Id;
 use super::plugin::{Plugin, required, required_name};
 use super::record::Record;
@@ -51,7 +51,7 @@ fn ensure(
     } else {
         cut(plugin, kind, &id, name, volumes).map_err(|fault| match fault.code {
             // CSI's code for a snapshot that does not fit.
-            RpcStatusCode::OUT_OF_RANGE => Fault { code: RpcStatusCode::RESOURCE_EXHAUSTED, ..fault },
+            RpcStatusCode::OUT_OF_RANGE => PluginError { code: RpcStatusCode::RESOURCE_EXHAUSTED, ..fault },
             _ => fault,
         })?;
     }

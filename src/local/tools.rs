@@ -8,7 +8,7 @@ use std::process::{Command, Stdio};
 
 use grpcio::RpcStatusCode;
 
-use super::fault::{Context, Fault, Result, fault};
+use super::fault::{Context, PluginError, Result, fault};
 use crate::limits::MESSAGE_BYTES;
 
 /// Init systems and `sudo` often leave these off `PATH`.
@@ -47,7 +47,7 @@ pub fn run_allowing(name: &str, options: &[&str], paths: &[&Path], highest: i32)
     // Trying again would not help with that.
     let code =
         if said.contains("Permission denied") { RpcStatusCode::FAILED_PRECONDITION } else { RpcStatusCode::INTERNAL };
-    Err(Fault { code, message: format!("{name} failed ({}): {said}", output.status) })
+    Err(PluginError { code, message: format!("{name} failed ({}): {said}", output.status) })
 }
 
 #[cfg(test)]

@@ -12,7 +12,7 @@ use rustix::fs::{chmodat, lgetxattr, linkat, llistxattr, lsetxattr, mkdirat, mkn
 use rustix::fs::{syncfs, utimensat};
 use rustix::io::Errno;
 
-use super::fault::{Context, Fault, Result, if_present};
+use super::fault::{Context, PluginError, Result, if_present};
 use super::files;
 use super::image::Image;
 use super::walk::{Cursor, Entry, Visitor, walk};
@@ -50,7 +50,7 @@ struct Copier<'a> {
     names: Vec<u8>,
     value: Vec<u8>,
     /// Why the walk was ended, if that was no system error.
-    fault: Option<Fault>,
+    fault: Option<PluginError>,
 }
 
 impl Visitor for Copier<'_> {

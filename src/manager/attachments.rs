@@ -1,31 +1,31 @@
 //! The four states of a volume on a node, moved by its claims and by what the node and the plugin report.
 
 use super::Manager;
-use super::orders::{Tidings, Wanted};
+use super::controller_ops::{OpResult, Wanted};
 use super::profile::Profile;
 use crate::model::AttachmentState::{PendingNodeUnpublish, PendingPublish, PendingUnpublish, Published};
 use crate::model::{
-    Attachment, AttachmentState, Context, Effect, Errand, Feature, Intent, Leniency, Name, Phase, Reply, Unknown,
+    Attachment, AttachmentState, Context, Effect, Feature, Intent, Name, OpKind, Phase, Reply, TeardownPolicy, Unknown,
     Volume,
 };
 
 impl Manager {
-    pub(super) fn hear_of_attachment(&mut self, volume: &mut Volume, tidings: Tidings) {
-        let (Errand::Attach(node) | Errand::Detach(node)) = &tidings.errand else { return };
+    pub(super) fn handle_attachment_result(&mut self, volume: &mut Volume, op_result: OpResult) {
+        let (OpKind::Attach(node) | OpKind::Detach(node)) = &op_result.op_kind else { return };
         let Some(attachment) = volume.attachments.iter_mut().find(|attachment| attachment.node == *node) else {
             return;
         };
-        match (&tidings.errand, tidings.reply) {
-            (Errand::Attach(_), Some(Reply::Attached(context))) => {
+        match (&op_result.op_kind, op_result.reply) {
+            (OpKind::Attach(_), Some(Reply::Attached(context))) => {
                 (attachment.attach, attachment.context) = (Effect::Done, context.into());
             }
-            (Errand::Attach(_), _) => attachment.attach = attachment.attach.max(tidings.effect.min(Effect::Unknown)),
+            (OpKind::Attach(_), _) => attachment.attach = attachment.attach.max(op_result.effect.min(Effect::Unknown)),
             (_, Some(_)) => (attachment.attach, attachment.context) = (Effect::None, Context::default()),
             (_, None) => {}
         }
     }
 
-    pub(super) fn follow_attachments(
+    pub(super) fn reconcile_attachments(
         &mut self,
         volume: &mut Volume,
         profile: Option<Profile>,
@@ -48,14 +48,14 @@ impl Manager {
                 let service = self.catalog.node_service(&node, &volume.spec.plugin);
                 attachment.csi_node = service.and_then(|service| service.id.clone());
             }
-            let errand = match attachment.state {
+            let op_kind = match attachment.state {
                 // `published` too, in case the plugin has learned to attach since.
-                PendingPublish | Published if attachment.attach != Effect::Done => Errand::Attach(node),
-                PendingUnpublish if attachment.attach != Effect::None => Errand::Detach(node),
+                PendingPublish | Published if attachment.attach != Effect::Done => OpKind::Attach(node),
+                PendingUnpublish if attachment.attach != Effect::None => OpKind::Detach(node),
                 _ => continue,
             };
             if attaches != Some(false) && attachment.csi_node.is_some() {
-                wanted.push((errand, Some(Feature::Attach)));
+                wanted.push((op_kind, Some(Feature::Attach)));
             }
         }
     }
@@ -73,21 +73,23 @@ impl Manager {
         let needed = claimed && !attachment.remount && !fenced && !self.is_halting(node);
         let torn_down =
             || self.catalog.report(volume.id, node).is_some_and(|it| it.torn_down == Some(attachment.serial));
-        let ordered = |errand: Errand| volume.life.orders.iter().any(|order| order.errand == errand);
+        let ordered = |op_kind: OpKind| {
+            volume.lifecycle.controller_ops.iter().any(|controller_op| controller_op.op_kind == op_kind)
+        };
         // A controller that no longer attaches has nothing to attach or detach. One that is merely out of reach has.
         let never_attaches = profile.is_some_and(|profile| {
             !profile.controls(Feature::Attach) && (profile.controller.is_some() || attachment.csi_node.is_none())
         });
         Some(match attachment.state {
             PendingPublish if !needed => PendingUnpublish,
-            PendingPublish if ordered(Errand::Detach(node.clone())) => PendingPublish,
+            PendingPublish if ordered(OpKind::Detach(node.clone())) => PendingPublish,
             PendingPublish if attachment.attach == Effect::Done || never_attaches => Published,
             Published if !needed => PendingNodeUnpublish,
             PendingNodeUnpublish if needed => Published,
             PendingNodeUnpublish if fenced || torn_down() => PendingUnpublish,
             PendingUnpublish if needed => PendingPublish,
-            PendingUnpublish if attachment.leniency == Leniency::Abandon => return None,
-            PendingUnpublish if ordered(Errand::Attach(node.clone())) => PendingUnpublish,
+            PendingUnpublish if attachment.teardown_policy == TeardownPolicy::Abandon => return None,
+            PendingUnpublish if ordered(OpKind::Attach(node.clone())) => PendingUnpublish,
             PendingUnpublish if attachment.attach == Effect::None || never_attaches => return None,
             unchanged => unchanged,
         })
@@ -99,16 +101,20 @@ impl Manager {
             attachment.attach = attachment.attach.min(Effect::Unknown);
         }
         if matches!(state, PendingPublish | Published) {
-            attachment.leniency = Leniency::Strict;
+            attachment.teardown_policy = TeardownPolicy::Strict;
         }
         attachment.state = state;
         attachment.serial = self.random.id();
     }
 
     fn add_attachments(&mut self, volume: &mut Volume, profile: Option<Profile>) {
-        let Some(profile) = profile.filter(|_| volume.life.phase == Phase::Ready) else { return };
+        let Some(profile) = profile.filter(|_| volume.lifecycle.phase == Phase::Ready) else { return };
         let expanding = volume.expansion.is_some()
-            || volume.life.orders.iter().any(|order| matches!(order.errand, Errand::Expand(_)));
+            || volume
+                .lifecycle
+                .controller_ops
+                .iter()
+                .any(|controller_op| matches!(controller_op.op_kind, OpKind::Expand(_)));
         if expanding && profile.expands_offline_only() {
             return;
         }
@@ -127,7 +133,7 @@ impl Manager {
                     csi_node: None,
                     attach: Effect::None,
                     context: Context::default(),
-                    leniency: Leniency::Strict,
+                    teardown_policy: TeardownPolicy::Strict,
                     remount: false,
                     unknown: Unknown::new(),
                 });

@@ -198,7 +198,7 @@ impl Catalog {
         self.line.get(&id)
     }
 
-    /// The demands that wait, from this position to the last.
+    /// The mount requests that wait, from this position to the last.
     pub fn line(&self, from: u64) -> impl Iterator<Item = &Arc<Queued>> {
         self.index.line.from(from).filter_map(|(_, id)| self.queued(*id))
     }

@@ -4,15 +4,15 @@ use std::sync::Arc;
 
 use super::Manager;
 use crate::model::{
-    Availability, Change, Claim, ClaimProgress, Demand, Id, Intent, Leniency, Phase, Queued, Record, Standing, Unknown,
-    Volume, Want,
+    Availability, Change, Claim, ClaimProgress, Id, Intent, MountRequest, MountSpec, Phase, Queued, Record, Standing,
+    TeardownPolicy, Unknown, Volume,
 };
 
 impl Manager {
-    pub(super) fn follow_claims(&mut self, volume: &mut Volume) {
+    pub(super) fn reconcile_claims(&mut self, volume: &mut Volume) {
         for index in 0..volume.claims.len() {
             let mut claim = volume.claims[index].clone();
-            self.follow_claim(volume, &mut claim);
+            self.reconcile_claim(volume, &mut claim);
             volume.claims[index] = claim;
         }
         let over: Vec<Id> = volume.claims.iter().filter(|it| self.is_over(volume, it)).map(|it| it.serial).collect();
@@ -20,7 +20,7 @@ impl Manager {
         end_assume_gone(volume);
     }
 
-    fn follow_claim(&mut self, volume: &Volume, claim: &mut Claim) {
+    fn reconcile_claim(&mut self, volume: &Volume, claim: &mut Claim) {
         let node = self.catalog.node(&claim.node).map(Arc::clone);
         let node_is_closed = node.as_ref().is_some_and(|node| node.standing != Standing::Active);
         let must_leave = node_is_closed || volume.availability == Availability::Drain;
@@ -28,10 +28,10 @@ impl Manager {
         if claim.intent == Intent::Release {
             return;
         }
-        if must_leave && (claim.tenure.is_from_manifest() || (claim.movable && node_is_closed)) {
+        if must_leave && (claim.owner.is_from_manifest() || (claim.movable && node_is_closed)) {
             self.displace(volume, claim);
         }
-        if volume.life.phase == Phase::Deleting {
+        if volume.lifecycle.phase == Phase::Deleting {
             let mut earlier = self.notices.iter().rev().filter(|notice| notice.subject == volume.id);
             let reason = earlier.next().map(|notice| notice.reason.as_str()).or(self.catalog.notice(volume.id));
             let reason = reason.map_or_else(|| format!("volume {} is gone", volume.name), str::to_owned);
@@ -44,9 +44,9 @@ impl Manager {
             (Intent::Hold, _) if must_leave => self.intend(claim, Intent::Evict),
             (Intent::Evict, _) if !must_leave => self.intend(claim, Intent::Hold),
             (Intent::Hold, Some(ClaimProgress::Mounted)) => claim.proven = true,
-            (Intent::Hold, _) if !claim.proven && !claim.tenure.is_from_manifest() => {
-                if let Some(trouble) = self.catalog.claim_failure(volume, claim) {
-                    let reason = format!("volume {} was not mounted: {}", volume.name, trouble.failure);
+            (Intent::Hold, _) if !claim.proven && !claim.owner.is_from_manifest() => {
+                if let Some(retry_status) = self.catalog.claim_failure(volume, claim) {
+                    let reason = format!("volume {} was not mounted: {}", volume.name, retry_status.failure);
                     self.undo_batch(volume.id, claim, reason);
                 }
             }
@@ -80,11 +80,11 @@ impl Manager {
     fn undo_batch(&mut self, volume: Id, claim: &mut Claim, reason: String) {
         self.notify(claim.batch, reason);
         self.release(claim);
-        if claim.tenure.is_from_manifest() {
+        if claim.owner.is_from_manifest() {
             return;
         }
         let claims = self.catalog.claims_of(&claim.consumer);
-        let falls = |it: &Claim| it.batch == claim.batch && !it.stands_alone && !it.tenure.is_from_manifest();
+        let falls = |it: &Claim| it.batch == claim.batch && !it.stands_alone && !it.owner.is_from_manifest();
         let others = claims.into_iter().filter(|(other, it)| other.id != volume && falls(it));
         for mut other in others.map(|(other, _)| (**other).clone()).collect::<Vec<_>>() {
             other.claims.iter_mut().filter(|it| falls(it)).for_each(|it| self.release(it));
@@ -92,34 +92,43 @@ impl Manager {
         }
     }
 
-    /// Puts a consumer that loses a claim through no wish of its own in line to get it back, here or elsewhere.
+    /// Puts a consumer that loses a claim through no pending change of its own in line to get it back, here or elsewhere.
     pub(super) fn displace(&mut self, volume: &Volume, claim: &Claim) {
         let node = (!claim.movable).then(|| claim.node.clone());
         let covers = |queued: &Arc<Queued>| {
-            queued.demand.node == node && queued.demand.wants.iter().any(|want| want.source == claim.want.source)
+            queued.mount_request.node == node
+                && queued
+                    .mount_request
+                    .mount_specs
+                    .iter()
+                    .any(|mount_spec| mount_spec.source == claim.mount_spec.source)
         };
         if self.catalog.queued_for(&claim.consumer).any(covers) {
             return;
         }
         // A group may give another member in place of a drained one. A consumer that only moves keeps its data.
-        let keeps = |of: &Volume| of.life.phase == Phase::Ready && of.availability != Availability::Drain;
+        let keeps = |of: &Volume| of.lifecycle.phase == Phase::Ready && of.availability != Availability::Drain;
         let fellows = self.catalog.claims_of(&claim.consumer).into_iter().filter(|(of, other)| {
-            (&other.node, other.movable, &other.tenure) == (&claim.node, claim.movable, &claim.tenure)
+            (&other.node, other.movable, &other.owner) == (&claim.node, claim.movable, &claim.owner)
                 && (other.intent != Intent::Release || of.id == volume.id)
         });
         let proven = fellows.clone().any(|(_, other)| other.proven);
-        let wants =
-            fellows.map(|(of, other)| Want { member: keeps(of).then_some(of.id), ..other.want.clone() }).collect();
-        let (consumer, tenure) = (claim.consumer.clone(), claim.tenure.clone());
-        self.enqueue(Demand { consumer, node, wants, tenure, unknown: Unknown::new() }, proven || claim.proven);
+        let mount_specs = fellows
+            .map(|(of, other)| MountSpec { member: keeps(of).then_some(of.id), ..other.mount_spec.clone() })
+            .collect();
+        let (consumer, owner) = (claim.consumer.clone(), claim.owner.clone());
+        self.enqueue(
+            MountRequest { consumer, node, mount_specs, owner, unknown: Unknown::new() },
+            proven || claim.proven,
+        );
     }
 
-    pub(super) fn enqueue(&mut self, demand: Demand, proven: bool) -> Id {
+    pub(super) fn enqueue(&mut self, mount_request: MountRequest, proven: bool) -> Id {
         let (id, position) = (self.random.id(), self.catalog.index.last_in_line().saturating_add(1));
         self.write(Change::Put(Record::Queued(Arc::new(Queued {
             id,
             position,
-            demand,
+            mount_request,
             proven,
             unknown: Unknown::new(),
         }))));
@@ -129,10 +138,10 @@ impl Manager {
 
 /// The operator's word that a volume is gone is for one release. It does not pass to the claims that outlast that.
 fn end_assume_gone(volume: &mut Volume) {
-    for attachment in volume.attachments.iter_mut().filter(|it| it.leniency == Leniency::AssumeGone) {
+    for attachment in volume.attachments.iter_mut().filter(|it| it.teardown_policy == TeardownPolicy::AssumeGone) {
         let mut claims = volume.claims.iter().filter(|claim| claim.node == attachment.node).peekable();
         if claims.peek().is_some() && !claims.any(|claim| claim.assume_gone && claim.intent == Intent::Release) {
-            attachment.leniency = Leniency::Strict;
+            attachment.teardown_policy = TeardownPolicy::Strict;
         }
     }
 }

@@ -2,17 +2,17 @@
 
 use super::Catalog;
 use super::mounts::explain;
-use super::scheduler::{Held, match_wants};
+use super::scheduler::{Held, match_mount_specs};
 use crate::model::{
-    Activity, Availability, Claim, ClaimState, Demand, Goal, Id, Intent, Life, Map, Name, Phase, Refusal, Standing,
-    Volume, Want,
+    Activity, Availability, Claim, ClaimState, Goal, Id, Intent, Lifecycle, Map, MountRequest, MountSpec, Name, Phase,
+    Refusal, Standing, Volume,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Progress {
     Done,
     Failed(Refusal),
-    /// Waits for this volume, snapshot or queued demand.
+    /// Waits for this volume, snapshot or queued mount request.
     Pending(Id),
     /// Waits for something that has no record.
     Waiting(&'static str),
@@ -23,20 +23,20 @@ use Progress::{Done, Failed, Pending, Waiting};
 impl Catalog {
     pub fn progress(&self, goal: &Goal) -> Progress {
         match goal {
-            Goal::Ready(id) => match self.life(*id) {
-                Some(life) if life.phase == Phase::Ready => Done,
-                Some(life) if life.phase == Phase::Failed => self.failed(*id, life),
-                Some(life) if life.phase == Phase::Creating || life.forget => Pending(*id),
+            Goal::Ready(id) => match self.lifecycle(*id) {
+                Some(lifecycle) if lifecycle.phase == Phase::Ready => Done,
+                Some(lifecycle) if lifecycle.phase == Phase::Failed => self.failed(*id, lifecycle),
+                Some(lifecycle) if lifecycle.phase == Phase::Creating || lifecycle.forget => Pending(*id),
                 _ => self.dropped(&[*id], "it was removed meanwhile"),
             },
-            Goal::Gone(id) => match self.life(*id) {
-                Some(life) if life.phase == Phase::Deleting => Pending(*id),
+            Goal::Gone(id) => match self.lifecycle(*id) {
+                Some(lifecycle) if lifecycle.phase == Phase::Deleting => Pending(*id),
                 Some(_) => self.dropped(&[*id], "it could not be deleted"),
                 None => Done,
             },
-            Goal::Granted { volume, wish, size, params } => match (self.volume(*volume), self.notice(*wish)) {
-                (Some(volume), None) => self.wish_progress(volume, *wish, *size, params),
-                _ => self.dropped(&[*wish], "the volume was removed meanwhile"),
+            Goal::Granted { volume, pending, size, params } => match (self.volume(*volume), self.notice(*pending)) {
+                (Some(volume), None) => self.change_progress(volume, *pending, *size, params),
+                _ => self.dropped(&[*pending], "the volume was removed meanwhile"),
             },
             Goal::Settled(id) => self.volume(*id).map_or(Done, |volume| self.settling(volume)),
             Goal::Drained(id) => match self.volume(*id) {
@@ -45,7 +45,7 @@ impl Catalog {
                 Some(volume) => Failed(format!("volume {} was set to {} meanwhile", volume.name, volume.availability)),
                 None => Done,
             },
-            Goal::Mounted { demand, batches } => self.mounting(demand, batches),
+            Goal::Mounted { mount_request, batches } => self.mounting(mount_request, batches),
             Goal::ConsumerUp { consumer, node } => self.consumer_progress(consumer, node),
             Goal::Released(claims) => {
                 let holds = |(id, serial): &&(Id, Id)| {
@@ -81,28 +81,28 @@ impl Catalog {
                 (_, Some(snapshot), _) => (*id, self.snapshot_activity(snapshot)),
                 (.., Some(queued)) => {
                     return Activity {
-                        step: Some(format!("in line: {}", self.why_queued(&queued.demand))),
-                        trouble: None,
+                        step: Some(format!("in line: {}", self.why_queued(&queued.mount_request))),
+                        retry_status: None,
                     };
                 }
                 _ => return Activity::default(),
             },
-            Waiting(what) => return Activity { step: Some((*what).to_owned()), trouble: None },
+            Waiting(what) => return Activity { step: Some((*what).to_owned()), retry_status: None },
             Done | Failed(_) => return Activity::default(),
         };
         activity.step = Some(format!("{}: {}", self.title(id), activity.step.as_deref().unwrap_or("waiting")));
         activity
     }
 
-    pub fn why_queued(&self, demand: &Demand) -> String {
-        self.place(demand).map_or_else(|obstacles| explain(&obstacles), |_| "its turn has come".to_owned())
+    pub fn why_queued(&self, mount_request: &MountRequest) -> String {
+        self.place(mount_request).map_or_else(|obstacles| explain(&obstacles), |_| "its turn has come".to_owned())
     }
 
-    /// The claims that answer a demand, one for each want.
-    pub fn claims_for(&self, demand: &Demand) -> Vec<Option<Held<'_>>> {
-        let mut held = self.claims_of(&demand.consumer);
-        held.retain(|(_, claim)| demand.node.as_ref().map_or(claim.movable, |node| claim.node == *node));
-        match_wants(&demand.wants, &held)
+    /// The claims that answer a mount request, one for each want.
+    pub fn claims_for(&self, mount_request: &MountRequest) -> Vec<Option<Held<'_>>> {
+        let mut held = self.claims_of(&mount_request.consumer);
+        held.retain(|(_, claim)| mount_request.node.as_ref().map_or(claim.movable, |node| claim.node == *node));
+        match_mount_specs(&mount_request.mount_specs, &held)
     }
 
     /// The claims that `node` means when it names a consumer.
@@ -112,12 +112,14 @@ impl Catalog {
         held
     }
 
-    fn life(&self, id: Id) -> Option<&Life> {
-        self.volume(id).map(|volume| &volume.life).or_else(|| self.snapshot(id).map(|snapshot| &snapshot.life))
+    fn lifecycle(&self, id: Id) -> Option<&Lifecycle> {
+        self.volume(id)
+            .map(|volume| &volume.lifecycle)
+            .or_else(|| self.snapshot(id).map(|snapshot| &snapshot.lifecycle))
     }
 
-    fn failed(&self, id: Id, life: &Life) -> Progress {
-        let why = life.failure.as_ref().map(|trouble| trouble.failure.to_string()).unwrap_or_default();
+    fn failed(&self, id: Id, lifecycle: &Lifecycle) -> Progress {
+        let why = lifecycle.failure.as_ref().map(|retry_status| retry_status.failure.to_string()).unwrap_or_default();
         Failed(format!("{} was not created: {why}; mend the cause and ask again, or remove it", self.title(id)))
     }
 
@@ -125,20 +127,20 @@ impl Catalog {
         Failed(subjects.iter().find_map(|id| self.notice(*id)).unwrap_or(otherwise).to_owned())
     }
 
-    fn wish_progress(&self, volume: &Volume, wish: Id, size: u64, params: &Map) -> Progress {
+    fn change_progress(&self, volume: &Volume, pending: Id, size: u64, params: &Map) -> Progress {
         let has_params = params.iter().all(|(key, value)| volume.spec.mutable_params.get(key) == Some(value));
         let not_done = |verb| Failed(format!("volume {} was not {verb}; ask again to learn why", volume.name));
-        let wishes = [volume.expansion.as_ref().map(|it| it.id), volume.modification.as_ref().map(|it| it.id)];
-        let owed = volume.node_expansion.as_ref().is_some_and(|owed| owed.serial == wish);
+        let pending_changes = [volume.expansion.as_ref().map(|it| it.id), volume.modification.as_ref().map(|it| it.id)];
+        let owed = volume.node_expansion.as_ref().is_some_and(|owed| owed.serial == pending);
         match self.node_expansion_refusal(volume) {
-            _ if wishes.contains(&Some(wish)) => Pending(volume.id),
+            _ if pending_changes.contains(&Some(pending)) => Pending(volume.id),
             _ if volume.size().max(volume.spec.size.min) < size => not_done("expanded"),
             _ if !has_params => not_done("modified, or has been modified again since"),
             _ if !owed || !self.is_expanding_on_node(volume) => Done,
-            Some(trouble) => Failed(format!(
+            Some(retry_status) => Failed(format!(
                 "volume {name} cannot finish growing while it is mounted: {}; it grows when it is next mounted, \
                  or now by `berth volume remount {name}`",
-                trouble.failure,
+                retry_status.failure,
                 name = volume.name
             )),
             None => Pending(volume.id),
@@ -149,11 +151,11 @@ impl Catalog {
         let failed =
             volume.claims.iter().map(|claim| self.claim_outcome(volume, claim)).find(|it| matches!(it, Failed(_)));
         match (failed, self.node_expansion_refusal(volume)) {
-            _ if volume.life.phase == Phase::Failed => self.failed(volume.id, &volume.life),
+            _ if volume.lifecycle.phase == Phase::Failed => self.failed(volume.id, &volume.lifecycle),
             (Some(failed), _) => failed,
             _ if self.is_busy(volume) => Pending(volume.id),
-            (_, Some(trouble)) => {
-                Failed(format!("volume {} is up, but has not grown: {}", volume.name, trouble.failure))
+            (_, Some(retry_status)) => {
+                Failed(format!("volume {} is up, but has not grown: {}", volume.name, retry_status.failure))
             }
             _ => Done,
         }
@@ -163,7 +165,7 @@ impl Catalog {
         match self.claim_state(volume, claim) {
             ClaimState::Mounted => Done,
             // The manager is about to undo it, and will say why.
-            ClaimState::Failed if !claim.proven && !claim.tenure.is_from_manifest() => Pending(volume.id),
+            ClaimState::Failed if !claim.proven && !claim.owner.is_from_manifest() => Pending(volume.id),
             ClaimState::Failed => {
                 let why = self.claim_failure(volume, claim).map(|it| it.failure.to_string()).unwrap_or_default();
                 Failed(format!(
@@ -177,16 +179,22 @@ impl Catalog {
         }
     }
 
-    fn mounting(&self, demand: &Demand, batches: &[Id]) -> Progress {
+    fn mounting(&self, mount_request: &MountRequest, batches: &[Id]) -> Progress {
         if let Some(queued) = batches.iter().find_map(|id| self.queued(*id)) {
             return Pending(queued.id);
         }
-        let displaced = self.queued_for(&demand.consumer).find(|it| it.proven && it.demand.node == demand.node);
-        let claims = self.claims_for(demand);
-        let answers = |claim: &Claim, want: &Want| {
-            claim.intent == Intent::Hold && (claim.want.read_only, &claim.want.at) == (want.read_only, &want.at)
+        let displaced = self
+            .queued_for(&mount_request.consumer)
+            .find(|it| it.proven && it.mount_request.node == mount_request.node);
+        let claims = self.claims_for(mount_request);
+        let answers = |claim: &Claim, mount_spec: &MountSpec| {
+            claim.intent == Intent::Hold
+                && (claim.mount_spec.read_only, &claim.mount_spec.at) == (mount_spec.read_only, &mount_spec.at)
         };
-        let held = claims.iter().zip(&demand.wants).map(|(held, want)| held.filter(|(_, claim)| answers(claim, want)));
+        let held = claims
+            .iter()
+            .zip(&mount_request.mount_specs)
+            .map(|(held, mount_spec)| held.filter(|(_, claim)| answers(claim, mount_spec)));
         match (held.collect::<Option<Vec<Held>>>(), displaced) {
             (Some(held), _) => self.all_mounted(&held),
             (None, Some(queued)) => Pending(queued.id),
@@ -195,7 +203,7 @@ impl Catalog {
                 let is_leaving = |(volume, claim): &&Held| {
                     claim.intent == Intent::Release
                         && self.notice(claim.batch).is_some()
-                        && self.trouble(volume.id).is_none_or(|trouble| trouble.given_up)
+                        && self.retry_status(volume.id).is_none_or(|retry_status| retry_status.given_up)
                 };
                 match claims.iter().flatten().find(is_leaving) {
                     Some((volume, _)) => Pending(volume.id),
@@ -206,7 +214,8 @@ impl Catalog {
     }
 
     fn consumer_progress(&self, consumer: &Name, node: &Name) -> Progress {
-        let waiting = self.queued_for(consumer).find(|it| it.demand.node.as_ref().is_none_or(|wanted| wanted == node));
+        let waiting =
+            self.queued_for(consumer).find(|it| it.mount_request.node.as_ref().is_none_or(|wanted| wanted == node));
         match (waiting, self.claims_seen_from(node, consumer)) {
             (Some(queued), _) => Pending(queued.id),
             (None, held) if held.is_empty() => Waiting("waiting for the consumer to have a claim"),

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Availability, ExternalId, Id, Life, Name, Phase, Queued, Sharing, Snapshot, Volume};
+use crate::model::{Availability, ExternalId, Id, Lifecycle, Name, Phase, Queued, Sharing, Snapshot, Volume};
 
 /// Pairs of a key and a record's id.
 #[derive(Clone)]
@@ -68,8 +68,8 @@ impl Index {
     pub fn mark_volume(&mut self, volume: &Volume, present: bool) {
         let id = volume.id;
         self.volume_names.mark(volume.name.as_str().to_ascii_lowercase(), id, present);
-        if !volume.life.csi_name.ends_with(&id.to_string()) {
-            self.fixed_csi_names.mark(volume.life.csi_name.clone(), id, present);
+        if !volume.lifecycle.csi_name.ends_with(&id.to_string()) {
+            self.fixed_csi_names.mark(volume.lifecycle.csi_name.clone(), id, present);
         }
         if let Some(external_id) = volume.external_id().or(volume.spec.registered_id()) {
             self.external_ids.mark(external_id.clone(), id, present);
@@ -79,7 +79,7 @@ impl Index {
         }
         for claim in &volume.claims {
             self.consumers.mark(claim.consumer.clone(), id, present);
-            if let Some(at) = &claim.want.at {
+            if let Some(at) = &claim.mount_spec.at {
                 self.at_paths.mark((claim.node.clone(), at.clone()), id, present);
             }
         }
@@ -91,7 +91,7 @@ impl Index {
                 *count = if present { *count + 1 } else { count.saturating_sub(1) };
             }
         }
-        if let Some(parent) = volume.parent.filter(|_| volume.provision.is_none() && may_create(&volume.life)) {
+        if let Some(parent) = volume.parent.filter(|_| volume.provision.is_none() && may_create(&volume.lifecycle)) {
             self.dependents.mark(parent, id, present);
         }
         self.mark_shared(id, volume.spec.secrets.values(), !volume.is_idle(), present);
@@ -100,19 +100,19 @@ impl Index {
     pub fn mark_snapshot(&mut self, snapshot: &Snapshot, present: bool) {
         let id = snapshot.id;
         self.snapshot_names.mark(snapshot.name.to_string(), id, present);
-        let still_cutting = snapshot.life.phase == Phase::Creating || snapshot.external_id().is_none();
+        let still_cutting = snapshot.lifecycle.phase == Phase::Creating || snapshot.external_id().is_none();
         for member in &snapshot.members {
             self.snapshot_names.mark(snapshot.member_name(member), id, present);
-            if still_cutting && may_create(&snapshot.life) {
+            if still_cutting && may_create(&snapshot.lifecycle) {
                 self.dependents.mark(member.volume, id, present);
             }
         }
-        self.mark_shared(id, snapshot.secrets.values(), !snapshot.life.is_idle(), present);
+        self.mark_shared(id, snapshot.secrets.values(), !snapshot.lifecycle.is_idle(), present);
     }
 
     pub fn mark_queued(&mut self, queued: &Queued, present: bool) {
         self.line.mark(queued.position, queued.id, present);
-        self.waiting_consumers.mark(queued.demand.consumer.clone(), queued.id, present);
+        self.waiting_consumers.mark(queued.mount_request.consumer.clone(), queued.id, present);
     }
 
     pub fn last_in_line(&self) -> u64 {
@@ -149,13 +149,13 @@ impl Index {
     }
 }
 
-fn may_create(life: &Life) -> bool {
-    life.phase == Phase::Creating || life.maybe_created || !life.orders.is_empty()
+fn may_create(lifecycle: &Lifecycle) -> bool {
+    lifecycle.phase == Phase::Creating || lifecycle.maybe_created || !lifecycle.controller_ops.is_empty()
 }
 
 fn load(volume: &Volume) -> usize {
     let open = volume.availability == Availability::Active
-        && matches!(volume.life.phase, Phase::Creating | Phase::Ready)
+        && matches!(volume.lifecycle.phase, Phase::Creating | Phase::Ready)
         && (volume.spec.sharing != Sharing::None || volume.claims.is_empty());
     if open { volume.claims.len() } else { CLOSED }
 }

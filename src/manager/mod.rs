@@ -7,19 +7,19 @@ mod activity;
 mod attachments;
 mod catalog;
 mod claims;
+mod controller_ops;
 mod goals;
 mod index;
 mod mounts;
 mod nodes;
 mod obstacle;
-mod orders;
+mod pending_changes;
 mod plan;
 mod profile;
 mod scheduler;
 mod snapshots;
 mod volume_life;
 mod volume_requests;
-mod wishes;
 mod wording;
 
 use std::collections::{BTreeMap, BTreeSet};
@@ -42,7 +42,7 @@ pub struct Manager {
     now: Duration,
     /// Volumes and snapshots that may have a step to take.
     stale: BTreeSet<Id>,
-    /// Where in the line to look for a demand that now fits.
+    /// Where in the line to look for a mount request that now fits.
     line_from: Option<u64>,
     /// Nodes whose record may be behind their presence.
     heard: BTreeSet<Name>,
@@ -109,7 +109,7 @@ impl Manager {
             Request::Update { name, update } => self.update(&name, update),
             Request::Retry { name } => self.retry(&name),
             Request::Remount { name } => self.remount(&name),
-            Request::Mount { demand, queue } => self.mount(demand, queue),
+            Request::Mount { mount_request, queue } => self.mount(mount_request, queue),
             Request::Unmount { consumer, node, volumes, assume_gone } => {
                 self.unmount(&consumer, &node, &volumes, assume_gone)
             }
@@ -250,12 +250,13 @@ impl Manager {
     }
 }
 
-/// Whether a demand that did not fit before this change might fit after it.
+/// Whether a mount request that did not fit before this change might fit after it.
 fn frees_something(old: Option<&Volume>, new: Option<&Volume>) -> bool {
     let (Some(old), Some(new)) = (old, new) else { return new.is_some() || old.is_some_and(|old| !old.is_idle()) };
     new.claims.len() < old.claims.len()
         || new.attachments.len() < old.attachments.len()
-        || (new.availability, new.life.phase, &new.spec.group) != (old.availability, old.life.phase, &old.spec.group)
+        || (new.availability, new.lifecycle.phase, &new.spec.group)
+            != (old.availability, old.lifecycle.phase, &old.spec.group)
 }
 
 fn awaiting(goal: Goal) -> Result<Accepted, Refusal> {

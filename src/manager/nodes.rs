@@ -45,9 +45,12 @@ impl Manager {
                 "node {name} still has {attached}; once it is off, `berth node fence {name}` frees them"
             ));
         }
-        let volumes = self.catalog.volumes_after("").map(|volume| (volume.id, &volume.life));
-        let records = volumes.chain(self.catalog.snapshots_after("").map(|snapshot| (snapshot.id, &snapshot.life)));
-        let pinned = records.filter(|(_, life)| life.home.as_ref() == Some(name)).map(|(id, _)| self.catalog.title(id));
+        let volumes = self.catalog.volumes_after("").map(|volume| (volume.id, &volume.lifecycle));
+        let records =
+            volumes.chain(self.catalog.snapshots_after("").map(|snapshot| (snapshot.id, &snapshot.lifecycle)));
+        let pinned = records
+            .filter(|(_, lifecycle)| lifecycle.home.as_ref() == Some(name))
+            .map(|(id, _)| self.catalog.title(id));
         let pinned = listing(pinned);
         if !pinned.is_empty() {
             return Err(format!("only node {name} has the data of {pinned}; remove or forget those first"));
@@ -86,8 +89,8 @@ impl Manager {
             None => NodeRecord::new(name),
         };
         for (plugin, status) in presence.plugins.iter().filter(|_| self.catalog.clustered) {
-            match &status.facts {
-                Some(facts) if facts.controller.is_some() && !status.node_local => {
+            match &status.plugin_info {
+                Some(plugin_info) if plugin_info.controller.is_some() && !status.node_local => {
                     node.controllers.insert(plugin.clone())
                 }
                 Some(_) => node.controllers.remove(plugin),

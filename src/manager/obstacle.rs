@@ -18,7 +18,7 @@ pub enum Obstacle {
     /// The consumer still has claims on the node that it must leave.
     Leaving(Name),
     TooManyClaims,
-    /// Two wants of one demand.
+    /// Two wants of one mount request.
     PathsOverlap(PathBuf, PathBuf),
     PathTaken {
         path: PathBuf,
@@ -108,14 +108,14 @@ impl fmt::Display for Obstacle {
 fn explain(volume: &Volume, rule: &Rule, out: &mut fmt::Formatter) -> fmt::Result {
     let (plugin, holders) = (&volume.spec.plugin, || listing(volume.claims.iter().map(holder)));
     match rule {
-        Rule::Phase(phase) => match &volume.life.failure {
-            Some(trouble) => write!(out, "was never created: {}", trouble.failure),
+        Rule::Phase(phase) => match &volume.lifecycle.failure {
+            Some(retry_status) => write!(out, "was never created: {}", retry_status.failure),
             None => write!(out, "is {phase}"),
         },
         Rule::Availability(availability) => write!(out, "takes no new claim while its availability is {availability}"),
         Rule::Held => write!(out, "is held by {}, and its sharing is none", holders()),
         Rule::HasWriter => {
-            let writers = listing(volume.claims.iter().filter(|claim| !claim.want.read_only).map(holder));
+            let writers = listing(volume.claims.iter().filter(|claim| !claim.mount_spec.read_only).map(holder));
             write!(out, "has a writer, {writers}, and its sharing is onewriter")
         }
         Rule::OnOtherNode(node) if volume.claims.is_empty() => write!(out, "is for one node, and is still on {node}"),

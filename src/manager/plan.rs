@@ -3,11 +3,11 @@
 use std::collections::BTreeSet;
 
 use super::Catalog;
-use super::scheduler::match_wants;
+use super::scheduler::match_mount_specs;
 use super::wording::listing;
 use crate::model::{
-    DeclaredConsumer, Demand, Goal, Intent, Manifest, Map, Name, Origin, Phase, Request, Tenure, Unknown, Update,
-    Volume, VolumeSpec, format_size,
+    ClaimOwner, DeclaredConsumer, Goal, Intent, Manifest, Map, MountRequest, Name, Origin, Phase, Request, Unknown,
+    Update, Volume, VolumeSpec, format_size,
 };
 
 #[derive(Default)]
@@ -34,13 +34,15 @@ impl Plan {
 }
 
 impl Catalog {
-    /// With [`Tenure::Declared`], claims that `node` declared before and no longer does are released, unless there
+    /// With [`ClaimOwner::Declared`], claims that `node` declared before and no longer does are released, unless there
     /// are conflicts.
-    pub fn plan(&self, manifest: &Manifest, node: &Name, tenure: &Tenure) -> Plan {
+    pub fn plan(&self, manifest: &Manifest, node: &Name, owner: &ClaimOwner) -> Plan {
         let mut plan = Plan::default();
         for (name, spec) in sources_first(manifest) {
             match self.volume_like(name) {
-                Some(volume) if volume.name == *name && matches!(volume.life.phase, Phase::Creating | Phase::Ready) => {
+                Some(volume)
+                    if volume.name == *name && matches!(volume.lifecycle.phase, Phase::Creating | Phase::Ready) =>
+                {
                     amend(volume, spec, &mut plan);
                 }
                 _ => match self.home_for(&spec.plugin, node) {
@@ -54,26 +56,30 @@ impl Catalog {
             }
         }
         let mut consumers: BTreeSet<&Name> = manifest.consumers.keys().collect();
-        if matches!(tenure, Tenure::Declared(_)) {
+        if matches!(owner, ClaimOwner::Declared(_)) {
             let claims = self.unfinished().filter_map(|id| self.volume(id)).flat_map(|volume| &volume.claims);
-            consumers.extend(claims.filter(|claim| claim.tenure == *tenure).map(|claim| &claim.consumer));
-            let waiting = self.line(0).map(|queued| &queued.demand);
-            consumers.extend(waiting.filter(|demand| demand.tenure == *tenure).map(|demand| &demand.consumer));
+            consumers.extend(claims.filter(|claim| claim.owner == *owner).map(|claim| &claim.consumer));
+            let waiting = self.line(0).map(|queued| &queued.mount_request);
+            consumers.extend(
+                waiting
+                    .filter(|mount_request| mount_request.owner == *owner)
+                    .map(|mount_request| &mount_request.consumer),
+            );
         }
         // Releases go first, since they may free what another consumer now declares.
         let mut mounts = Plan::default();
         for consumer in consumers {
-            let nothing = DeclaredConsumer { wants: Vec::new(), any_node: false };
+            let nothing = DeclaredConsumer { mount_specs: Vec::new(), any_node: false };
             let declared = manifest.consumers.get(consumer).unwrap_or(&nothing);
-            let demand = Demand {
+            let mount_request = MountRequest {
                 consumer: consumer.clone(),
                 node: (!declared.any_node).then(|| node.clone()),
-                wants: declared.wants.clone(),
-                tenure: tenure.clone(),
+                mount_specs: declared.mount_specs.clone(),
+                owner: owner.clone(),
                 unknown: Unknown::new(),
             };
             let (mut losses, mut gains) = (Plan::default(), Plan::default());
-            self.plan_consumer(demand, node, &mut losses, &mut gains);
+            self.plan_consumer(mount_request, node, &mut losses, &mut gains);
             // Files with an error may not say what was meant, so they take nothing from anybody.
             if plan.conflicts.is_empty() || losses.requests.is_empty() {
                 plan.append(losses);
@@ -84,28 +90,37 @@ impl Catalog {
         plan
     }
 
-    fn plan_consumer(&self, demand: Demand, node: &Name, releases: &mut Plan, mounts: &mut Plan) {
-        let (consumer, prunes) = (&demand.consumer, matches!(demand.tenure, Tenure::Declared(_)));
-        for queued in self.queued_for(consumer).filter(|queued| prunes && queued.demand.tenure == demand.tenure) {
-            let is_declared = |want| demand.wants.iter().any(|declared| declared.is_like(want));
-            if queued.demand.node != demand.node || !queued.demand.wants.iter().all(is_declared) {
+    fn plan_consumer(&self, mount_request: MountRequest, node: &Name, releases: &mut Plan, mounts: &mut Plan) {
+        let (consumer, prunes) = (&mount_request.consumer, matches!(mount_request.owner, ClaimOwner::Declared(_)));
+        for queued in
+            self.queued_for(consumer).filter(|queued| prunes && queued.mount_request.owner == mount_request.owner)
+        {
+            let is_declared =
+                |mount_spec| mount_request.mount_specs.iter().any(|declared| declared.is_like(mount_spec));
+            if queued.mount_request.node != mount_request.node
+                || !queued.mount_request.mount_specs.iter().all(is_declared)
+            {
                 releases.add(format!("take {consumer} out of the line"), Request::Dequeue(queued.id));
             }
         }
         let held = self.claims_seen_from(node, consumer);
-        let matched = match_wants(&demand.wants, &held);
+        let matched = match_mount_specs(&mount_request.mount_specs, &held);
         let mut missing = Vec::new();
-        let mut obsolete: Vec<_> = held.iter().filter(|(_, claim)| prunes && claim.tenure == demand.tenure).collect();
+        let mut obsolete: Vec<_> =
+            held.iter().filter(|(_, claim)| prunes && claim.owner == mount_request.owner).collect();
         obsolete.retain(|held| !matched.contains(&Some(**held)));
-        for (want, held) in demand.wants.iter().zip(&matched) {
+        for (mount_spec, held) in mount_request.mount_specs.iter().zip(&matched) {
             match held {
-                Some(held) if (held.1.want.read_only, &held.1.want.at) != (want.read_only, &want.at) => {
+                Some(held)
+                    if (held.1.mount_spec.read_only, &held.1.mount_spec.at)
+                        != (mount_spec.read_only, &mount_spec.at) =>
+                {
                     obsolete.push(held)
                 }
                 Some((_, claim)) if claim.intent == Intent::Hold => continue,
                 _ => {}
             }
-            missing.push(&want.source);
+            missing.push(&mount_spec.source);
         }
         if !obsolete.is_empty() {
             let volumes: Vec<Name> = obsolete.iter().map(|(volume, _)| volume.name.clone()).collect();
@@ -116,10 +131,10 @@ impl Catalog {
         if !missing.is_empty() {
             mounts.changes.push(format!("mount {} for {consumer}", listing(missing)));
         }
-        if !demand.wants.is_empty() {
+        if !mount_request.mount_specs.is_empty() {
             // At boot nobody is there to ask again, and a changed claim must wait for its own release.
             let queue = prunes || !obsolete.is_empty();
-            mounts.requests.push(Request::Mount { demand, queue });
+            mounts.requests.push(Request::Mount { mount_request, queue });
         }
     }
 }

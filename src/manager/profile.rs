@@ -5,8 +5,8 @@ use std::sync::Arc;
 use super::Catalog;
 use super::wording::{lacks, listing};
 use crate::model::{
-    ContentSource, Facts, Feature, Features, Life, Name, NodeRecord, NodeService, Origin, PluginStatus, Refusal,
-    VolumeSpec,
+    ContentSource, Feature, Features, Lifecycle, Name, NodeRecord, NodeService, Origin, PluginInfo, PluginStatus,
+    Refusal, VolumeSpec,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -79,12 +79,12 @@ impl Catalog {
         self.presence(node)?.plugins.get(plugin)
     }
 
-    pub fn facts(&self, node: &Name, plugin: &Name) -> Option<&Facts> {
-        self.instance(node, plugin)?.facts.as_deref()
+    pub fn plugin_info(&self, node: &Name, plugin: &Name) -> Option<&PluginInfo> {
+        self.instance(node, plugin)?.plugin_info.as_deref()
     }
 
     pub fn node_service(&self, node: &Name, plugin: &Name) -> Option<&NodeService> {
-        self.facts(node, plugin)?.node.as_ref()
+        self.plugin_info(node, plugin)?.node.as_ref()
     }
 
     /// The ready instances that can reach a record's data, and their nodes.
@@ -92,25 +92,25 @@ impl Catalog {
         &'a self,
         plugin: &'a Name,
         home: Option<&'a Name>,
-    ) -> impl Iterator<Item = (&'a Name, &'a Facts)> {
+    ) -> impl Iterator<Item = (&'a Name, &'a PluginInfo)> {
         self.presences()
             .filter(move |presence| home.is_none_or(|home| *home == presence.name) && !self.is_fenced(&presence.name))
-            .filter_map(move |presence| Some((&presence.name, presence.plugins.get(plugin)?.facts.as_deref()?)))
+            .filter_map(move |presence| Some((&presence.name, presence.plugins.get(plugin)?.plugin_info.as_deref()?)))
     }
 
     /// `None` means that it is not known yet, which never reads as a capability being absent.
     pub fn profile(&self, plugin: &Name, home: Option<&Name>) -> Option<Profile> {
-        let facts = || self.instances(plugin, home).map(|(_, facts)| facts);
-        let controlling = facts().find(|facts| facts.controller.is_some());
+        let plugin_info = || self.instances(plugin, home).map(|(_, plugin_info)| plugin_info);
+        let controlling = plugin_info().find(|plugin_info| plugin_info.controller.is_some());
         let profile = Profile {
-            plugin: controlling.or_else(|| facts().next())?.plugin,
-            controller: controlling.and_then(|facts| facts.controller),
-            node: facts().find_map(|facts| facts.node.as_ref()).map(|node| node.features),
+            plugin: controlling.or_else(|| plugin_info().next())?.plugin,
+            controller: controlling.and_then(|plugin_info| plugin_info.controller),
+            node: plugin_info().find_map(|plugin_info| plugin_info.node.as_ref()).map(|node| node.features),
         };
         let unseen = |node: &Arc<NodeRecord>| match self.presence(&node.name) {
             _ if node.controllers.contains(plugin) => true,
             _ if node.is_fenced() => false,
-            Some(presence) => presence.plugins.get(plugin).is_some_and(|status| status.facts.is_none()),
+            Some(presence) => presence.plugins.get(plugin).is_some_and(|status| status.plugin_info.is_none()),
             None => true,
         };
         let controller_elsewhere = profile.controller.is_none()
@@ -120,8 +120,8 @@ impl Catalog {
         (!controller_elsewhere).then_some(profile)
     }
 
-    pub fn profile_for(&self, plugin: &Name, life: &Life) -> Option<Profile> {
-        self.profile(plugin, life.home.as_ref())
+    pub fn profile_for(&self, plugin: &Name, lifecycle: &Lifecycle) -> Option<Profile> {
+        self.profile(plugin, lifecycle.home.as_ref())
     }
 
     /// A node whose controller can make a call that needs `feature`: `preferred`, if it is one.
@@ -132,8 +132,10 @@ impl Catalog {
         feature: Option<Feature>,
         preferred: &Name,
     ) -> Option<Name> {
-        let able = |facts: &Facts| facts.controller.is_some_and(|offered| feature.is_none_or(|one| offered.has(one)));
-        let nodes = || self.instances(plugin, home).filter(|(_, facts)| able(facts)).map(|(node, _)| node);
+        let able = |plugin_info: &PluginInfo| {
+            plugin_info.controller.is_some_and(|offered| feature.is_none_or(|one| offered.has(one)))
+        };
+        let nodes = || self.instances(plugin, home).filter(|(_, plugin_info)| able(plugin_info)).map(|(node, _)| node);
         nodes().find(|node| *node == preferred).or_else(|| nodes().next()).cloned()
     }
 

@@ -1,4 +1,4 @@
-//! Placement: a pure function from the records and a demand to a node and volumes, or to a reason for each node.
+//! Placement: a pure function from the records and a mount request to a node and volumes, or to a reason for each node.
 
 use std::sync::Arc;
 
@@ -7,7 +7,8 @@ use super::index::CLOSED;
 use super::obstacle::{Obstacle, Rule};
 use crate::limits;
 use crate::model::{
-    AccessType, Availability, Claim, Demand, Feature, Intent, Map, Name, Phase, Sharing, Source, Standing, Volume, Want,
+    AccessType, Availability, Claim, Feature, Intent, Map, MountRequest, MountSpec, Name, Phase, Sharing, Source,
+    Standing, Volume,
 };
 
 pub struct Placement {
@@ -20,31 +21,34 @@ pub struct Placement {
 pub type Held<'a> = (&'a Arc<Volume>, &'a Claim);
 
 /// For each want, the claim among `held` that answers it. No claim answers two.
-pub fn match_wants<'a>(wants: &[Want], held: &[Held<'a>]) -> Vec<Option<Held<'a>>> {
+pub fn match_mount_specs<'a>(mount_specs: &[MountSpec], held: &[Held<'a>]) -> Vec<Option<Held<'a>>> {
     let mut left = held.to_vec();
-    let mut matched = vec![None; wants.len()];
+    let mut matched = vec![None; mount_specs.len()];
     // Wants that name their volume choose first, so that a group cannot take it from them.
-    let named = |want: &Want, (volume, _): &Held| match &want.source {
+    let named = |mount_spec: &MountSpec, (volume, _): &Held| match &mount_spec.source {
         Source::Volume(name) => volume.name == *name,
-        Source::Group(_) => want.member == Some(volume.id),
+        Source::Group(_) => mount_spec.member == Some(volume.id),
     };
-    let alike = |want: &Want, (_, claim): &Held| want.member.is_none() && claim.want.is_like(want);
-    let same_group = |want: &Want, (_, claim): &Held| want.member.is_none() && claim.want.source == want.source;
-    for answers in [&named as &dyn Fn(&Want, &Held) -> bool, &alike, &same_group] {
-        for (want, slot) in wants.iter().zip(&mut matched).filter(|(_, slot)| slot.is_none()) {
-            *slot = left.iter().position(|held| answers(want, held)).map(|index| left.remove(index));
+    let alike =
+        |mount_spec: &MountSpec, (_, claim): &Held| mount_spec.member.is_none() && claim.mount_spec.is_like(mount_spec);
+    let same_group = |mount_spec: &MountSpec, (_, claim): &Held| {
+        mount_spec.member.is_none() && claim.mount_spec.source == mount_spec.source
+    };
+    for answers in [&named as &dyn Fn(&MountSpec, &Held) -> bool, &alike, &same_group] {
+        for (mount_spec, slot) in mount_specs.iter().zip(&mut matched).filter(|(_, slot)| slot.is_none()) {
+            *slot = left.iter().position(|held| answers(mount_spec, held)).map(|index| left.remove(index));
         }
     }
     matched
 }
 
 impl Catalog {
-    pub fn place(&self, demand: &Demand) -> Result<Placement, Vec<(Name, Obstacle)>> {
-        let held = self.claims_of(&demand.consumer);
+    pub fn place(&self, mount_request: &MountRequest) -> Result<Placement, Vec<(Name, Obstacle)>> {
+        let held = self.claims_of(&mount_request.consumer);
         let mut obstacles = Vec::new();
-        for node in self.candidates(demand, &held)? {
+        for node in self.candidates(mount_request, &held)? {
             let here: Vec<Held> = held.iter().copied().filter(|(_, claim)| claim.node == node).collect();
-            match self.place_on(&node, demand, &here) {
+            match self.place_on(&node, mount_request, &here) {
                 Ok(volumes) => return Ok(Placement { node, volumes }),
                 Err(obstacle) => obstacles.push((node, obstacle)),
             }
@@ -53,8 +57,8 @@ impl Catalog {
     }
 
     /// The nodes to try, best first.
-    fn candidates(&self, demand: &Demand, held: &[Held]) -> Result<Vec<Name>, Vec<(Name, Obstacle)>> {
-        if let Some(node) = &demand.node {
+    fn candidates(&self, mount_request: &MountRequest, held: &[Held]) -> Result<Vec<Name>, Vec<(Name, Obstacle)>> {
+        if let Some(node) = &mount_request.node {
             return Ok(vec![node.clone()]);
         }
         // A consumer runs in one place: it stays where it is, and starts elsewhere only once it has left.
@@ -70,9 +74,9 @@ impl Catalog {
         Ok(nodes.into_iter().map(|(_, name)| name).collect())
     }
 
-    fn place_on(&self, node: &Name, demand: &Demand, held: &[Held]) -> Result<Vec<Arc<Volume>>, Obstacle> {
-        check_paths(&demand.wants)?;
-        let matched = match_wants(&demand.wants, held);
+    fn place_on(&self, node: &Name, mount_request: &MountRequest, held: &[Held]) -> Result<Vec<Arc<Volume>>, Obstacle> {
+        check_paths(&mount_request.mount_specs)?;
+        let matched = match_mount_specs(&mount_request.mount_specs, held);
         let is_kept = |held: &Option<Held>| held.is_some_and(|(_, claim)| claim.intent == Intent::Hold);
         if !matched.iter().all(is_kept) {
             self.check_node(node)?;
@@ -81,16 +85,21 @@ impl Catalog {
             return Err(Obstacle::TooManyClaims);
         }
         let mut chosen: Vec<Option<&Arc<Volume>>> = matched.iter().map(|held| held.map(|(volume, _)| volume)).collect();
-        let is_movable = |(want, held): (&Want, &Option<Held>)| held.is_none() && self.named_by(want).is_none();
-        let movable: Vec<bool> = demand.wants.iter().zip(&matched).map(is_movable).collect();
+        let is_movable =
+            |(mount_spec, held): (&MountSpec, &Option<Held>)| held.is_none() && self.named_by(mount_spec).is_none();
+        let movable: Vec<bool> = mount_request.mount_specs.iter().zip(&matched).map(is_movable).collect();
         let named_first = [true, false].into_iter().flat_map(|named| {
-            demand.wants.iter().enumerate().filter(move |(_, want)| self.named_by(want).is_some() == named)
+            mount_request
+                .mount_specs
+                .iter()
+                .enumerate()
+                .filter(move |(_, mount_spec)| self.named_by(mount_spec).is_some() == named)
         });
-        for (index, want) in named_first {
-            let trial = Trial { catalog: self, node, demand, want, held, chosen: &chosen };
+        for (index, mount_spec) in named_first {
+            let trial = Trial { catalog: self, node, mount_request, mount_spec, held, chosen: &chosen };
             match matched[index] {
                 Some((volume, claim)) => trial.keep(volume, claim)?,
-                None => self.seat(node, demand, held, index, &mut chosen, &mut movable.clone())?,
+                None => self.seat(node, mount_request, held, index, &mut chosen, &mut movable.clone())?,
             }
         }
         Ok(chosen.into_iter().flatten().cloned().collect())
@@ -100,24 +109,25 @@ impl Catalog {
     fn seat<'a>(
         &'a self,
         node: &Name,
-        demand: &Demand,
+        mount_request: &MountRequest,
         held: &[Held],
         index: usize,
         chosen: &mut [Option<&'a Arc<Volume>>],
         movable: &mut [bool],
     ) -> Result<(), Obstacle> {
-        let want = &demand.wants[index];
-        let obstacle = match (Trial { catalog: self, node, demand, want, held, chosen }).choose() {
+        let mount_spec = &mount_request.mount_specs[index];
+        let obstacle = match (Trial { catalog: self, node, mount_request, mount_spec, held, chosen }).choose() {
             Err(obstacle @ Obstacle::Group(..)) => obstacle,
             choice => return choice.map(|volume| chosen[index] = Some(volume)),
         };
-        let terms = |want: &Want| (want.read_only, want.at.is_some());
-        let is_rival = |(_, other): &(usize, &Want)| other.source == want.source && terms(other) != terms(want);
-        for (rival, _) in demand.wants.iter().enumerate().filter(is_rival) {
+        let terms = |mount_spec: &MountSpec| (mount_spec.read_only, mount_spec.at.is_some());
+        let is_rival =
+            |(_, other): &(usize, &MountSpec)| other.source == mount_spec.source && terms(other) != terms(mount_spec);
+        for (rival, _) in mount_request.mount_specs.iter().enumerate().filter(is_rival) {
             let Some(volume) = chosen[rival].take_if(|_| movable[rival]) else { continue };
-            if (Trial { catalog: self, node, demand, want, held, chosen }).check(volume).is_ok() {
+            if (Trial { catalog: self, node, mount_request, mount_spec, held, chosen }).check(volume).is_ok() {
                 (chosen[index], movable[rival]) = (Some(volume), false);
-                if self.seat(node, demand, held, rival, chosen, movable).is_ok() {
+                if self.seat(node, mount_request, held, rival, chosen, movable).is_ok() {
                     return Ok(());
                 }
             }
@@ -127,10 +137,10 @@ impl Catalog {
     }
 
     /// `None` if any member of a group will do.
-    fn named_by(&self, want: &Want) -> Option<Result<&Arc<Volume>, Obstacle>> {
-        match &want.source {
+    fn named_by(&self, mount_spec: &MountSpec) -> Option<Result<&Arc<Volume>, Obstacle>> {
+        match &mount_spec.source {
             Source::Volume(name) => Some(self.volume_named(name).ok_or_else(|| Obstacle::NoSuchVolume(name.clone()))),
-            Source::Group(_) => self.volume(want.member?).map(Ok),
+            Source::Group(_) => self.volume(mount_spec.member?).map(Ok),
         }
     }
 
@@ -146,8 +156,11 @@ impl Catalog {
 
     /// Passes while the volume's or the node's topology is not known yet; it is checked again before the attach.
     pub fn check_topology(&self, volume: &Volume, node: &Name) -> Result<(), Rule> {
-        let facts = self.facts(node, &volume.spec.plugin).filter(|facts| facts.plugin.has(Feature::Topology));
-        let (Some(provision), Some(service)) = (&volume.provision, facts.and_then(|facts| facts.node.as_ref())) else {
+        let plugin_info =
+            self.plugin_info(node, &volume.spec.plugin).filter(|plugin_info| plugin_info.plugin.has(Feature::Topology));
+        let (Some(provision), Some(service)) =
+            (&volume.provision, plugin_info.and_then(|plugin_info| plugin_info.node.as_ref()))
+        else {
             return Ok(());
         };
         if provision.topology.is_empty() || provision.topology.iter().any(|place| is_within(place, &service.topology)) {
@@ -157,8 +170,8 @@ impl Catalog {
     }
 }
 
-fn check_paths(wants: &[Want]) -> Result<(), Obstacle> {
-    let mut paths: Vec<_> = wants.iter().filter_map(|want| want.at.as_ref()).collect();
+fn check_paths(mount_specs: &[MountSpec]) -> Result<(), Obstacle> {
+    let mut paths: Vec<_> = mount_specs.iter().filter_map(|mount_spec| mount_spec.at.as_ref()).collect();
     // Paths sort by component, so whatever lies in one comes right after it.
     paths.sort_unstable();
     let overlap = paths.windows(2).find(|pair| pair[1].starts_with(pair[0]));
@@ -170,39 +183,40 @@ fn is_within(place: &Map, node: &Map) -> bool {
     place.iter().all(|(key, value)| node.iter().any(|(has, is)| has.eq_ignore_ascii_case(key) && is == value))
 }
 
-/// One want on one node, given what the rest of its demand has taken.
+/// One want on one node, given what the rest of its mount request has taken.
 struct Trial<'a, 'b> {
     catalog: &'a Catalog,
     node: &'b Name,
-    demand: &'b Demand,
-    want: &'b Want,
+    mount_request: &'b MountRequest,
+    mount_spec: &'b MountSpec,
     held: &'b [Held<'b>],
     chosen: &'b [Option<&'b Arc<Volume>>],
 }
 
 impl<'a> Trial<'a, '_> {
     fn keep(&self, volume: &Arc<Volume>, claim: &Claim) -> Result<(), Obstacle> {
-        let verdict = if (claim.want.read_only, &claim.want.at) != (self.want.read_only, &self.want.at) {
-            Err(Rule::OtherTerms)
-        } else if claim.intent == Intent::Hold {
-            Ok(())
-        } else {
-            self.check_open(volume)
-        };
+        let verdict =
+            if (claim.mount_spec.read_only, &claim.mount_spec.at) != (self.mount_spec.read_only, &self.mount_spec.at) {
+                Err(Rule::OtherTerms)
+            } else if claim.intent == Intent::Hold {
+                Ok(())
+            } else {
+                self.check_open(volume)
+            };
         verdict.map_err(|rule| Obstacle::Volume(Arc::clone(volume), rule))
     }
 
     fn choose(&self) -> Result<&'a Arc<Volume>, Obstacle> {
         let catalog = self.catalog;
-        if let Some((path, by)) = self.want.at.as_ref().and_then(|at| catalog.index.overlap(self.node, at))
+        if let Some((path, by)) = self.mount_spec.at.as_ref().and_then(|at| catalog.index.overlap(self.node, at))
             && let Some(volume) = catalog.volume(by)
         {
             return Err(Obstacle::PathTaken { path, by: volume.name.clone() });
         }
         let check =
             |volume: &Arc<Volume>| self.check(volume).map_err(|rule| Obstacle::Volume(Arc::clone(volume), rule));
-        let (Source::Group(group) | Source::Volume(group)) = &self.want.source;
-        if let Some(named) = catalog.named_by(self.want) {
+        let (Source::Group(group) | Source::Volume(group)) = &self.mount_spec.source;
+        if let Some(named) = catalog.named_by(self.mount_spec) {
             return named.and_then(|volume| check(volume).map(|()| volume));
         }
         let members = catalog.index.groups.from((group.clone(), 0)).take_while(|((of, _), _)| of == group);
@@ -235,23 +249,23 @@ impl<'a> Trial<'a, '_> {
     }
 
     fn check_terms(&self, volume: &Volume) -> Result<(), Rule> {
-        let (spec, want) = (&volume.spec, self.want);
-        let only_a_bind_protects = want.read_only && !spec.read_only_target(true);
+        let (spec, mount_spec) = (&volume.spec, self.mount_spec);
+        let only_a_bind_protects = mount_spec.read_only && !spec.read_only_target(true);
         let can_bind = self.catalog.presence(self.node).is_none_or(|presence| presence.can_bind);
-        match (spec.access, &volume.life.home) {
-            _ if spec.sharing == Sharing::ReadOnly && !want.read_only => Err(Rule::ReadOnlyVolume),
-            (AccessType::Block, _) if want.at.is_some() => Err(Rule::BlockAtPath),
+        match (spec.access, &volume.lifecycle.home) {
+            _ if spec.sharing == Sharing::ReadOnly && !mount_spec.read_only => Err(Rule::ReadOnlyVolume),
+            (AccessType::Block, _) if mount_spec.at.is_some() => Err(Rule::BlockAtPath),
             (AccessType::Block, _) if only_a_bind_protects => Err(Rule::ReadOnlyBlock),
-            _ if !can_bind && (only_a_bind_protects || want.at.is_some()) => Err(Rule::NeedsBind),
+            _ if !can_bind && (only_a_bind_protects || mount_spec.at.is_some()) => Err(Rule::NeedsBind),
             (_, Some(home)) if home != self.node => Err(Rule::Pinned(home.clone())),
             _ => Ok(()),
         }
     }
 
     fn check_open(&self, volume: &Volume) -> Result<(), Rule> {
-        match (volume.life.phase, volume.availability) {
+        match (volume.lifecycle.phase, volume.availability) {
             // A manifest's claim stays through a failure, and covers its path meanwhile.
-            (Phase::Failed, _) if !self.demand.tenure.is_from_manifest() => Err(Rule::Phase(Phase::Failed)),
+            (Phase::Failed, _) if !self.mount_request.owner.is_from_manifest() => Err(Rule::Phase(Phase::Failed)),
             (Phase::Deleting, _) => Err(Rule::Phase(Phase::Deleting)),
             (_, Availability::Active) => Ok(()),
             (_, availability) => Err(Rule::Availability(availability)),
@@ -262,11 +276,11 @@ impl<'a> Trial<'a, '_> {
     fn check_sharing(&self, volume: &Volume) -> Result<(), Rule> {
         let nodes = volume.claims.iter().map(|claim| &claim.node);
         let elsewhere = nodes.chain(volume.attachments.iter().map(|it| &it.node)).find(|node| *node != self.node);
-        let has_writer = || volume.claims.iter().any(|claim| !claim.want.read_only);
+        let has_writer = || volume.claims.iter().any(|claim| !claim.mount_spec.read_only);
         match (volume.spec.sharing, elsewhere) {
             (Sharing::None, _) if !volume.claims.is_empty() => Err(Rule::Held),
             (_, Some(other)) if !volume.spec.spans_nodes() => Err(Rule::OnOtherNode(other.clone())),
-            (Sharing::OneWriter, _) if !self.want.read_only && has_writer() => Err(Rule::HasWriter),
+            (Sharing::OneWriter, _) if !self.mount_spec.read_only && has_writer() => Err(Rule::HasWriter),
             _ if volume.claims.len() >= limits::CLAIMS_PER_VOLUME => Err(Rule::Full),
             _ => Ok(()),
         }
@@ -276,14 +290,14 @@ impl<'a> Trial<'a, '_> {
         let (node, plugin) = (self.node, &volume.spec.plugin);
         let status = self.catalog.instance(node, plugin).ok_or_else(|| Rule::NoPlugin(node.clone()))?;
         // Where the node is given, the claim can wait there. Where it is chosen, the choice needs the facts.
-        let is_chosen = self.demand.node.is_none();
-        let Some(facts) = &status.facts else {
+        let is_chosen = self.mount_request.node.is_none();
+        let Some(plugin_info) = &status.plugin_info else {
             return if is_chosen { Err(Rule::PluginNotReady(node.clone())) } else { Ok(()) };
         };
-        if is_chosen && volume.life.phase == Phase::Creating && facts.plugin.has(Feature::Topology) {
+        if is_chosen && volume.lifecycle.phase == Phase::Creating && plugin_info.plugin.has(Feature::Topology) {
             return Err(Rule::PluginNotReady(node.clone()));
         }
-        let service = facts.node.as_ref().ok_or_else(|| Rule::NoPlugin(node.clone()))?;
+        let service = plugin_info.node.as_ref().ok_or_else(|| Rule::NoPlugin(node.clone()))?;
         let is_new = |volume: &Volume| {
             volume.spec.plugin == *plugin
                 && volume.claims_on(node).next().is_none()

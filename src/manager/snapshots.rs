@@ -2,15 +2,15 @@
 
 use std::sync::Arc;
 
-use super::orders::{Tidings, Wanted};
+use super::controller_ops::{OpResult, Wanted};
 use super::profile::Profile;
-use super::volume_life::{fail, hear_of_failed_creation, refused_locally};
+use super::volume_life::{fail, handle_failed_creation, refused_locally};
 use super::wording::{listing, no_such_volume, snapshot_csi_name};
 use super::{Manager, awaiting, nothing_to_do};
 use crate::limits;
 use crate::model::{
-    Accepted, Change, Errand, Feature, Goal, Id, Key, Life, Map, Member, Name, Op, Phase, Record, Refusal, Reply,
-    SecretRefs, Snapshot, Unknown, Volume, quoted,
+    Accepted, Change, Feature, Goal, Id, Key, Lifecycle, Map, Name, Op, OpKind, Phase, Record, Refusal, Reply,
+    SecretRefs, Snapshot, SnapshotMember, Unknown, Volume, quoted,
 };
 
 impl Manager {
@@ -32,8 +32,8 @@ impl Manager {
                     });
                 let is_same =
                     same_volumes && (&earlier.name, earlier.is_group, &earlier.params) == (&name, is_group, &params);
-                if !is_same || earlier.life.phase == Phase::Deleting {
-                    let (title, phase) = (&earlier.name, earlier.life.phase);
+                if !is_same || earlier.lifecycle.phase == Phase::Deleting {
+                    let (title, phase) = (&earlier.name, earlier.lifecycle.phase);
                     let of = listing(earlier.members.iter().map(|member| &member.volume_name));
                     return Err(format!(
                         "the name {name} is taken by snapshot {title} of {of} ({phase}); choose another, or \
@@ -41,8 +41,8 @@ impl Manager {
                     ));
                 }
                 let mut again = (**earlier).clone();
-                if again.life.phase != Phase::Ready {
-                    again.life.try_again();
+                if again.lifecycle.phase != Phase::Ready {
+                    again.lifecycle.try_again();
                     again.secrets = if secrets.is_empty() { again.secrets } else { secrets };
                 }
                 again
@@ -70,7 +70,7 @@ impl Manager {
         if secrets.is_empty() && volumes.iter().any(|volume| volume.spec.secrets != first.spec.secrets) {
             return Err("these volumes have different secrets; give the group's with --secret".into());
         }
-        let member = |volume: &&Arc<Volume>| Member {
+        let member = |volume: &&Arc<Volume>| SnapshotMember {
             volume: volume.id,
             volume_name: volume.name.clone(),
             source: None,
@@ -81,7 +81,10 @@ impl Manager {
         let snapshot = Snapshot {
             id,
             plugin: first.spec.plugin.clone(),
-            life: Life::new(snapshot_csi_name(self.name_prefix.as_deref(), &name, id), first.life.home.clone()),
+            lifecycle: Lifecycle::new(
+                snapshot_csi_name(self.name_prefix.as_deref(), &name, id),
+                first.lifecycle.home.clone(),
+            ),
             name,
             is_group,
             members: volumes.iter().map(member).collect(),
@@ -93,7 +96,7 @@ impl Manager {
         if let Some(taken) = names.find(|name| self.catalog.snapshot_named(name).is_some()) {
             return Err(format!("its member would be named {taken}, like another snapshot; choose another name"));
         }
-        check_support(&snapshot, self.catalog.profile_for(&snapshot.plugin, &snapshot.life))?;
+        check_support(&snapshot, self.catalog.profile_for(&snapshot.plugin, &snapshot.lifecycle))?;
         Ok(snapshot)
     }
 
@@ -104,14 +107,14 @@ impl Manager {
         let mut volumes: Vec<&Arc<Volume>> = Vec::new();
         for name in names {
             let volume = self.catalog.volume_named(name).ok_or_else(|| no_such_volume(name))?;
-            if matches!(volume.life.phase, Phase::Failed | Phase::Deleting) {
-                return Err(format!("volume {name} is {}, so it has no snapshot to give", volume.life.phase));
+            if matches!(volume.lifecycle.phase, Phase::Failed | Phase::Deleting) {
+                return Err(format!("volume {name} is {}, so it has no snapshot to give", volume.lifecycle.phase));
             }
             if volumes.iter().any(|other| other.id == volume.id) {
                 return Err(format!("volume {name} is named twice"));
             }
             let apart = |other: &&&Arc<Volume>| {
-                (&other.spec.plugin, &other.life.home) != (&volume.spec.plugin, &volume.life.home)
+                (&other.spec.plugin, &other.lifecycle.home) != (&volume.spec.plugin, &volume.lifecycle.home)
             };
             if let Some(other) = volumes.iter().find(apart) {
                 let what = if other.spec.plugin == volume.spec.plugin { "nodes" } else { "plugins" };
@@ -137,29 +140,29 @@ impl Manager {
         }
         self.check_no_dependents(snapshot.id)?;
         if !forget && snapshot.external_id().is_some() {
-            check_support(&snapshot, self.catalog.profile_for(&snapshot.plugin, &snapshot.life))?;
+            check_support(&snapshot, self.catalog.profile_for(&snapshot.plugin, &snapshot.lifecycle))?;
         }
-        snapshot.life.try_again();
-        snapshot.life.phase = Phase::Deleting;
-        snapshot.life.forget |= forget;
+        snapshot.lifecycle.try_again();
+        snapshot.lifecycle.phase = Phase::Deleting;
+        snapshot.lifecycle.forget |= forget;
         let id = snapshot.id;
         self.put_snapshot(snapshot);
         awaiting(Goal::Gone(id))
     }
 
     pub(super) fn reconcile_snapshot(&mut self, id: Id) {
-        let Some(old) = self.catalog.snapshot(id).filter(|it| !it.life.is_idle()).map(Arc::clone) else { return };
+        let Some(old) = self.catalog.snapshot(id).filter(|it| !it.lifecycle.is_idle()).map(Arc::clone) else { return };
         let mut snapshot = (*old).clone();
-        for tidings in self.collect_orders(id, &mut snapshot.life) {
-            hear(&mut snapshot, tidings);
+        for op_result in self.collect_ops(id, &mut snapshot.lifecycle) {
+            handle(&mut snapshot, op_result);
         }
         let is_cut = snapshot.external_id().is_some();
-        let may_exist = is_cut || snapshot.life.maybe_created || !snapshot.life.orders.is_empty();
-        let errand = match snapshot.life.phase {
+        let may_exist = is_cut || snapshot.lifecycle.maybe_created || !snapshot.lifecycle.controller_ops.is_empty();
+        let op_kind = match snapshot.lifecycle.phase {
             Phase::Creating => match self.prepare_cut(&mut snapshot) {
-                Ok(ready) => ready.then_some(Errand::Create),
+                Ok(ready) => ready.then_some(OpKind::Create),
                 Err(refusal) if may_exist => {
-                    fail(&mut snapshot.life, refused_locally(Op::CreateSnapshot, refusal));
+                    fail(&mut snapshot.lifecycle, refused_locally(Op::CreateSnapshot, refusal));
                     None
                 }
                 Err(refusal) => {
@@ -167,15 +170,15 @@ impl Manager {
                     return self.write(Change::Delete(Key::Snapshot(id)));
                 }
             },
-            Phase::Deleting if snapshot.life.forget || !may_exist => {
+            Phase::Deleting if snapshot.lifecycle.forget || !may_exist => {
                 return self.write(Change::Delete(Key::Snapshot(id)));
             }
-            Phase::Deleting if is_cut => Some(Errand::Delete),
-            Phase::Deleting => snapshot.life.maybe_created.then_some(Errand::Create),
+            Phase::Deleting if is_cut => Some(OpKind::Delete),
+            Phase::Deleting => snapshot.lifecycle.maybe_created.then_some(OpKind::Create),
             Phase::Ready | Phase::Failed => None,
         };
-        let wanted: Vec<Wanted> = errand.into_iter().map(|errand| (errand, Some(snapshot.feature()))).collect();
-        self.place_orders(&snapshot.plugin, &mut snapshot.life, &wanted);
+        let wanted: Vec<Wanted> = op_kind.into_iter().map(|op_kind| (op_kind, Some(snapshot.feature()))).collect();
+        self.place_ops(&snapshot.plugin, &mut snapshot.lifecycle, &wanted);
         if snapshot != *old {
             self.put_snapshot(snapshot);
         }
@@ -183,9 +186,9 @@ impl Manager {
 
     /// Learns the plugin's ids for the volumes. False while one of them is still being created.
     fn prepare_cut(&self, snapshot: &mut Snapshot) -> Result<bool, Refusal> {
-        check_support(snapshot, self.catalog.profile_for(&snapshot.plugin, &snapshot.life))?;
+        check_support(snapshot, self.catalog.profile_for(&snapshot.plugin, &snapshot.lifecycle))?;
         for member in &mut snapshot.members {
-            match self.catalog.volume(member.volume).map(|volume| (volume, volume.life.phase)) {
+            match self.catalog.volume(member.volume).map(|volume| (volume, volume.lifecycle.phase)) {
                 Some((_, Phase::Creating)) => return Ok(false),
                 Some((volume, Phase::Ready)) if member.source.is_none() => {
                     (member.source, member.volume_size) = (volume.external_id().cloned(), volume.size());
@@ -208,19 +211,19 @@ fn check_support(snapshot: &Snapshot, profile: Option<Profile>) -> Result<(), Re
     profile.map_or(Ok(()), |profile| profile.require(&snapshot.plugin, snapshot.feature(), needed_to))
 }
 
-fn hear(snapshot: &mut Snapshot, tidings: Tidings) {
-    match (tidings.errand, tidings.reply) {
-        (Errand::Create, _) if snapshot.life.phase == Phase::Ready => {}
-        (Errand::Create, Some(Reply::Cut(cuts))) => {
+fn handle(snapshot: &mut Snapshot, op_result: OpResult) {
+    match (op_result.op_kind, op_result.reply) {
+        (OpKind::Create, _) if snapshot.lifecycle.phase == Phase::Ready => {}
+        (OpKind::Create, Some(Reply::Snapshots(cuts))) => {
             let ready = cuts.iter().all(|cut| cut.ready);
             snapshot.members.iter_mut().zip(cuts).for_each(|(member, cut)| member.cut = Some(cut));
-            snapshot.life.maybe_created = false;
-            if ready && snapshot.life.phase != Phase::Deleting {
-                (snapshot.life.phase, snapshot.life.failure) = (Phase::Ready, None);
+            snapshot.lifecycle.maybe_created = false;
+            if ready && snapshot.lifecycle.phase != Phase::Deleting {
+                (snapshot.lifecycle.phase, snapshot.lifecycle.failure) = (Phase::Ready, None);
             }
         }
-        (Errand::Create, _) => hear_of_failed_creation(&mut snapshot.life, tidings.effect, tidings.refusal),
-        (Errand::Delete, Some(_)) => snapshot.life.forget = true,
+        (OpKind::Create, _) => handle_failed_creation(&mut snapshot.lifecycle, op_result.effect, op_result.refusal),
+        (OpKind::Delete, Some(_)) => snapshot.lifecycle.forget = true,
         _ => {}
     }
 }

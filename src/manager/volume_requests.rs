@@ -7,8 +7,8 @@ use super::wording::{csi_name, holder, listing, no_such_volume};
 use super::{Manager, awaiting, nothing_to_do};
 use crate::limits;
 use crate::model::{
-    Accepted, Availability, ExternalId, Feature, Goal, Id, Intent, Leniency, Life, Map, Name, Origin, Phase, Refusal,
-    Update, Volume, VolumeSpec, check_map, quoted,
+    Accepted, Availability, ExternalId, Feature, Goal, Id, Intent, Lifecycle, Map, Name, Origin, Phase, Refusal,
+    TeardownPolicy, Update, Volume, VolumeSpec, check_map, quoted,
 };
 
 impl Manager {
@@ -18,13 +18,13 @@ impl Manager {
             Some(earlier) if earlier.name != name => {
                 return Err(format!("{name} differs only in case from volume {}; choose another name", earlier.name));
             }
-            Some(earlier) if earlier.life.phase == Phase::Deleting => {
+            Some(earlier) if earlier.lifecycle.phase == Phase::Deleting => {
                 return Err(format!("volume {name} is being deleted; `berth volume rm {name}` waits until it is gone"));
             }
-            Some(earlier) if earlier.spec.difference(&spec).is_none() && earlier.life.phase == Phase::Failed => {
+            Some(earlier) if earlier.spec.difference(&spec).is_none() && earlier.lifecycle.phase == Phase::Failed => {
                 return self.retry(&name).and(awaiting(Goal::Ready(earlier.id)));
             }
-            Some(earlier) if earlier.life.phase != Phase::Failed => {
+            Some(earlier) if earlier.lifecycle.phase != Phase::Failed => {
                 return match earlier.spec_at_creation().difference(&spec).and(earlier.spec.difference(&spec)) {
                     None => awaiting(Goal::Ready(earlier.id)),
                     Some(field) => Err(format!(
@@ -56,8 +56,8 @@ impl Manager {
     ) -> Result<Volume, Refusal> {
         let id = self.random.id();
         let mut home = self.catalog.home_for(&spec.plugin, from)?;
-        let parent = self.parent_of(&spec)?.map(|(parent, life)| {
-            home = life.home.clone();
+        let parent = self.parent_of(&spec)?.map(|(parent, lifecycle)| {
+            home = lifecycle.home.clone();
             parent
         });
         if let Some(profile) = self.catalog.profile(&spec.plugin, home.as_ref()) {
@@ -68,26 +68,26 @@ impl Manager {
             Some(given) => given.clone(),
             None => csi_name(self.name_prefix.as_deref(), &name, id)?,
         };
-        let mut volume = Volume::new(id, name, spec, Life::new(csi_name, home));
+        let mut volume = Volume::new(id, name, spec, Lifecycle::new(csi_name, home));
         volume.parent = parent;
         if let Some(twin) = volume.spec.registered_id().and_then(|id| self.twin_of(&volume, id)) {
             return Err(format!("that external id is volume {} already; use it under that name", twin.name));
         }
         let namesakes =
-            self.catalog.index.fixed_csi_names.get(&volume.life.csi_name).filter(|id| Some(*id) != replaces);
+            self.catalog.index.fixed_csi_names.get(&volume.lifecycle.csi_name).filter(|id| Some(*id) != replaces);
         if let Some(twin) = self.on_same_storage(&volume, namesakes) {
-            let sent = quoted(&volume.life.csi_name);
+            let sent = quoted(&volume.lifecycle.csi_name);
             return Err(format!("the plugin knows volume {} as {sent} already; choose another name", twin.name));
         }
         Ok(volume)
     }
 
     /// The record that a spec is to be copied from.
-    fn parent_of(&self, spec: &VolumeSpec) -> Result<Option<(Id, &Life)>, Refusal> {
-        let (id, plugin, life) = match &spec.origin {
+    fn parent_of(&self, spec: &VolumeSpec) -> Result<Option<(Id, &Lifecycle)>, Refusal> {
+        let (id, plugin, lifecycle) = match &spec.origin {
             Origin::Volume(name) => {
                 let parent = self.catalog.volume_named(name).ok_or_else(|| no_such_volume(name))?;
-                (parent.id, &parent.spec.plugin, &parent.life)
+                (parent.id, &parent.spec.plugin, &parent.lifecycle)
             }
             Origin::Snapshot(name) => {
                 let missing = || format!("there is no snapshot {}; `berth snapshot ls` lists them", quoted(name));
@@ -96,7 +96,7 @@ impl Manager {
                     let members = listing(parent.members.iter().map(|member| parent.member_name(member)));
                     return Err(format!("{name} is a group snapshot; restore one of its members: {members}"));
                 }
-                (parent.id, &parent.plugin, &parent.life)
+                (parent.id, &parent.plugin, &parent.lifecycle)
             }
             _ => return Ok(None),
         };
@@ -104,21 +104,21 @@ impl Manager {
         if *plugin != spec.plugin {
             return Err(format!("{title} is on plugin {plugin}, which alone can copy it; add --plugin {plugin}"));
         }
-        if matches!(life.phase, Phase::Failed | Phase::Deleting) {
-            return Err(format!("{title} is {}, so it cannot be copied", life.phase));
+        if matches!(lifecycle.phase, Phase::Failed | Phase::Deleting) {
+            return Err(format!("{title} is {}, so it cannot be copied", lifecycle.phase));
         }
-        Ok(Some((id, life)))
+        Ok(Some((id, lifecycle)))
     }
 
     /// Replaces a failed volume without leaking what its create may have made.
     fn take_place_of(&mut self, volume: &mut Volume, mut failed: Volume) -> Result<(), Refusal> {
         let name = &volume.name;
-        if !failed.claims.is_empty() && !failed.claims.iter().all(|claim| claim.tenure.is_from_manifest()) {
+        if !failed.claims.is_empty() && !failed.claims.iter().all(|claim| claim.owner.is_from_manifest()) {
             return Err(format!("volume {name} has failed, and its claims are still being undone; ask again"));
         }
-        let may_exist = failed.life.maybe_created || !failed.life.orders.is_empty();
+        let may_exist = failed.lifecycle.maybe_created || !failed.lifecycle.controller_ops.is_empty();
         // A name without our id can find data that was there before, which only `rm` may delete.
-        if may_exist && !failed.life.csi_name.ends_with(&failed.id.to_string()) {
+        if may_exist && !failed.lifecycle.csi_name.ends_with(&failed.id.to_string()) {
             return Err(format!(
                 "volume {name} has failed, but may exist on its plugin; `berth volume rm {name}` deletes it there, and \
                  `berth volume deregister {name} --force` leaves it"
@@ -132,7 +132,7 @@ impl Manager {
         }
         let stem: String = name.as_str().chars().take(limits::NAME_BYTES - 17).collect();
         failed.name = format!("{stem}.{}", failed.id).parse().map_err(|_| format!("{name} cannot be renamed"))?;
-        failed.life.phase = Phase::Deleting;
+        failed.lifecycle.phase = Phase::Deleting;
         self.put_volume(failed);
         Ok(())
     }
@@ -144,27 +144,28 @@ impl Manager {
 
     fn on_same_storage(&self, volume: &Volume, others: impl Iterator<Item = Id>) -> Option<&Arc<Volume>> {
         let mut others = others.filter(|id| *id != volume.id).filter_map(|id| self.catalog.volume(id));
-        others.find(|other| other.spec.plugin == volume.spec.plugin && other.life.home == volume.life.home)
+        others.find(|other| other.spec.plugin == volume.spec.plugin && other.lifecycle.home == volume.lifecycle.home)
     }
 
     pub(super) fn delete_volume(&mut self, name: &Name) -> Result<Accepted, Refusal> {
         let Some(mut volume) = self.editable(name) else { return nothing_to_do(format!("there is no volume {name}")) };
         self.check_unused(&volume, false)?;
-        let profile = self.catalog.profile_for(&volume.spec.plugin, &volume.life);
+        let profile = self.catalog.profile_for(&volume.spec.plugin, &volume.lifecycle);
         let can_delete = profile.is_none_or(|profile| profile.controls(Feature::CreateVolume));
-        if volume.provision.is_some() && !volume.life.forget && !can_delete {
+        if volume.provision.is_some() && !volume.lifecycle.forget && !can_delete {
             return Err(cannot_delete(&volume));
         }
-        volume.life.forget |= volume.spec.is_registered() && volume.provision.is_none();
+        volume.lifecycle.forget |= volume.spec.is_registered() && volume.provision.is_none();
         self.start_removal(volume)
     }
 
     pub(super) fn deregister(&mut self, name: &Name, force: bool) -> Result<Accepted, Refusal> {
         let Some(mut volume) = self.editable(name) else { return nothing_to_do(format!("there is no volume {name}")) };
         self.check_unused(&volume, force)?;
-        let unsettled = volume.provision.is_none() && (volume.life.maybe_created || !volume.life.orders.is_empty());
-        if !force && !volume.life.forget {
-            if volume.life.phase == Phase::Deleting {
+        let unsettled = volume.provision.is_none()
+            && (volume.lifecycle.maybe_created || !volume.lifecycle.controller_ops.is_empty());
+        if !force && !volume.lifecycle.forget {
+            if volume.lifecycle.phase == Phase::Deleting {
                 return Err(format!("volume {name} is being deleted; --force forgets it whether or not that succeeds"));
             }
             if unsettled && !volume.spec.is_registered() {
@@ -175,9 +176,9 @@ impl Manager {
         }
         if force {
             volume.claims.iter_mut().for_each(|claim| claim.forced = true);
-            volume.attachments.iter_mut().for_each(|attachment| attachment.leniency = Leniency::Abandon);
+            volume.attachments.iter_mut().for_each(|attachment| attachment.teardown_policy = TeardownPolicy::Abandon);
         }
-        volume.life.forget = true;
+        volume.lifecycle.forget = true;
         self.start_removal(volume)
     }
 
@@ -206,11 +207,11 @@ impl Manager {
 
     fn start_removal(&mut self, mut volume: Volume) -> Result<Accepted, Refusal> {
         let id = volume.id;
-        if volume.life.phase == Phase::Deleting {
-            volume.life.try_again();
+        if volume.lifecycle.phase == Phase::Deleting {
+            volume.lifecycle.try_again();
         }
-        volume.life.phase = Phase::Deleting;
-        volume.life.failure = None;
+        volume.lifecycle.phase = Phase::Deleting;
+        volume.lifecycle.failure = None;
         self.put_volume(volume);
         awaiting(Goal::Gone(id))
     }
@@ -234,7 +235,7 @@ impl Manager {
         let secrets: Map = spec.secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect();
         check_map("labels", &spec.labels).and(check_map("secrets", &secrets)).map_err(|invalid| invalid.0)?;
         if spec.secrets != volume.spec.secrets {
-            volume.life.try_again();
+            volume.lifecycle.try_again();
         }
         if spec != volume.spec {
             *volume.amend_spec() = spec;
@@ -251,10 +252,10 @@ impl Manager {
 
     pub(super) fn retry(&mut self, name: &Name) -> Result<Accepted, Refusal> {
         let mut volume = self.editable(name).ok_or_else(|| no_such_volume(name))?;
-        if volume.life.phase == Phase::Ready && volume.is_idle() {
+        if volume.lifecycle.phase == Phase::Ready && volume.is_idle() {
             return nothing_to_do(format!("volume {name} has nothing to retry"));
         }
-        volume.life.try_again_and_repair();
+        volume.lifecycle.try_again_and_repair();
         let id = volume.id;
         self.put_volume(volume);
         awaiting(Goal::Settled(id))
@@ -269,7 +270,7 @@ impl Manager {
         for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
             claim.serial = self.random.id();
         }
-        volume.life.try_again_and_repair();
+        volume.lifecycle.try_again_and_repair();
         let id = volume.id;
         self.put_volume(volume);
         awaiting(Goal::Settled(id))

@@ -40,7 +40,7 @@ as_text!(Source);
 
 /// One thing that a consumer asks for.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Want {
+pub struct MountSpec {
     pub source: Source,
     #[serde(default, skip_serializing_if = "is_default")]
     pub read_only: bool,
@@ -54,7 +54,7 @@ pub struct Want {
     pub unknown: Unknown,
 }
 
-impl Want {
+impl MountSpec {
     pub fn new(source: Source, read_only: bool, at: Option<PathBuf>) -> Self {
         Self { source, read_only, at, member: None, unknown: Unknown::new() }
     }
@@ -77,7 +77,7 @@ pub struct Process {
 /// What keeps a claim.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Tenure {
+pub enum ClaimOwner {
     /// Until `unmount`.
     #[default]
     Command,
@@ -89,7 +89,7 @@ pub enum Tenure {
     Process(Process),
 }
 
-impl Tenure {
+impl ClaimOwner {
     pub fn is_from_manifest(&self) -> bool {
         matches!(self, Self::Applied | Self::Declared(_))
     }
@@ -111,7 +111,8 @@ words! {
 pub struct Claim {
     pub consumer: Name,
     pub node: Name,
-    pub want: Want,
+    #[serde(rename = "want")]
+    pub mount_spec: MountSpec,
     /// Renewed with each change of intent, so that a report about an earlier one is never taken for news.
     pub serial: Id,
     /// The request that made it. Its claims stand or fall together.
@@ -127,8 +128,8 @@ pub struct Claim {
     /// It is released whatever the consumer's hook says.
     #[serde(default, skip_serializing_if = "is_default")]
     pub forced: bool,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub tenure: Tenure,
+    #[serde(rename = "tenure", default, skip_serializing_if = "is_default")]
+    pub owner: ClaimOwner,
     /// It follows its consumer off a node that is drained or fenced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub movable: bool,
@@ -147,26 +148,28 @@ pub struct Claim {
 
 /// A consumer's request for claims, granted whole or not at all.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Demand {
+pub struct MountRequest {
     pub consumer: Name,
     /// `None` lets the scheduler choose, now and after a drain or fence.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node: Option<Name>,
-    pub wants: Vec<Want>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub tenure: Tenure,
+    #[serde(rename = "wants")]
+    pub mount_specs: Vec<MountSpec>,
+    #[serde(rename = "tenure", default, skip_serializing_if = "is_default")]
+    pub owner: ClaimOwner,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
-/// A demand that waits its turn.
+/// A mount request that waits its turn.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queued {
     /// Becomes the batch of its claims.
     pub id: Id,
     /// Lower goes first.
     pub position: u64,
-    pub demand: Demand,
+    #[serde(rename = "demand")]
+    pub mount_request: MountRequest,
     /// Its claims were mounted before, on a node that it had to leave.
     #[serde(default, skip_serializing_if = "is_default")]
     pub proven: bool,

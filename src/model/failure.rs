@@ -196,7 +196,7 @@ impl fmt::Display for Failure {
 
 /// A step that has failed, and how often.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Trouble {
+pub struct RetryStatus {
     pub failure: Failure,
     pub attempts: u32,
     /// It is not tried again until something changes.
@@ -205,7 +205,7 @@ pub struct Trouble {
     pub unknown: Unknown,
 }
 
-impl Trouble {
+impl RetryStatus {
     /// A first failure that is also the last.
     pub fn at_once(failure: Failure) -> Self {
         Self { failure, attempts: 1, given_up: true, unknown: Unknown::new() }
@@ -218,7 +218,7 @@ impl Trouble {
     }
 }
 
-impl fmt::Display for Trouble {
+impl fmt::Display for RetryStatus {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self.attempts {
             0 | 1 => write!(out, "{}", self.failure),

@@ -76,7 +76,7 @@ pub type Serial = Id;
 /// One controller operation.
 pub type OpId = Id;
 
-/// Our own random id for a record, or for one wish within a record.
+/// Our own random id for a record, or for one pending change within a record.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Id(pub u64);
 

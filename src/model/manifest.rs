@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{Name, VolumeSpec, Want};
+use super::{MountSpec, Name, VolumeSpec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
@@ -12,6 +12,6 @@ pub struct Manifest {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct DeclaredConsumer {
-    pub wants: Vec<Want>,
+    pub mount_specs: Vec<MountSpec>,
     pub any_node: bool,
 }

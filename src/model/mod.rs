@@ -2,13 +2,13 @@
 
 mod claim;
 mod context;
+mod controller_op;
 mod failure;
-mod footprint;
 mod id;
 mod manifest;
 mod membership;
+mod mount_record;
 mod options;
-mod order;
 mod plugin;
 mod query;
 mod record;
@@ -26,13 +26,13 @@ mod words;
 
 pub use claim::*;
 pub use context::*;
+pub use controller_op::*;
 pub use failure::*;
-pub use footprint::*;
 pub use id::*;
 pub use manifest::*;
 pub use membership::*;
+pub use mount_record::*;
 pub use options::*;
-pub use order::*;
 pub use plugin::*;
 pub use query::*;
 pub use record::*;

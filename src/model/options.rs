@@ -5,8 +5,8 @@ use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use super::{
-    AccessType, Capability, Invalid, Map, MountFlags, MountOptions, Name, Origin, SecretRefs, SizeRange, Source,
-    Unknown, VolumeSpec, Want, is_unprintable, parse_size, quoted,
+    AccessType, Capability, Invalid, Map, MountFlags, MountOptions, MountSpec, Name, Origin, SecretRefs, SizeRange,
+    Source, Unknown, VolumeSpec, is_unprintable, parse_size, quoted,
 };
 use crate::limits;
 
@@ -301,16 +301,16 @@ pub fn check_at(text: &str) -> Result<PathBuf, Invalid> {
 }
 
 /// All that one consumer asks for at once. A group may repeat, and then gives as many members.
-pub fn check_wants(wants: &[Want]) -> Result<(), Invalid> {
+pub fn check_mount_specs(mount_specs: &[MountSpec]) -> Result<(), Invalid> {
     let limit = limits::CLAIMS_PER_CONSUMER;
-    require(!wants.is_empty(), "name at least one volume or group to mount")?;
-    require(wants.len() <= limit, format!("a consumer can have {limit} mounts, not {}", wants.len()))?;
-    for (index, want) in wants.iter().enumerate() {
-        for earlier in wants.iter().take(index) {
-            if matches!(want.source, Source::Volume(_)) && want.source == earlier.source {
-                return Err(Invalid(format!("{} is named twice; a consumer mounts a volume once", want.source)));
+    require(!mount_specs.is_empty(), "name at least one volume or group to mount")?;
+    require(mount_specs.len() <= limit, format!("a consumer can have {limit} mounts, not {}", mount_specs.len()))?;
+    for (index, mount_spec) in mount_specs.iter().enumerate() {
+        for earlier in mount_specs.iter().take(index) {
+            if matches!(mount_spec.source, Source::Volume(_)) && mount_spec.source == earlier.source {
+                return Err(Invalid(format!("{} is named twice; a consumer mounts a volume once", mount_spec.source)));
             }
-            if let (Some(one), Some(other)) = (&earlier.at, &want.at)
+            if let (Some(one), Some(other)) = (&earlier.at, &mount_spec.at)
                 && (one.starts_with(other) || other.starts_with(one))
             {
                 let [one, other] = [one, other].map(|path| quoted(&path.to_string_lossy()));

@@ -72,7 +72,7 @@ pub struct NodeService {
 
 /// The result of one whole handshake. Where there is none, capabilities are unknown, not absent.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Facts {
+pub struct PluginInfo {
     pub name: String,
     pub version: String,
     /// Describes the product, which may have a controller on another node only.
@@ -97,7 +97,8 @@ pub struct PluginStatus {
     /// Why it is not ready.
     pub reason: String,
     /// `Some` exactly while it is ready.
-    pub facts: Option<Arc<Facts>>,
+    #[serde(rename = "facts")]
+    pub plugin_info: Option<Arc<PluginInfo>>,
     pub node_local: bool,
     pub timeout: Duration,
 }

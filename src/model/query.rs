@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContentSource, Cut, Map, Name, Provision, SecretRefs};
+use super::{ContentSource, Map, Name, Provision, SecretRefs, SnapshotInfo};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
@@ -74,7 +74,7 @@ pub enum Finding {
         next_token: String,
     },
     Snapshots {
-        entries: Vec<Cut>,
+        entries: Vec<SnapshotInfo>,
         next_token: String,
     },
     Capacity {

@@ -8,7 +8,7 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Accepted, Finding, Footprint, Id, Identity, Invalid, Name, NodeRecord, Notice, Presence, Query, Queued, Refusal,
+    Accepted, Finding, Id, Identity, Invalid, MountRecord, Name, NodeRecord, Notice, Presence, Query, Queued, Refusal,
     Report, Request, SealedSecret, Snapshot, Started, Volume, quoted,
 };
 
@@ -19,7 +19,7 @@ pub const STATE_FORMAT: u32 = 1;
 pub enum Key {
     // In the node's own database.
     Identity,
-    Footprint(Id),
+    MountRecord(Id),
     Started(Name),
     // The manager's: in that database too, or in etcd.
     Volume(Id),
@@ -33,7 +33,7 @@ pub enum Key {
     Bulletin,
     Presence(Name),
     Report(Id, Name),
-    Letter(Id),
+    ForwardedRequest(Id),
     Finding(Name),
 }
 
@@ -48,17 +48,17 @@ pub struct Leader {
 /// What the leader's latest transaction has to say besides its records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bulletin {
-    /// By the id of the letter.
+    /// By the id of the forwarded request.
     pub verdicts: Vec<(Id, Result<Accepted, Refusal>)>,
     pub notices: Vec<Notice>,
 }
 
 /// A client's request or query, on its way to the node that can answer it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Letter {
+pub struct ForwardedRequest {
     pub id: Id,
     pub from: Name,
-    /// Orders the letters of one sender.
+    /// Orders the forwarded requests of one sender.
     pub number: u64,
     pub content: Content,
 }
@@ -78,14 +78,15 @@ pub enum Content {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
     pub node: Name,
-    pub letter: Id,
+    #[serde(rename = "letter")]
+    pub forwarded: Id,
     pub finding: Result<Finding, Refusal>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     Identity(Arc<Identity>),
-    Footprint(Arc<Footprint>),
+    MountRecord(Arc<MountRecord>),
     Started(Arc<Started>),
     Volume(Arc<Volume>),
     Snapshot(Arc<Snapshot>),
@@ -98,7 +99,7 @@ pub enum Record {
     Bulletin(Arc<Bulletin>),
     Presence(Arc<Presence>),
     Report(Arc<Report>),
-    Letter(Arc<Letter>),
+    ForwardedRequest(Arc<ForwardedRequest>),
     Finding(Arc<Found>),
 }
 
@@ -136,7 +137,7 @@ impl Record {
     pub fn key(&self) -> Key {
         match self {
             Self::Identity(_) => Key::Identity,
-            Self::Footprint(footprint) => Key::Footprint(footprint.volume),
+            Self::MountRecord(mount_record) => Key::MountRecord(mount_record.volume),
             Self::Started(started) => Key::Started(started.consumer.clone()),
             Self::Volume(volume) => Key::Volume(volume.id),
             Self::Snapshot(snapshot) => Key::Snapshot(snapshot.id),
@@ -148,7 +149,7 @@ impl Record {
             Self::Bulletin(_) => Key::Bulletin,
             Self::Presence(presence) => Key::Presence(presence.name.clone()),
             Self::Report(report) => Key::Report(report.subject, report.node.clone()),
-            Self::Letter(letter) => Key::Letter(letter.id),
+            Self::ForwardedRequest(forwarded) => Key::ForwardedRequest(forwarded.id),
             Self::Finding(found) => Key::Finding(found.node.clone()),
         }
     }
@@ -157,7 +158,7 @@ impl Record {
     pub fn encode(&self) -> Result<Vec<u8>, Invalid> {
         let body = match self {
             Self::Identity(body) => serde_json::to_vec(body),
-            Self::Footprint(body) => serde_json::to_vec(body),
+            Self::MountRecord(body) => serde_json::to_vec(body),
             Self::Started(body) => serde_json::to_vec(body),
             Self::Volume(body) => serde_json::to_vec(body),
             Self::Snapshot(body) => serde_json::to_vec(body),
@@ -169,7 +170,7 @@ impl Record {
             Self::Bulletin(body) => serde_json::to_vec(body),
             Self::Presence(body) => serde_json::to_vec(body),
             Self::Report(body) => serde_json::to_vec(body),
-            Self::Letter(body) => serde_json::to_vec(body),
+            Self::ForwardedRequest(body) => serde_json::to_vec(body),
             Self::Finding(body) => serde_json::to_vec(body),
         };
         body.map_err(|error| Invalid(format!("record {} cannot be encoded: {error}", self.key())))
@@ -181,7 +182,7 @@ impl Record {
         }
         let record = match key {
             Key::Identity => read(body).map(Self::Identity),
-            Key::Footprint(_) => read(body).map(Self::Footprint),
+            Key::MountRecord(_) => read(body).map(Self::MountRecord),
             Key::Started(_) => read(body).map(Self::Started),
             Key::Volume(_) => read(body).map(Self::Volume),
             Key::Snapshot(_) => read(body).map(Self::Snapshot),
@@ -193,7 +194,7 @@ impl Record {
             Key::Bulletin => read(body).map(Self::Bulletin),
             Key::Presence(_) => read(body).map(Self::Presence),
             Key::Report(..) => read(body).map(Self::Report),
-            Key::Letter(_) => read(body).map(Self::Letter),
+            Key::ForwardedRequest(_) => read(body).map(Self::ForwardedRequest),
             Key::Finding(_) => read(body).map(Self::Finding),
         };
         match record {
@@ -209,7 +210,7 @@ impl fmt::Display for Key {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Identity => write!(out, "identity"),
-            Self::Footprint(id) => write!(out, "footprint/{id}"),
+            Self::MountRecord(id) => write!(out, "footprint/{id}"),
             Self::Started(name) => write!(out, "started/{name}"),
             Self::Volume(id) => write!(out, "volume/{id}"),
             Self::Snapshot(id) => write!(out, "snapshot/{id}"),
@@ -221,7 +222,7 @@ impl fmt::Display for Key {
             Self::Bulletin => write!(out, "bulletin"),
             Self::Presence(name) => write!(out, "presence/{name}"),
             Self::Report(id, name) => write!(out, "report/{id}/{name}"),
-            Self::Letter(id) => write!(out, "letter/{id}"),
+            Self::ForwardedRequest(id) => write!(out, "letter/{id}"),
             Self::Finding(name) => write!(out, "finding/{name}"),
         }
     }
@@ -234,7 +235,7 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         Ok(match text.split('/').collect::<Vec<_>>()[..] {
             ["identity"] => Self::Identity,
-            ["footprint", id] => Self::Footprint(id.parse()?),
+            ["footprint", id] => Self::MountRecord(id.parse()?),
             ["started", name] => Self::Started(name.parse()?),
             ["volume", id] => Self::Volume(id.parse()?),
             ["snapshot", id] => Self::Snapshot(id.parse()?),
@@ -246,7 +247,7 @@ impl FromStr for Key {
             ["bulletin"] => Self::Bulletin,
             ["presence", name] => Self::Presence(name.parse()?),
             ["report", id, name] => Self::Report(id.parse()?, name.parse()?),
-            ["letter", id] => Self::Letter(id.parse()?),
+            ["letter", id] => Self::ForwardedRequest(id.parse()?),
             ["finding", name] => Self::Finding(name.parse()?),
             _ => return Err(Invalid(format!("{} is not a key", quoted(text)))),
         })

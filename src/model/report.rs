@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Effect, Id, Name, Op, Reply, Trouble};
+use super::{Effect, Id, Name, Op, Reply, RetryStatus};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -12,7 +12,7 @@ pub enum ClaimProgress {
     Pending,
     Mounted,
     /// A step that it needs was refused for good, or its mount has died.
-    Failed(Box<Trouble>),
+    Failed(Box<RetryStatus>),
     /// Its consumer has stopped, and it can be released.
     LetGo,
     /// Its bind is gone, and so is a target that served it alone.
@@ -28,19 +28,20 @@ pub struct ClaimReport {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum OrderProgress {
+pub enum OpProgress {
     /// The sender makes no further call, unless the reply is a snapshot that is not ready yet.
     Done(Reply),
     /// Refused for good. The sender tries again only after something has changed.
-    Refused(Trouble),
+    Refused(RetryStatus),
     /// The sender has seen the withdrawal, and has no call in flight.
     Stopped,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct OrderReport {
-    pub order: Id,
-    pub progress: OrderProgress,
+pub struct OpReport {
+    #[serde(rename = "order")]
+    pub controller_op: Id,
+    pub progress: OpProgress,
     /// Of all tries together.
     pub effect: Effect,
 }
@@ -53,13 +54,15 @@ pub struct Report {
     /// The record's count of retries, as last seen. Failures from before a retry are old news.
     pub retries: u32,
     pub claims: Vec<ClaimReport>,
-    pub orders: Vec<OrderReport>,
+    #[serde(rename = "orders")]
+    pub controller_ops: Vec<OpReport>,
     /// The serial of the attachment whose node half is wholly undone.
     pub torn_down: Option<Id>,
     /// The serial of the node expansion that is done here.
     pub expanded: Option<Id>,
-    pub expansion_refused: Option<Box<Trouble>>,
-    pub trouble: Option<Box<Trouble>>,
+    pub expansion_refused: Option<Box<RetryStatus>>,
+    #[serde(rename = "trouble")]
+    pub retry_status: Option<Box<RetryStatus>>,
     /// The step in flight.
     pub step: Option<Op>,
 }
@@ -69,19 +72,19 @@ impl Report {
         self.claims.iter().find(|claim| claim.serial == serial)
     }
 
-    pub fn order(&self, order: Id) -> Option<&OrderReport> {
-        self.orders.iter().find(|report| report.order == order)
+    pub fn controller_op(&self, controller_op: Id) -> Option<&OpReport> {
+        self.controller_ops.iter().find(|report| report.controller_op == controller_op)
     }
 
     /// Whether the two differ by no more than a retry, which is not worth a write.
     pub fn is_like(&self, other: &Self) -> bool {
-        let same_trouble = match (&self.trouble, &other.trouble) {
+        let same_status = match (&self.retry_status, &other.retry_status) {
             (Some(ours), Some(theirs)) => ours.is_like(theirs),
             (ours, theirs) => ours == theirs,
         };
-        same_trouble
+        same_status
             && (self.session, self.retries, self.torn_down) == (other.session, other.retries, other.torn_down)
             && (self.expanded, &self.expansion_refused) == (other.expanded, &other.expansion_refused)
-            && (&self.claims, &self.orders) == (&other.claims, &other.orders)
+            && (&self.claims, &self.controller_ops) == (&other.claims, &other.controller_ops)
     }
 }

@@ -5,8 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Availability, Demand, Finding, Id, Manifest, Map, Name, Query, SealedSecret, SecretRefs, SizeRange, Trouble,
-    VolumeSpec, is_default,
+    Availability, Finding, Id, Manifest, Map, MountRequest, Name, Query, RetryStatus, SealedSecret, SecretRefs,
+    SizeRange, VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -44,7 +44,8 @@ pub enum Request {
         name: Name,
     },
     Mount {
-        demand: Demand,
+        #[serde(rename = "demand")]
+        mount_request: MountRequest,
         queue: bool,
     },
     /// With no volumes, everything that the consumer has or waits for.
@@ -54,7 +55,7 @@ pub enum Request {
         volumes: Vec<Name>,
         assume_gone: bool,
     },
-    /// Takes a demand out of the line.
+    /// Takes a mount request out of the line.
     Dequeue(Id),
     /// With no `secrets`, the snapshot takes its volumes'.
     CreateSnapshot {
@@ -103,11 +104,12 @@ pub enum Goal {
     /// A volume or snapshot is ready.
     Ready(Id),
     Gone(Id),
-    /// The wish with this id is carried out.
+    /// The pending change with this id is carried out.
     Granted {
         volume: Id,
-        wish: Id,
-        /// What the record must then show. A wish that was refused is gone too, and its notice ends with the agent.
+        #[serde(rename = "wish")]
+        pending: Id,
+        /// What the record must then show. A pending change that was refused is gone too, and its notice ends with the agent.
         #[serde(default, skip_serializing_if = "is_default")]
         size: u64,
         #[serde(default, skip_serializing_if = "is_default")]
@@ -118,7 +120,8 @@ pub enum Goal {
     Drained(Id),
     /// A notice about one of the batches tells why not.
     Mounted {
-        demand: Demand,
+        #[serde(rename = "demand")]
+        mount_request: MountRequest,
         batches: Vec<Id>,
     },
     /// Every claim that the consumer has or waits for is mounted, and there is one.
@@ -174,7 +177,7 @@ pub enum Ask {
 
 /// How long a client waits, and for what.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Patience {
+pub struct WaitOptions {
     pub timeout: Duration,
     /// Otherwise only until the request is durable.
     pub until_done: bool,
@@ -187,7 +190,7 @@ pub enum Answer {
     Pending {
         accepted: Accepted,
         step: String,
-        trouble: Option<Trouble>,
+        retry_status: Option<RetryStatus>,
     },
     Found(Finding),
     Refused(Refusal),

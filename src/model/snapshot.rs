@@ -2,11 +2,11 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ExternalId, Feature, Id, Life, Map, Name, SecretRefs, Unknown, is_default};
+use super::{ExternalId, Feature, Id, Lifecycle, Map, Name, SecretRefs, Unknown, is_default};
 
 /// What the plugin said of one snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Cut {
+pub struct SnapshotInfo {
     pub external_id: ExternalId,
     pub source: ExternalId,
     /// Zero if the plugin does not say.
@@ -22,7 +22,7 @@ pub struct Cut {
 
 /// The part of a snapshot that is of one volume. It outlives that volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Member {
+pub struct SnapshotMember {
     pub volume: Id,
     pub volume_name: Name,
     /// The plugin's id for the volume, settled before the first call.
@@ -32,7 +32,7 @@ pub struct Member {
     #[serde(default, skip_serializing_if = "is_default")]
     pub volume_size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub cut: Option<Cut>,
+    pub cut: Option<SnapshotInfo>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -42,10 +42,11 @@ pub struct Snapshot {
     pub id: Id,
     pub name: Name,
     pub plugin: Name,
-    pub life: Life,
+    #[serde(rename = "life")]
+    pub lifecycle: Lifecycle,
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_group: bool,
-    pub members: Vec<Member>,
+    pub members: Vec<SnapshotMember>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub params: Map,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -71,12 +72,12 @@ impl Snapshot {
         self.members.iter().filter_map(|member| Some(member.cut.as_ref()?.external_id.clone())).collect()
     }
 
-    pub fn member(&self, name: &str) -> Option<&Member> {
+    pub fn member(&self, name: &str) -> Option<&SnapshotMember> {
         self.members.iter().find(|member| self.member_name(member) == name)
     }
 
     /// The name that restores from a member.
-    pub fn member_name(&self, member: &Member) -> String {
+    pub fn member_name(&self, member: &SnapshotMember) -> String {
         if self.is_group { format!("{}.{}", self.name, member.volume_name) } else { self.name.to_string() }
     }
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::words::words;
-use super::{Goal, Name, PluginConfig, PluginStatus, Queued, Snapshot, Standing, Trouble, Volume};
+use super::{Goal, Name, PluginConfig, PluginStatus, Queued, RetryStatus, Snapshot, Standing, Volume};
 
 words! {
     pub enum ClaimState {
@@ -32,7 +32,7 @@ pub struct ClaimStatus {
 pub struct Activity {
     /// The present step, or what it waits for. `None` when there is nothing to do.
     pub step: Option<String>,
-    pub trouble: Option<Trouble>,
+    pub retry_status: Option<RetryStatus>,
 }
 
 words! {
@@ -82,7 +82,7 @@ pub struct Load {
 
 /// Something that happened, for the log and for `berth events`.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Happening {
+pub struct Event {
     pub level: log::Level,
     /// `volume`, `snapshot`, `consumer`, `plugin`, `node` or `agent`.
     pub kind: &'static str,

@@ -7,8 +7,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Bind, Capability, ContentSource, CsiNodeId, Cut, ExternalId, Facts, Failure, Finding, Id, Map,
-    MountOptions, Name, Op, Page, PluginName, Process, Provision, SecretRefs, SharedPath, SizeRange, Volume,
+    AccessType, Bind, Capability, ContentSource, CsiNodeId, ExternalId, Failure, Finding, Id, Map, MountOptions, Name,
+    Op, Page, PluginInfo, PluginName, Process, Provision, SecretRefs, SharedPath, SizeRange, SnapshotInfo, Volume,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -19,7 +19,7 @@ pub struct Task {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Work {
-    /// Connects afresh and asks everything. Gives [`Reply::Facts`].
+    /// Connects afresh and asks everything. Gives [`Reply::PluginInfo`].
     Handshake(Name),
     Probe(Name),
     Call(Box<PluginCall>),
@@ -38,7 +38,9 @@ impl Work {
             Self::Host(HostWork::Uncover { .. }) => Op::Uncover,
             Self::Host(HostWork::Bind { .. }) => Op::Bind,
             Self::Host(HostWork::Unbind { .. }) => Op::Unbind,
-            Self::Host(HostWork::Inspect { .. } | HostWork::Sweep { .. } | HostWork::Verify { .. }) => Op::CheckMount,
+            Self::Host(HostWork::Inspect { .. } | HostWork::RemoveDir { .. } | HostWork::Verify { .. }) => {
+                Op::CheckMount
+            }
             Self::Host(HostWork::CheckProcess { .. }) => Op::CheckProcess,
             Self::Hook(hook) => hook.op,
             Self::Fence(_) => Op::Fence,
@@ -156,7 +158,7 @@ pub enum Call {
         staging: Option<SharedPath>,
         target: SharedPath,
     },
-    /// Gives [`Reply::Cut`], with one entry.
+    /// Gives [`Reply::Snapshots`], with one entry.
     CreateSnapshot {
         name: String,
         source: ExternalId,
@@ -165,7 +167,7 @@ pub enum Call {
     DeleteSnapshot {
         id: ExternalId,
     },
-    /// Gives [`Reply::Cut`], with one entry for each source, in their order, each naming the group.
+    /// Gives [`Reply::Snapshots`], with one entry for each source, in their order, each naming the group.
     CreateGroupSnapshot {
         name: String,
         sources: Vec<ExternalId>,
@@ -251,7 +253,7 @@ pub enum HostWork {
     Unbind { volume: Id, bind: Bind, check: Option<UseCheck> },
     /// Removes a target or staging path, and its parent, if they are empty. Fails as a bad reply of `after` if
     /// something is still mounted at or under it.
-    Sweep { path: PathBuf, after: Op },
+    RemoveDir { path: PathBuf, after: Op },
     /// Gives [`Reply::Lost`] with the consumers whose bind or target has vanished or died.
     Verify { volume: Id, binds: Vec<(Bind, PathBuf)> },
     /// Gives [`Reply::Ended`] if the process is gone or a zombie. Otherwise sends it SIGTERM, if asked to.
@@ -286,9 +288,11 @@ pub enum Reply {
         size: u64,
         needs_node: bool,
     },
-    Cut(Vec<Cut>),
+    #[serde(rename = "cut")]
+    Snapshots(Vec<SnapshotInfo>),
     #[serde(skip)]
-    Facts(Arc<Facts>),
+    #[serde(rename = "facts")]
+    PluginInfo(Arc<PluginInfo>),
     #[serde(skip)]
     Found(Box<Finding>),
     #[serde(skip)]
@@ -305,7 +309,7 @@ pub enum Reply {
 impl Reply {
     /// Whether it ends its order. A snapshot that is cut but not ready is asked for again.
     pub fn is_final(&self) -> bool {
-        !matches!(self, Self::Cut(cuts) if cuts.iter().any(|cut| !cut.ready))
+        !matches!(self, Self::Snapshots(cuts) if cuts.iter().any(|cut| !cut.ready))
     }
 }
 
@@ -313,7 +317,7 @@ pub type Outcome = Result<Reply, Failure>;
 
 /// What the threads tell the engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum WorkNews {
+pub enum WorkEvent {
     /// Exactly once for each task.
     Finished { task: u64, outcome: Outcome },
     /// The connection that the last handshake checked has closed.
@@ -328,6 +332,6 @@ pub struct Survey {
     /// The kernel's boot id.
     pub boot: String,
     pub can_bind: bool,
-    /// Those targets and binds of the stored footprints that are in place. A cover alone does not count.
+    /// Those targets and binds of the stored mount records that are in place. A cover alone does not count.
     pub live: std::collections::BTreeSet<PathBuf>,
 }

@@ -33,7 +33,7 @@ fn bytes_per(unit: &str) -> Option<u128> {
         return Some(1);
     }
     let (prefix, base) = unit.strip_suffix('I').map_or((unit, 1000u128), |prefix| (prefix, 1024));
-    (1..).zip(PREFIXES).find(|(_, letter)| prefix.chars().eq([*letter])).map(|(power, _)| base.pow(power))
+    (1..).zip(PREFIXES).find(|(_, forwarded)| prefix.chars().eq([*forwarded])).map(|(power, _)| base.pow(power))
 }
 
 /// `1048576`, `64MiB`, `64Mi` and `1.5GiB` are binary; `10GB` and `10G` are decimal. Part of a byte is dropped.

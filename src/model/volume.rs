@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::words::words;
 use super::{
-    AccessMode, Capability, Claim, Code, ContentSource, Context, CsiNodeId, Effect, ExternalId, Failure, Id, Map, Name,
-    Order, SizeRange, Trouble, Unknown, VolumeSpec, is_default,
+    AccessMode, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect, ExternalId, Failure,
+    Id, Map, Name, RetryStatus, SizeRange, Unknown, VolumeSpec, is_default,
 };
 
 words! {
@@ -40,7 +40,7 @@ words! {
 words! {
     /// How much a teardown may take on trust, by the operator's word.
     #[derive(Default)]
-    pub enum Leniency {
+    pub enum TeardownPolicy {
         #[default]
         Strict = "strict",
         /// NOT_FOUND counts as done, if nothing is left mounted.
@@ -50,7 +50,7 @@ words! {
     }
 }
 
-impl Leniency {
+impl TeardownPolicy {
     /// Whether a call that undoes another counts as done in spite of this failure.
     pub fn accepts(self, failure: &Failure, was_only_ever_refused: bool) -> bool {
         let is_gone = failure.code == Code::NotFound && self != Self::Strict;
@@ -91,8 +91,8 @@ pub struct Attachment {
     pub attach: Effect,
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Context,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub leniency: Leniency,
+    #[serde(rename = "leniency", default, skip_serializing_if = "is_default")]
+    pub teardown_policy: TeardownPolicy,
     /// Goes all the way down although it has claims, which then bring it up again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub remount: bool,
@@ -111,7 +111,7 @@ pub struct NodeExpansion {
 
 /// A change that the controller has yet to make.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Wish<T> {
+pub struct PendingChange<T> {
     pub id: Id,
     pub value: T,
     #[serde(flatten)]
@@ -120,7 +120,7 @@ pub struct Wish<T> {
 
 /// How a volume or snapshot comes to be and ends, which is the same for both.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Life {
+pub struct Lifecycle {
     pub phase: Phase,
     /// The idempotency key of the create call.
     pub csi_name: String,
@@ -135,12 +135,12 @@ pub struct Life {
     pub forget: bool,
     /// Why the phase is `failed`.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub failure: Option<Box<Trouble>>,
+    pub failure: Option<Box<RetryStatus>>,
     /// The one node whose instance of the plugin has the data, if the plugin is node-local.
     #[serde(default, skip_serializing_if = "is_default")]
     pub home: Option<Name>,
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub orders: Vec<Order>,
+    #[serde(rename = "orders", default, skip_serializing_if = "is_default")]
+    pub controller_ops: Vec<ControllerOp>,
     /// Counts the requests that were worth another try; a change ends every pause and refusal.
     #[serde(default, skip_serializing_if = "is_default")]
     pub retries: u32,
@@ -152,7 +152,7 @@ pub struct Life {
     pub unknown: Unknown,
 }
 
-impl Life {
+impl Lifecycle {
     pub fn new(csi_name: String, home: Option<Name>) -> Self {
         Self {
             phase: Phase::Creating,
@@ -162,7 +162,7 @@ impl Life {
             forget: false,
             failure: None,
             home,
-            orders: Vec::new(),
+            controller_ops: Vec::new(),
             retries: 0,
             retries_without_repair: 0,
             unknown: Unknown::new(),
@@ -170,7 +170,7 @@ impl Life {
     }
 
     pub fn is_idle(&self) -> bool {
-        matches!(self.phase, Phase::Ready | Phase::Failed) && self.orders.is_empty()
+        matches!(self.phase, Phase::Ready | Phase::Failed) && self.controller_ops.is_empty()
     }
 
     /// Ends every pause and refusal, and gives a failed create another go.
@@ -197,7 +197,8 @@ impl Life {
 pub struct Volume {
     pub id: Id,
     pub name: Name,
-    pub life: Life,
+    #[serde(rename = "life")]
+    pub lifecycle: Lifecycle,
     /// As it stands, after every expansion, modification and update.
     pub spec: VolumeSpec,
     /// As it was created, once that differs.
@@ -223,21 +224,21 @@ pub struct Volume {
     #[serde(default, skip_serializing_if = "is_default")]
     pub attachments: Vec<Attachment>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub expansion: Option<Box<Wish<SizeRange>>>,
+    pub expansion: Option<Box<PendingChange<SizeRange>>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_expansion: Option<Box<NodeExpansion>>,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub modification: Option<Box<Wish<Map>>>,
+    pub modification: Option<Box<PendingChange<Map>>>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
 impl Volume {
-    pub fn new(id: Id, name: Name, spec: VolumeSpec, life: Life) -> Self {
+    pub fn new(id: Id, name: Name, spec: VolumeSpec, lifecycle: Lifecycle) -> Self {
         Self {
             id,
             name,
-            life,
+            lifecycle,
             spec,
             first_spec: None,
             parent: None,
@@ -289,7 +290,7 @@ impl Volume {
 
     /// Whether nobody uses it and nothing is left to do for it.
     pub fn is_idle(&self) -> bool {
-        self.life.is_idle()
+        self.lifecycle.is_idle()
             && self.claims.is_empty()
             && self.attachments.is_empty()
             && self.expansion.is_none()
@@ -300,6 +301,6 @@ impl Volume {
     pub fn concerns(&self, node: &Name) -> bool {
         self.claims_on(node).next().is_some()
             || self.attachment(node).is_some()
-            || self.life.orders.iter().any(|order| order.sender == *node)
+            || self.lifecycle.controller_ops.iter().any(|controller_op| controller_op.sender == *node)
     }
 }

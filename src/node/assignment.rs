@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::consumers::Consumers;
 use super::machine::Machine;
 use super::plugin_health::PluginHealth;
-use crate::model::{Feature, Life, Snapshot, Volume};
+use crate::model::{Feature, Lifecycle, Snapshot, Volume};
 
 /// An assignment is the record itself: whatever in it names this node is this node's to do.
 #[derive(Clone)]
@@ -15,10 +15,10 @@ pub enum Subject {
 }
 
 impl Subject {
-    pub fn life(&self) -> &Life {
+    pub fn lifecycle(&self) -> &Lifecycle {
         match self {
-            Self::Volume(volume) => &volume.life,
-            Self::Snapshot(snapshot) => &snapshot.life,
+            Self::Volume(volume) => &volume.lifecycle,
+            Self::Snapshot(snapshot) => &snapshot.lifecycle,
         }
     }
 

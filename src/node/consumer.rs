@@ -5,7 +5,7 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::retry::Retry;
-use crate::model::{ConsumerName, Hook, Op, Outcome, Random, Reply, Started, Trouble, VolumeId, VolumeName};
+use crate::model::{ConsumerName, Hook, Op, Outcome, Random, Reply, RetryStatus, Started, VolumeId, VolumeName};
 
 /// Where one of a consumer's volumes stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -98,7 +98,7 @@ impl Consumer {
 
     /// Whether a mount may be taken from it. With `forced`, one failed `stop` is enough.
     pub fn has_let_go(&self, forced: bool) -> bool {
-        let stop_failed = self.trouble().is_some_and(|trouble| trouble.failure.op == Op::StopHook);
+        let stop_failed = self.retry_status().is_some_and(|retry_status| retry_status.failure.op == Op::StopHook);
         (!self.busy && matches!(self.state, State::Idle | State::Stopped { .. })) || (forced && stop_failed)
     }
 
@@ -106,8 +106,8 @@ impl Consumer {
         matches!(self.state, State::Stopped { has_hook: true })
     }
 
-    pub fn trouble(&self) -> Option<&Trouble> {
-        self.retry.as_ref()?.trouble()
+    pub fn retry_status(&self) -> Option<&RetryStatus> {
+        self.retry.as_ref()?.retry_status()
     }
 
     /// True if it was pausing.
@@ -128,7 +128,7 @@ impl Consumer {
             _ => is_complete.then_some(Op::StartHook),
         };
         self.is_due = op.is_some();
-        if self.trouble().is_some_and(|trouble| Some(trouble.failure.op) != op) {
+        if self.retry_status().is_some_and(|retry_status| Some(retry_status.failure.op) != op) {
             self.retry = None;
         }
         Some((op?, self.retry.as_ref().and_then(|retry| retry.end()).unwrap_or_default()))

@@ -8,7 +8,7 @@ use log::Level;
 
 use super::consumer::{Consumer, ConsumerMount};
 use super::retry::is_news;
-use crate::model::{ConsumerName, Happening, Hook, Op, Outcome, Random, Reply, Started, VolumeId};
+use crate::model::{ConsumerName, Event, Hook, Op, Outcome, Random, Reply, Started, VolumeId};
 use crate::timer::Wheel;
 
 #[derive(Default)]
@@ -84,14 +84,14 @@ impl Consumers {
     pub fn settle_one(&mut self, now: Duration) -> Option<Vec<VolumeId>> {
         let name = self.stale.pop_first()?;
         let Some(consumer) = self.all.get_mut(&name) else { return Some(Vec::new()) };
-        let had_trouble = consumer.trouble().is_some();
+        let was_failing = consumer.retry_status().is_some();
         let was_stored = consumer.stored().is_some();
         match consumer.next(self.in_line.contains(&name)) {
             Some((_, from)) if from > now => self.timers.set(name.clone(), from),
             Some(_) if self.is_ready.insert(name.clone()) => self.ready.push_back(name.clone()),
             _ => {}
         }
-        let has_recovered = had_trouble && consumer.trouble().is_none();
+        let has_recovered = was_failing && consumer.retry_status().is_none();
         let outdated = if has_recovered { consumer.volumes().collect() } else { Vec::new() };
         if was_stored != (consumer.stored().is_some() && !consumer.is_finished()) {
             self.unsaved.insert(name.clone());
@@ -110,7 +110,7 @@ impl Consumers {
             self.is_ready.remove(&name);
             let Some(consumer) = self.all.get_mut(&name) else { continue };
             if let Some((op, _)) = consumer.next(self.in_line.contains(&name)).filter(|(_, from)| *from <= now) {
-                let is_retry = consumer.trouble().is_some();
+                let is_retry = consumer.retry_status().is_some();
                 let hook = consumer.begin(&name, op);
                 return Some(HookRun { hook, volumes: consumer.volumes().collect(), is_retry });
             }
@@ -126,7 +126,7 @@ impl Consumers {
         outcome: Outcome,
         now: Duration,
         random: &mut Random,
-    ) -> Option<Happening> {
+    ) -> Option<Event> {
         let name = told.consumer.clone();
         let consumer = self.all.get_mut(&name)?;
         let has_run = outcome == Ok(Reply::Done);
@@ -135,12 +135,12 @@ impl Consumers {
             self.unsaved.insert(name.clone());
         }
         self.stale.insert(name.clone());
-        let (level, message) = match consumer.trouble() {
-            Some(trouble) if is_news(trouble) => (Level::Warn, format!("{trouble}; trying again")),
+        let (level, message) = match consumer.retry_status() {
+            Some(retry_status) if is_news(retry_status) => (Level::Warn, format!("{retry_status}; trying again")),
             None if has_run => (Level::Info, format!("its {op} has run")),
             _ => return None,
         };
-        Some(Happening { level, kind: "consumer", name: name.to_string(), message })
+        Some(Event { level, kind: "consumer", name: name.to_string(), message })
     }
 
     pub fn waiting(&self) -> usize {

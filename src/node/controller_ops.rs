@@ -6,8 +6,8 @@ use super::retry::Retries;
 use super::step::{Step, StepResult};
 use crate::limits;
 use crate::model::{
-    Call, Capability, Effect, Errand, Failure, Feature, Handle, MountOptions, NodeName, OpId, Order, OrderProgress,
-    OrderReport, Origin, Outcome, Phase, PluginCall, Reply, Report, Sharing, SizeRange, Snapshot, Volume, VolumeId,
+    Call, Capability, ControllerOp, Effect, Failure, Feature, Handle, MountOptions, NodeName, OpId, OpKind, OpProgress,
+    OpReport, Origin, Outcome, Phase, PluginCall, Reply, Report, Sharing, SizeRange, Snapshot, Volume, VolumeId,
 };
 
 /// What has come of the ops of one volume or snapshot.
@@ -23,8 +23,8 @@ struct Progress {
 
 impl ControllerOps {
     /// Takes up the record's new ops. An earlier agent may have sent those of an `inherited` record.
-    pub fn follow(&mut self, subject: &Subject, node: &NodeName, inherited: bool) {
-        for op in subject.life().orders.iter().filter(|op| op.sender == *node) {
+    pub fn reconcile(&mut self, subject: &Subject, node: &NodeName, inherited: bool) {
+        for op in subject.lifecycle().controller_ops.iter().filter(|op| op.sender == *node) {
             if self.0.iter().all(|progress| progress.op != op.id) {
                 let effect = if inherited { Effect::Unknown } else { Effect::None };
                 self.0.push(Progress { op: op.id, effect, reply: None });
@@ -35,7 +35,8 @@ impl ControllerOps {
     /// The manager may be acting on what an earlier agent reported as done, so those calls must not be repeated.
     pub fn inherit(&mut self, report: &Report) {
         for progress in &mut self.0 {
-            if let Some(OrderReport { progress: OrderProgress::Done(reply), effect, .. }) = report.order(progress.op) {
+            if let Some(OpReport { progress: OpProgress::Done(reply), effect, .. }) = report.controller_op(progress.op)
+            {
                 progress.effect = *effect;
                 progress.reply = Some(reply.clone());
             }
@@ -65,7 +66,7 @@ impl ControllerOps {
             Err(failure) => {
                 progress.effect = progress.effect.and_then(failure.effect());
                 // A create that is replayed for its deletion is part of a teardown.
-                let is_teardown = subject.is_some_and(|subject| subject.life().phase == Phase::Deleting);
+                let is_teardown = subject.is_some_and(|subject| subject.lifecycle().phase == Phase::Deleting);
                 let given_up = failure.is_final() && !is_teardown;
                 return StepResult::Failed { step: Step::Controller(op), failure, given_up };
             }
@@ -82,43 +83,47 @@ impl ControllerOps {
         node: &NodeName,
         retries: &Retries<Step>,
         in_flight: Option<&Step>,
-    ) -> Vec<OrderReport> {
+    ) -> Vec<OpReport> {
         let mut reports = Vec::new();
         for (op, Progress { effect, reply, .. }) in self.of_node(subject, node) {
             let step = Step::Controller(op.id);
             let progress = match (reply, retries.refusal(&step)) {
-                (Some(reply), _) if reply.is_final() => OrderProgress::Done(reply.clone()),
-                _ if op.withdrawn && in_flight != Some(&step) => OrderProgress::Stopped,
-                (_, Some(refusal)) => OrderProgress::Refused(refusal.clone()),
-                (Some(reply), None) => OrderProgress::Done(reply.clone()),
+                (Some(reply), _) if reply.is_final() => OpProgress::Done(reply.clone()),
+                _ if op.withdrawn && in_flight != Some(&step) => OpProgress::Stopped,
+                (_, Some(refusal)) => OpProgress::Refused(refusal.clone()),
+                (Some(reply), None) => OpProgress::Done(reply.clone()),
                 (None, None) => continue,
             };
-            reports.push(OrderReport { order: op.id, progress, effect: *effect });
+            reports.push(OpReport { controller_op: op.id, progress, effect: *effect });
         }
         reports
     }
 
-    fn of_node<'a>(&'a self, subject: &'a Subject, node: &NodeName) -> impl Iterator<Item = (&'a Order, &'a Progress)> {
-        let ops = subject.life().orders.iter().filter(move |op| op.sender == *node);
+    fn of_node<'a>(
+        &'a self,
+        subject: &'a Subject,
+        node: &NodeName,
+    ) -> impl Iterator<Item = (&'a ControllerOp, &'a Progress)> {
+        let ops = subject.lifecycle().controller_ops.iter().filter(move |op| op.sender == *node);
         ops.filter_map(|op| Some((op, self.0.iter().find(|progress| progress.op == op.id)?)))
     }
 }
 
-fn kind_of(subject: &Subject, op: OpId) -> Option<&Errand> {
-    subject.life().orders.iter().find(|it| it.id == op).map(|op| &op.errand)
+fn kind_of(subject: &Subject, op: OpId) -> Option<&OpKind> {
+    subject.lifecycle().controller_ops.iter().find(|it| it.id == op).map(|op| &op.op_kind)
 }
 
 /// Whether a failed detach counts as done: nothing was ever attached, or the operator says that nothing is.
 fn is_detached_anyway(subject: &Subject, op: OpId, failure: &Failure) -> bool {
-    let Some(Errand::Detach(node)) = kind_of(subject, op) else { return false };
+    let Some(OpKind::Detach(node)) = kind_of(subject, op) else { return false };
     let attachment = subject.volume().and_then(|volume| volume.attachment(node));
-    attachment.is_some_and(|it| it.leniency.accepts(failure, it.attach == Effect::Refused))
+    attachment.is_some_and(|it| it.teardown_policy.accepts(failure, it.attach == Effect::Refused))
 }
 
 /// The volumes that an op reads besides its own, on which no other call may run meanwhile.
 pub fn sources(subject: &Subject, op: OpId) -> Vec<VolumeId> {
     match subject {
-        _ if kind_of(subject, op) != Some(&Errand::Create) => Vec::new(),
+        _ if kind_of(subject, op) != Some(&OpKind::Create) => Vec::new(),
         Subject::Snapshot(snapshot) => snapshot.members.iter().map(|member| member.volume).collect(),
         Subject::Volume(volume) if matches!(volume.spec.origin, Origin::Volume(_)) => Vec::from_iter(volume.parent),
         Subject::Volume(_) => Vec::new(),
@@ -146,23 +151,23 @@ pub fn call(subject: &Subject, op: OpId, view: NodeView) -> Option<PluginCall> {
     }
 }
 
-fn volume_call(volume: &Volume, kind: &Errand, attaches_read_only: bool) -> Option<(Option<Feature>, Call)> {
+fn volume_call(volume: &Volume, kind: &OpKind, attaches_read_only: bool) -> Option<(Option<Feature>, Call)> {
     let id = || volume.external_id().cloned();
     let csi_node = |node| volume.attachment(node)?.csi_node.clone();
     let (feature, call) = match kind {
-        Errand::Create => return Some(creation(volume)),
-        Errand::Delete => (Feature::CreateVolume, Call::DeleteVolume { id: id()? }),
-        Errand::Attach(node) => {
+        OpKind::Create => return Some(creation(volume)),
+        OpKind::Delete => (Feature::CreateVolume, Call::DeleteVolume { id: id()? }),
+        OpKind::Attach(node) => {
             // One attachment serves all of a node's claims, those to come too.
             let read_only = attaches_read_only && volume.spec.sharing == Sharing::ReadOnly;
             (Feature::Attach, Call::Attach { volume: Handle::of(volume)?, node: csi_node(node)?, read_only })
         }
-        Errand::Detach(node) => (Feature::Attach, Call::Detach { id: id()?, node: csi_node(node)? }),
-        Errand::Expand(change) => {
+        OpKind::Detach(node) => (Feature::Attach, Call::Detach { id: id()?, node: csi_node(node)? }),
+        OpKind::Expand(change) => {
             let size = volume.expansion.as_ref().filter(|it| it.id == *change)?.value;
             (Feature::Expand, Call::Expand { volume: Handle::of(volume)?, size })
         }
-        Errand::Modify(change) => {
+        OpKind::Modify(change) => {
             let params = volume.modification.as_ref().filter(|it| it.id == *change)?.value.clone();
             (Feature::Modify, Call::Modify { id: id()?, params })
         }
@@ -182,7 +187,7 @@ fn creation(volume: &Volume) -> (Option<Feature>, Call) {
         );
     }
     let call = Call::CreateVolume {
-        name: volume.life.csi_name.clone(),
+        name: volume.lifecycle.csi_name.clone(),
         size: if spec.size == SizeRange::default() { SizeRange { min: volume.source_size, max: 0 } } else { spec.size },
         capabilities,
         params,
@@ -194,12 +199,12 @@ fn creation(volume: &Volume) -> (Option<Feature>, Call) {
     (Some(Feature::CreateVolume), call)
 }
 
-fn snapshot_call(snapshot: &Snapshot, kind: &Errand) -> Option<Call> {
-    let (name, params) = (snapshot.life.csi_name.clone(), snapshot.params.clone());
+fn snapshot_call(snapshot: &Snapshot, kind: &OpKind) -> Option<Call> {
+    let (name, params) = (snapshot.lifecycle.csi_name.clone(), snapshot.params.clone());
     let mut sources = snapshot.members.iter().map(|member| member.source.clone());
     Some(match (kind, snapshot.is_group) {
-        (Errand::Create, false) => Call::CreateSnapshot { name, source: sources.next()??, params },
-        (Errand::Create, true) => Call::CreateGroupSnapshot { name, sources: sources.collect::<Option<_>>()?, params },
+        (OpKind::Create, false) => Call::CreateSnapshot { name, source: sources.next()??, params },
+        (OpKind::Create, true) => Call::CreateGroupSnapshot { name, sources: sources.collect::<Option<_>>()?, params },
         (_, false) => Call::DeleteSnapshot { id: snapshot.external_id()?.clone() },
         (_, true) => Call::DeleteGroupSnapshot { id: snapshot.external_id()?.clone(), members: snapshot.member_ids() },
     })

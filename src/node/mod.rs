@@ -1,7 +1,7 @@
 //! The node's side: it stages, publishes and binds what the records assign to it, and sends the controller calls
 //! that name it.
 //!
-//! The node is pure. Records come in through [`Node::assign`] and outcomes through [`Node::hear`]; out come reports,
+//! The node is pure. Records come in through [`Node::assign`] and outcomes through [`Node::handle`]; out come reports,
 //! mount records to store, and, only once those are stored, tasks. Each volume has a [`worker`], whose mounts are in
 //! [`volume`].
 
@@ -37,9 +37,9 @@ use worker::{Finished, Persist, Worker};
 
 use crate::limits;
 use crate::model::{
-    Cause, Change, Code, ConsumerName, Failure, Happening, Id, Key, Load, Op, Outcome, PluginCall, PluginConfig,
+    Cause, Change, Code, ConsumerName, Event, Failure, Id, Key, Load, Op, Outcome, PluginCall, PluginConfig,
     PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey, Task, Unknown,
-    VolumeId, VolumeName, Work, WorkNews,
+    VolumeId, VolumeName, Work, WorkEvent,
 };
 use crate::timer::Wheel;
 
@@ -82,7 +82,7 @@ pub struct Node {
 struct Outbox {
     reports: BTreeMap<RecordId, Option<Arc<Report>>>,
     answers: Vec<(u64, Outcome)>,
-    events: Vec<Happening>,
+    events: Vec<Event>,
     transitions: Vec<(VolumeId, Transition)>,
     presence_changed: bool,
 }
@@ -109,7 +109,7 @@ impl Node {
         };
         let is_same_boot = records.iter().any(|it| matches!(it, Record::Identity(last) if last.boot == survey.boot));
         for record in records {
-            let Record::Footprint(record) = record else { continue };
+            let Record::MountRecord(record) = record else { continue };
             let mounts = VolumeMounts::restore(record, survey);
             // Short of a reboot, a consumer runs on although its mount has gone.
             for claim in mounts.claims().filter(|claim| is_same_boot || claim.state().is_with_consumer()) {
@@ -374,20 +374,20 @@ impl Node {
 
     // Outcomes
 
-    pub fn hear(&mut self, news: WorkNews) {
+    pub fn handle(&mut self, news: WorkEvent) {
         match news {
-            WorkNews::Finished { task, outcome } => match self.queue.finish(task) {
+            WorkEvent::Finished { task, outcome } => match self.queue.finish(task) {
                 Some(InFlight::Check(plugin)) => self.finish_check(&plugin, task, outcome),
                 Some(InFlight::Step { worker, lane, .. }) => self.finish_step(worker, &lane, outcome),
                 Some(InFlight::Hook { consumer, op, volumes }) => self.finish_hook(consumer, op, volumes, outcome),
                 None => {}
             },
-            WorkNews::Disconnected(plugin) => {
+            WorkEvent::Disconnected(plugin) => {
                 let failure =
                     Failure::new(Op::Probe, Code::Unavailable, Cause::Disconnected, "it closed the connection");
                 self.handle_plugin_failure(&plugin, &failure);
             }
-            WorkNews::Suspect(volume) => {
+            WorkEvent::Suspect(volume) => {
                 self.workers.entry(volume).and_modify(|worker| worker.verify_soon());
                 self.stale.extend(self.mounts(volume).map(|_| volume));
             }
@@ -441,8 +441,8 @@ impl Node {
 
     pub fn changes(&self) -> Vec<Change> {
         let of_mounts = self.unsaved.keys().map(|id| match self.mounts(*id).and_then(VolumeMounts::record) {
-            Some(record) => Change::Put(Record::Footprint(Arc::new(record))),
-            None => Change::Delete(Key::Footprint(*id)),
+            Some(record) => Change::Put(Record::MountRecord(Arc::new(record))),
+            None => Change::Delete(Key::MountRecord(*id)),
         });
         let of_consumers = self.consumers.unsaved().map(|(name, started)| match started {
             Some(started) => Change::Put(Record::Started(started)),
@@ -492,7 +492,7 @@ impl Node {
         std::mem::take(&mut self.out.answers)
     }
 
-    pub fn take_happenings(&mut self) -> Vec<Happening> {
+    pub fn take_events(&mut self) -> Vec<Event> {
         std::mem::take(&mut self.out.events)
     }
 

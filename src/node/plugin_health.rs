@@ -8,7 +8,7 @@ use log::Level;
 
 use crate::limits;
 use crate::model::{
-    Cause, Facts, Failure, Feature, Happening, Outcome, PluginConfig, PluginState, PluginStatus, Random, Reply, Task,
+    Cause, Event, Failure, Feature, Outcome, PluginConfig, PluginInfo, PluginState, PluginStatus, Random, Reply, Task,
     Work,
 };
 use crate::timer::backoff;
@@ -28,7 +28,7 @@ pub struct PluginHealth {
 pub struct HealthChange {
     pub next_check: Duration,
     /// Only if others must hear of it.
-    pub event: Option<Happening>,
+    pub event: Option<Event>,
 }
 
 impl PluginHealth {
@@ -36,7 +36,7 @@ impl PluginHealth {
         let status = PluginStatus {
             state: PluginState::Waiting,
             reason: "not asked yet".into(),
-            facts: None,
+            plugin_info: None,
             node_local: config.node_local,
             timeout: config.timeout,
         };
@@ -52,8 +52,8 @@ impl PluginHealth {
     }
 
     /// `Some` exactly while it is ready.
-    pub fn info(&self) -> Option<&Facts> {
-        self.status.facts.as_deref()
+    pub fn info(&self) -> Option<&PluginInfo> {
+        self.status.plugin_info.as_deref()
     }
 
     /// `None` while that is not known.
@@ -97,18 +97,18 @@ impl PluginHealth {
         self.check.take_if(|check| *check == task)?;
         let event = match outcome {
             Err(failure) => return Some(self.lose(&failure, now, random)),
-            Ok(Reply::Facts(info)) if self.info() != Some(&info) => Some(self.become_ready(info)),
+            Ok(Reply::PluginInfo(info)) if self.info() != Some(&info) => Some(self.become_ready(info)),
             Ok(_) => None,
         };
         self.failures = 0;
         Some(HealthChange { next_check: now.saturating_add(self.config.probe_interval), event })
     }
 
-    fn become_ready(&mut self, info: Arc<Facts>) -> Happening {
+    fn become_ready(&mut self, info: Arc<PluginInfo>) -> Event {
         let event = self.event(Level::Info, format!("ready ({} {})", info.name, info.version));
         self.status.state = PluginState::Ready;
         self.status.reason.clear();
-        self.status.facts = Some(info);
+        self.status.plugin_info = Some(info);
         event
     }
 
@@ -123,7 +123,7 @@ impl PluginHealth {
         let event = is_news.then(|| self.event(Level::Warn, format!("{state}: {reason}")));
         self.status.state = state;
         self.status.reason = reason;
-        self.status.facts = None;
+        self.status.plugin_info = None;
         // Asking for a socket that is not there costs nothing; a probe of a sick plugin may cost it dearly.
         let cap = match state {
             PluginState::Unhealthy => self.config.probe_interval.min(5 * limits::HANDSHAKE_PAUSE_CAP),
@@ -132,7 +132,7 @@ impl PluginHealth {
         HealthChange { next_check: now.saturating_add(backoff(self.failures, cap, random.number())), event }
     }
 
-    fn event(&self, level: Level, message: String) -> Happening {
-        Happening { level, kind: "plugin", name: self.config.name.to_string(), message }
+    fn event(&self, level: Level, message: String) -> Event {
+        Event { level, kind: "plugin", name: self.config.name.to_string(), message }
     }
 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::plugin_health::{HealthChange, PluginHealth};
 use super::work_queue::{InFlight, WorkQueue};
-use crate::model::{Cause, Code, Failure, Happening, Outcome, PluginConfig, PluginName, Random, Task};
+use crate::model::{Cause, Code, Event, Failure, Outcome, PluginConfig, PluginName, Random, Task};
 use crate::timer::Wheel;
 
 #[derive(Default)]
@@ -55,7 +55,7 @@ impl Plugins {
         outcome: Outcome,
         now: Duration,
         random: &mut Random,
-    ) -> Option<Happening> {
+    ) -> Option<Event> {
         let change = self.all.get_mut(name)?.finish_check(task, outcome, now, random)?;
         self.schedule(name, change)
     }
@@ -67,7 +67,7 @@ impl Plugins {
         failure: &Failure,
         now: Duration,
         random: &mut Random,
-    ) -> Option<Happening> {
+    ) -> Option<Event> {
         let plugin = self.all.get_mut(name).filter(|plugin| plugin.info().is_some())?;
         if failure.cause == Cause::Status && failure.code == Code::Unimplemented {
             plugin.handshake_soon();
@@ -76,7 +76,7 @@ impl Plugins {
         self.schedule(name, change)
     }
 
-    fn schedule(&mut self, name: &PluginName, change: HealthChange) -> Option<Happening> {
+    fn schedule(&mut self, name: &PluginName, change: HealthChange) -> Option<Event> {
         self.timers.set(name.clone(), change.next_check);
         change.event
     }

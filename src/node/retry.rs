@@ -3,39 +3,39 @@
 use std::time::Duration;
 
 use crate::limits;
-use crate::model::{Failure, Op, Random, Trouble, Unknown};
+use crate::model::{Failure, Op, Random, RetryStatus, Unknown};
 use crate::timer::backoff;
 
 /// Why and how long one step waits.
 #[derive(Clone, Debug, Default)]
 pub struct Retry {
     /// `None` while it only polls.
-    trouble: Option<Trouble>,
+    retry_status: Option<RetryStatus>,
     polls: u32,
     until: Duration,
 }
 
 impl Retry {
-    pub fn fail(&mut self, failure: Failure, given_up: bool, now: Duration, random: &mut Random) -> &Trouble {
-        let attempts = self.trouble.as_ref().map_or(0, |trouble| trouble.attempts).saturating_add(1);
+    pub fn fail(&mut self, failure: Failure, given_up: bool, now: Duration, random: &mut Random) -> &RetryStatus {
+        let attempts = self.retry_status.as_ref().map_or(0, |retry_status| retry_status.attempts).saturating_add(1);
         let cap = if failure.op == Op::Unbind { limits::UNBIND_PAUSE_CAP } else { limits::BACKOFF_CAP };
         self.until = now.saturating_add(backoff(attempts, cap, random.number()));
-        self.trouble.insert(Trouble { failure, attempts, given_up, unknown: Unknown::new() })
+        self.retry_status.insert(RetryStatus { failure, attempts, given_up, unknown: Unknown::new() })
     }
 
     /// The step worked, and is to be taken again.
     pub fn poll(&mut self, cap: Duration, now: Duration, random: &mut Random) {
         self.polls = self.polls.saturating_add(1);
         self.until = now.saturating_add(backoff(self.polls, cap, random.number()));
-        self.trouble = None;
+        self.retry_status = None;
     }
 
-    pub fn trouble(&self) -> Option<&Trouble> {
-        self.trouble.as_ref()
+    pub fn retry_status(&self) -> Option<&RetryStatus> {
+        self.retry_status.as_ref()
     }
 
-    pub fn refusal(&self) -> Option<&Trouble> {
-        self.trouble.as_ref().filter(|trouble| trouble.given_up)
+    pub fn refusal(&self) -> Option<&RetryStatus> {
+        self.retry_status.as_ref().filter(|retry_status| retry_status.given_up)
     }
 
     /// When the step may be taken. `None` if it was refused for good.
@@ -46,13 +46,15 @@ impl Retry {
     /// Ends the wait. The count goes on, so a failure that lasts is soon slow again.
     pub fn cut_short(&mut self) {
         self.until = Duration::ZERO;
-        self.trouble.take_if(|trouble| trouble.given_up);
+        self.retry_status.take_if(|retry_status| retry_status.given_up);
     }
 }
 
 /// Whether a failure is worth a line in the log. Endless failure gets ever fewer.
-pub fn is_news(trouble: &Trouble) -> bool {
-    trouble.given_up || trouble.attempts == 1 || (trouble.attempts >= 8 && trouble.attempts.is_power_of_two())
+pub fn is_news(retry_status: &RetryStatus) -> bool {
+    retry_status.given_up
+        || retry_status.attempts == 1
+        || (retry_status.attempts >= 8 && retry_status.attempts.is_power_of_two())
 }
 
 /// The retries of a worker's steps, in the order of their first failure.
@@ -71,12 +73,12 @@ impl<K: PartialEq> Retries<K> {
         self.0.iter().find(|(key, _)| key == step).map(|(_, retry)| retry)
     }
 
-    pub fn refusal(&self, step: &K) -> Option<&Trouble> {
+    pub fn refusal(&self, step: &K) -> Option<&RetryStatus> {
         self.get(step)?.refusal()
     }
 
     pub fn has_failed(&self, step: &K) -> bool {
-        self.get(step).is_some_and(|retry| retry.trouble.is_some())
+        self.get(step).is_some_and(|retry| retry.retry_status.is_some())
     }
 
     /// From when a step may be taken. `None` if it was refused for good.
@@ -105,7 +107,7 @@ impl<K: PartialEq> Retries<K> {
     }
 
     /// The latest first.
-    pub fn troubles(&self) -> impl Iterator<Item = &Trouble> {
-        self.0.iter().rev().filter_map(|(_, retry)| retry.trouble.as_ref())
+    pub fn retry_statuses(&self) -> impl Iterator<Item = &RetryStatus> {
+        self.0.iter().rev().filter_map(|(_, retry)| retry.retry_status.as_ref())
     }
 }

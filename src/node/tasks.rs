@@ -36,7 +36,7 @@ impl Tasks<'_> {
 
     fn remove_dir(&self, place: Place) -> Option<HostWork> {
         let after = if place == Place::Staging { Op::Unstage } else { Op::Unpublish };
-        Some(HostWork::Sweep { path: self.mounts.path(place)?.host.clone(), after })
+        Some(HostWork::RemoveDir { path: self.mounts.path(place)?.host.clone(), after })
     }
 
     fn claim_work(&self, claim: &ClaimMount, step: BindStep) -> Option<HostWork> {

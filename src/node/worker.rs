@@ -13,8 +13,8 @@ use super::step::{Step, StepResult};
 use super::tasks::Tasks;
 use super::volume::{ClaimMount, RecordChange, Transition, Transitions, VolumeMounts};
 use crate::model::{
-    Attachment, AttachmentState, Cause, Claim, ClaimProgress, ClaimReport, Feature, Happening, Intent, Leniency,
-    NodeName, Op, Outcome, PluginCall, PluginName, Random, RecordId, Report, Trouble, Volume, VolumeId, Work,
+    Attachment, AttachmentState, Cause, Claim, ClaimProgress, ClaimReport, Event, Feature, Intent, NodeName, Op,
+    Outcome, PluginCall, PluginName, Random, RecordId, Report, RetryStatus, TeardownPolicy, Volume, VolumeId, Work,
 };
 
 pub struct Worker {
@@ -46,7 +46,7 @@ pub enum Persist {
 /// What others must hear of a finished step.
 pub enum Finished {
     Answer(u64, Outcome),
-    Events(Vec<Happening>),
+    Events(Vec<Event>),
 }
 
 impl Worker {
@@ -109,12 +109,12 @@ impl Worker {
         let is_leaving = self.attachment(node).is_some_and(|it| it.state == AttachmentState::PendingNodeUnpublish);
         self.is_forgotten = is_leaving && (self.is_forgotten || (inherited && self.mounts.is_none()));
         let Some(new) = &self.subject else { return false };
-        self.ops.follow(new, node, inherited);
+        self.ops.reconcile(new, node, inherited);
         let Some(old) = old else { return false };
         if let (Some(old), Some(new), Some(mounts)) = (old.volume(), new.volume(), &mut self.mounts) {
             mounts.request_repairs(old, new, node, &mut self.transitions);
         }
-        old.life().retries != new.life().retries
+        old.lifecycle().retries != new.lifecycle().retries
     }
 
     pub fn inherit(&mut self, report: &Report) {
@@ -277,7 +277,8 @@ impl Worker {
         let mut messages = Vec::new();
         match result {
             StepResult::Done => {
-                if let Some(Trouble { attempts, .. }) = self.retries.remove(&step).as_ref().and_then(|it| it.trouble())
+                if let Some(RetryStatus { attempts, .. }) =
+                    self.retries.remove(&step).as_ref().and_then(|it| it.retry_status())
                 {
                     messages.push((Level::Info, format!("{op} succeeded after {attempts} failed attempts")));
                 }
@@ -285,9 +286,9 @@ impl Worker {
             StepResult::Undecided => {}
             StepResult::Poll(cap) => self.retries.renew(step).poll(cap, now, random),
             StepResult::Failed { step, failure, given_up } => {
-                let trouble = self.retries.renew(step).fail(failure, given_up, now, random);
+                let retry_status = self.retries.renew(step).fail(failure, given_up, now, random);
                 let sequel = if given_up { "not trying again until something changes" } else { "trying again" };
-                messages.extend(is_news(trouble).then(|| (Level::Warn, format!("{trouble}; {sequel}"))));
+                messages.extend(is_news(retry_status).then(|| (Level::Warn, format!("{retry_status}; {sequel}"))));
             }
             StepResult::Lost(lost) => {
                 messages
@@ -297,14 +298,14 @@ impl Worker {
         Some(Finished::Events(messages.into_iter().map(|(level, message)| self.event(level, message)).collect()))
     }
 
-    pub fn event(&self, level: Level, message: String) -> Happening {
+    pub fn event(&self, level: Level, message: String) -> Event {
         let (kind, name) = match (&self.subject, &self.mounts) {
             (Some(Subject::Snapshot(snapshot)), _) => ("snapshot", snapshot.name.to_string()),
             (Some(Subject::Volume(volume)), _) => ("volume", volume.name.to_string()),
             (None, Some(mounts)) => ("volume", mounts.name().to_string()),
             (None, None) => ("volume", self.id.to_string()),
         };
-        Happening { level, kind, name, message }
+        Event { level, kind, name, message }
     }
 
     pub fn take_transitions(&mut self) -> Vec<Transition> {
@@ -330,7 +331,7 @@ impl Worker {
             claims.map(|(volume, claim)| self.claim_report(volume, claim, in_flight, view)).collect();
         let torn_down = self.attachment(node).filter(|attachment| {
             attachment.state == AttachmentState::PendingNodeUnpublish
-                && (!self.is_forgotten || attachment.leniency == Leniency::Abandon)
+                && (!self.is_forgotten || attachment.teardown_policy == TeardownPolicy::Abandon)
                 && !self.mounts().is_some_and(VolumeMounts::is_up)
         });
         let cannot_expand = view.node_has(Feature::Expand) == Some(false);
@@ -340,13 +341,13 @@ impl Worker {
             node: node.clone(),
             subject: self.id,
             session: view.machine.session,
-            retries: self.subject.as_ref().map_or(0, |subject| subject.life().retries),
+            retries: self.subject.as_ref().map_or(0, |subject| subject.lifecycle().retries),
             claims: claims.into(),
-            orders: ops.unwrap_or_default(),
+            controller_ops: ops.unwrap_or_default(),
             torn_down: torn_down.map(|attachment| attachment.serial),
             expanded: owed.filter(|owed| cannot_expand || self.mounts().is_some_and(|it| it.has_expanded(*owed))),
             expansion_refused: self.retries.refusal(&Step::NodeExpand).cloned().map(Box::new),
-            trouble: self.trouble(view).cloned().map(Box::new),
+            retry_status: self.retry_status(view).cloned().map(Box::new),
             step: self.in_flight.as_ref().map(|(_, op)| *op).filter(|op| *op != Op::CheckProcess),
         }
     }
@@ -362,8 +363,8 @@ impl Worker {
         ClaimReport { serial: claim.serial, progress, path: mount.map(|mount| mount.bind().path.clone()) }
     }
 
-    fn trouble<'a>(&'a self, view: NodeView<'a>) -> Option<&'a Trouble> {
-        let of_hook = || self.claims().find_map(|claim| view.consumers.get(claim.consumer())?.trouble());
-        self.retries.troubles().next().or_else(of_hook).or_else(|| self.claims().find_map(ClaimMount::loss))
+    fn retry_status<'a>(&'a self, view: NodeView<'a>) -> Option<&'a RetryStatus> {
+        let of_hook = || self.claims().find_map(|claim| view.consumers.get(claim.consumer())?.retry_status());
+        self.retries.retry_statuses().next().or_else(of_hook).or_else(|| self.claims().find_map(ClaimMount::loss))
     }
 }

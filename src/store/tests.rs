@@ -12,11 +12,11 @@ use tempfile::{TempDir, tempdir};
 
 use super::files::checksum;
 use super::{Contents, Database, Locked, Loss, check};
-use crate::model::{Change, Id, Key, Life, Name, Record, Store, Volume, VolumeSpec};
+use crate::model::{Change, Id, Key, Lifecycle, Name, Record, Store, Volume, VolumeSpec};
 
 pub fn volume(number: u64, padding: usize) -> Record {
-    let (name, life) = (format!("v{number}").parse().unwrap(), Life::new("x".repeat(padding), None));
-    Record::Volume(Arc::new(Volume::new(Id(number), name, VolumeSpec::on(Name::local()), life)))
+    let (name, lifecycle) = (format!("v{number}").parse().unwrap(), Lifecycle::new("x".repeat(padding), None));
+    Record::Volume(Arc::new(Volume::new(Id(number), name, VolumeSpec::on(Name::local()), lifecycle)))
 }
 
 fn volumes(count: u64) -> Vec<Record> {

@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use crate::model::{
-    Call, Capability, Code, ContentSource, CsiNodeId, Cut, ExternalId, Feature, Finding, Map, Provision, Reply, Unknown,
+    Call, Capability, Code, ContentSource, CsiNodeId, ExternalId, Feature, Finding, Map, Provision, Reply,
+    SnapshotInfo, Unknown,
 };
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::OWNER;
@@ -67,7 +68,7 @@ impl Lun {
 pub struct Shot {
     pub request: Call,
     pub home: Option<usize>,
-    pub cuts: Vec<Cut>,
+    pub cuts: Vec<SnapshotInfo>,
     pub exists: bool,
     pub polls: u32,
 }
@@ -148,7 +149,7 @@ impl Array {
                 let group =
                     matches!(call, Call::CreateGroupSnapshot { .. }).then(|| external(format!("group/{index}")));
                 for (member, source) in sources.iter().enumerate() {
-                    shot.cuts.push(Cut {
+                    shot.cuts.push(SnapshotInfo {
                         external_id: external(format!("shot/{index}/{member}")),
                         source: source.clone(),
                         size: self.luns[self.lun(source, node).ok_or(Code::NotFound)?].size,
@@ -165,7 +166,7 @@ impl Array {
         let shot = &mut self.shots[index];
         shot.cuts.iter_mut().for_each(|cut| cut.ready = shot.polls == 0);
         shot.polls = shot.polls.saturating_sub(1);
-        Ok(Reply::Cut(shot.cuts.clone()))
+        Ok(Reply::Snapshots(shot.cuts.clone()))
     }
 }
 

@@ -77,7 +77,7 @@ impl World {
             let Some(lost) = bind.lost else { violated!("umount under a consumer that has not let go: {consumer}") };
             let repairs = |request: &Request| match request {
                 Request::Retry { name } => name == volume,
-                Request::Mount { demand, .. } => demand.consumer == *consumer,
+                Request::Mount { mount_request, .. } => mount_request.consumer == *consumer,
                 _ => false,
             };
             require!(self.requests_since(lost).any(repairs), "a dead mount is taken away unasked: {consumer}");

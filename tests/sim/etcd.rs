@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::Duration;
 
 use crate::disk::round_trip;
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::model::{Change, Commit, FromEtcd, Guard, Key, Lease, Record, ToEtcd, Transaction};
 use crate::plan::{Fault, NODE_TIMEOUT};
 use crate::world::{Caller, Due, World};
@@ -107,7 +107,7 @@ impl World {
         };
         let asks_for_work = |(record, ..): &(Record, _, _)| match record {
             Record::Presence(presence) => presence.halting,
-            record => matches!(record, Record::Letter(_)),
+            record => matches!(record, Record::ForwardedRequest(_)),
         };
         self.etcd.under_way == 0
             && self.now > self.etcd.last_sent + REQUEST_TIMEOUT * 2
@@ -147,7 +147,7 @@ impl World {
                 if partitioned || self.strikes(Fault::UnknownCommit) {
                     let outcome = Commit::Unknown("no answer".into());
                     let gives_up = self.dice.span(REQUEST_TIMEOUT);
-                    self.post(caller, gives_up, Event::Etcd(FromEtcd::Committed { id, outcome }));
+                    self.post(caller, gives_up, Input::Etcd(FromEtcd::Committed { id, outcome }));
                     if !partitioned && !self.dice.one_in(3) {
                         self.etcd.under_way += 1;
                         let lands = self.dice.span(REQUEST_TIMEOUT * 4);
@@ -178,14 +178,14 @@ impl World {
                 // The answer and the watch race each other.
                 if let Some(id) = id {
                     let takes = self.latency(Fault::SlowEtcd, REQUEST_TIMEOUT);
-                    self.post(caller, takes, Event::Etcd(FromEtcd::Committed { id, outcome }));
+                    self.post(caller, takes, Input::Etcd(FromEtcd::Committed { id, outcome }));
                 }
             }
             Traffic::CatchUp(caller, id) if self.is_alive(caller) => {
                 let link = &mut self.etcd.links[caller.node];
                 if link.partitioned {
                     let news = FromEtcd::CaughtUp { id, outcome: Err("no answer".into()) };
-                    return self.post(caller, REQUEST_TIMEOUT, Event::Etcd(news));
+                    return self.post(caller, REQUEST_TIMEOUT, Input::Etcd(news));
                 }
                 link.backlog.push_back(FromEtcd::CaughtUp { id, outcome: Ok(()) });
                 self.wake_watch(caller.node);
@@ -264,7 +264,7 @@ impl World {
             if let FromEtcd::Snapshot { revision, .. } | FromEtcd::Changed { revision, .. } = news {
                 self.etcd.links[caller.node].revision = revision;
             }
-            self.handle(caller.node, Event::Etcd(news));
+            self.handle(caller.node, Input::Etcd(news));
             if self.strikes(Fault::SlowEtcd) {
                 return self.wake_watch(caller.node);
             }
@@ -285,10 +285,10 @@ impl World {
             self.etcd.leases.insert(lease.0, self.now + lasts);
             self.schedule(lasts, Due::Etcd(Traffic::Expiry(lease)));
             let until = self.now + lasts - self.machines[caller.node].started;
-            self.handle(caller.node, Event::Etcd(FromEtcd::Leased { lease, until }));
+            self.handle(caller.node, Input::Etcd(FromEtcd::Leased { lease, until }));
         }
         if cut != was_cut {
-            self.handle(caller.node, Event::Etcd(FromEtcd::Fault(cut.then(|| "no answer".into()))));
+            self.handle(caller.node, Input::Etcd(FromEtcd::Fault(cut.then(|| "no answer".into()))));
         }
         self.schedule(lasts / 2, Due::Etcd(Traffic::Renew(caller)));
     }

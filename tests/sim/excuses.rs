@@ -46,8 +46,8 @@ impl World {
         let is_in_flight =
             self.flights.iter().any(|flight| volume_of(&flight.call).and_then(|id| number(id.as_str())) == Some(lun));
         let is_recorded = self.stored().any(|record| match record {
-            Record::Footprint(footprint) => position(footprint.external_id.as_ref()) == Some(lun),
-            Record::Volume(volume) => volume.life.phase == Phase::Deleting && lun_of(volume) == Some(lun),
+            Record::MountRecord(mount_record) => position(mount_record.external_id.as_ref()) == Some(lun),
+            Record::Volume(volume) => volume.lifecycle.phase == Phase::Deleting && lun_of(volume) == Some(lun),
             _ => false,
         });
         let is_queued = self.machines.iter().flat_map(|machine| &machine.threads).any(|threads| threads.has_queue());

@@ -2,14 +2,14 @@
 
 use crate::disk::Ending;
 use crate::model::{
-    Answer, Ask, ClaimState, Code, DeclaredConsumer, Manifest, Op, Request, Scope, Sharing, SizeRange, Source, View,
-    Want,
+    Answer, Ask, ClaimState, Code, DeclaredConsumer, Manifest, MountSpec, Op, Request, Scope, Sharing, SizeRange,
+    Source, View,
 };
 use crate::plan::{Consumer, Mishap, Plan, named};
 use crate::run::LULL;
 use crate::scenarios::{DOWN, UP, db, plan, tell, unmount};
 use crate::stage::{SECOND, mount};
-use crate::user::{PATIENT, Verb, demand};
+use crate::user::{PATIENT, Verb, mount_request};
 use crate::world::World;
 
 /// One volume, `db`, for any number of consumers. `pg` has a hook.
@@ -20,8 +20,8 @@ fn shared_plan() -> Plan {
     plan
 }
 
-fn want(at: Option<&str>) -> Want {
-    Want::new(Source::Volume(db()), false, at.map(Into::into))
+fn mount_spec(at: Option<&str>) -> MountSpec {
+    MountSpec::new(Source::Volume(db()), false, at.map(Into::into))
 }
 
 fn expand() -> Request {
@@ -58,7 +58,9 @@ fn neither_another_consumer_nor_a_manifest_takes_a_dead_mount_away() {
         world.mount_and_let_die();
         world.command(mount("db", "smb", "n0", false), PATIENT);
         let mut manifest = Manifest::default();
-        manifest.consumers.insert(named("nfs"), DeclaredConsumer { wants: vec![want(None)], any_node: false });
+        manifest
+            .consumers
+            .insert(named("nfs"), DeclaredConsumer { mount_specs: vec![mount_spec(None)], any_node: false });
         world.declare(0, manifest);
         world.run_for(LULL);
         assert!(world.still_has_dead_mount());
@@ -87,8 +89,11 @@ fn a_mount_that_has_waited_in_line_leaves_its_consumer_s_dead_mount_alone() {
     plan.add_volume("logs", Scope::Single, Sharing::None);
     tell(plan, |world| {
         world.succeed(mount("db", "pg", "n0", false));
-        let wants = vec![want(None), Want::new(Source::Volume(named("logs")), false, None)];
-        world.begin(Request::Mount { demand: demand(named("pg"), Some(named("n0")), wants), queue: true });
+        let mount_specs = vec![mount_spec(None), MountSpec::new(Source::Volume(named("logs")), false, None)];
+        world.begin(Request::Mount {
+            mount_request: mount_request(named("pg"), Some(named("n0")), mount_specs),
+            queue: true,
+        });
         world.run_for(SECOND);
         world.befall(0, Mishap::MountDies);
         world.run_for(SECOND * 5);
@@ -120,8 +125,8 @@ fn a_removal_whose_commit_may_be_stored_does_not_say_that_nothing_was_changed() 
 #[test]
 fn a_shutdown_with_a_dead_disk_does_not_wait_behind_a_cover() {
     tell(shared_plan(), |world| {
-        let demand = demand(named("pg"), Some(named("n0")), vec![want(Some("/srv/a"))]);
-        world.succeed(Request::Mount { demand, queue: false });
+        let mount_request = mount_request(named("pg"), Some(named("n0")), vec![mount_spec(Some("/srv/a"))]);
+        world.succeed(Request::Mount { mount_request, queue: false });
         // The next agent does not know whether the cover is in place, and lays it again once the bind is gone.
         world.kill_agent(0, SECOND);
         world.run_for(LULL);
@@ -179,9 +184,9 @@ fn a_volume_that_cannot_grow_is_mounted_at_its_old_size_and_listed() {
 fn an_exec_that_dies_in_line_leaves_it() {
     tell(plan(1), |world| {
         world.succeed(mount("db", "pg", "n0", false));
-        let mut demand = demand(named("exec-1"), Some(named("n0")), vec![want(None)]);
-        demand.tenure = world.start_process(0, named("exec-1"));
-        world.begin(Request::Mount { demand, queue: true });
+        let mut mount_request = mount_request(named("exec-1"), Some(named("n0")), vec![mount_spec(None)]);
+        mount_request.owner = world.start_process(0, named("exec-1"));
+        world.begin(Request::Mount { mount_request, queue: true });
         assert_eq!(world.view(0).queue().len(), 1);
         world.machines[0].processes.clear();
         world.run_for(SECOND * 60);

@@ -54,7 +54,7 @@ fn host_step(step: &HostWork) -> Value {
         HostWork::Unbind { volume, bind, check } => {
             json!(["umount", volume, bind, check.as_ref().map(|check| (&check.target, check.writers_only))])
         }
-        HostWork::Sweep { path, after, .. } => json!(["rmdir", path, after]),
+        HostWork::RemoveDir { path, after, .. } => json!(["rmdir", path, after]),
         HostWork::Verify { volume, binds, .. } => json!(["verify", volume, binds]),
         HostWork::CheckProcess { process, terminate, .. } => json!(["process", process, terminate]),
     }

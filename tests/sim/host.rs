@@ -3,8 +3,8 @@
 use std::path::Path;
 use std::time::Duration;
 
-use crate::engine::Event;
-use crate::model::{Bind, Cause, Code, Failure, HostWork, Id, Op, Outcome, Reply, UseCheck, WorkNews};
+use crate::engine::Input;
+use crate::model::{Bind, Cause, Code, Failure, HostWork, Id, Op, Outcome, Reply, UseCheck, WorkEvent};
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::Fault;
 use crate::world::{Due, World};
@@ -58,7 +58,7 @@ impl World {
                 self.unbind(node, bind)?;
                 Ok(check.as_ref().and_then(|check| self.find_user(node, check)).map_or(Reply::Done, Reply::InUse))
             }
-            HostWork::Sweep { path, after } => {
+            HostWork::RemoveDir { path, after } => {
                 if self.mounts.at(node, text(path)).is_some() {
                     return Err(Failure::new(*after, Code::Ok, Cause::BadReply, "still mounted"));
                 }
@@ -162,7 +162,7 @@ impl World {
         self.machines[node].unsignalled.push(lun);
         if let Some(&volume) = self.machines[node].watched.get(&lun) {
             let delay = self.dice.span(Duration::from_secs(2));
-            self.post(self.caller(node), delay, Event::Work(WorkNews::Suspect(volume)));
+            self.post(self.caller(node), delay, Input::Work(WorkEvent::Suspect(volume)));
         }
     }
 }

@@ -7,9 +7,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::array::number;
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::model::{
-    Answer, Ask, Change, ExternalId, Id, Intent, Name, Patience, Record, Request, Tenure, View, Volume,
+    Answer, Ask, Change, ClaimOwner, ExternalId, Id, Intent, Name, Record, Request, View, Volume, WaitOptions,
 };
 use crate::promises::Promised;
 use crate::world::{Caller, World};
@@ -112,7 +112,7 @@ impl World {
     }
 
     /// Returns the client's number.
-    pub fn ask(&mut self, node: usize, ask: Ask, patience: Patience) -> usize {
+    pub fn ask(&mut self, node: usize, ask: Ask, wait_options: WaitOptions) -> usize {
         let (client, asked) = (self.ledger.commands.len(), self.serial());
         let to = self.caller(node);
         let mut command =
@@ -123,14 +123,14 @@ impl World {
         }
         self.ledger.commands.push(command);
         self.tally.commands += 1;
-        self.deliver(to, Event::Ask { client: client as u64, ask, patience });
+        self.deliver(to, Input::Ask { client: client as u64, ask, wait_options });
         client
     }
 
     /// Goes on waiting for a command that was answered as pending.
-    pub fn resume(&mut self, node: usize, earlier: usize, patience: Patience) -> Option<usize> {
+    pub fn resume(&mut self, node: usize, earlier: usize, wait_options: WaitOptions) -> Option<usize> {
         let Some(Answer::Pending { accepted, .. }) = &self.ledger.commands[earlier].answer else { return None };
-        let client = self.ask(node, Ask::Await(accepted.goals.clone()), patience);
+        let client = self.ask(node, Ask::Await(accepted.goals.clone()), wait_options);
         self.ledger.commands[client].resumes = Some(earlier);
         Some(client)
     }
@@ -189,13 +189,13 @@ impl World {
     }
 
     /// Notes that this consumer's claims last only as long as its command.
-    pub fn start_process(&mut self, node: usize, consumer: Name) -> Tenure {
+    pub fn start_process(&mut self, node: usize, consumer: Name) -> ClaimOwner {
         let (pid, boot) = (self.serial() as u32, self.machines[node].boots.to_string());
         let process = crate::model::Process { pid, started: 1, boot };
         self.machines[node].processes.push((process.clone(), consumer.clone()));
         self.ledger.execs.push(consumer);
         let lasts = self.dice.span(Duration::from_secs(10));
         self.schedule(lasts, crate::world::Due::ProcessEnd(node, pid));
-        Tenure::Process(process)
+        ClaimOwner::Process(process)
     }
 }

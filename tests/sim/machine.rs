@@ -6,9 +6,9 @@ use std::rc::Rc;
 use std::time::Duration;
 
 use crate::disk::{Attempt, Disk, Ending};
-use crate::engine::{Action, ClusterSetup, Engine, Event, Setup};
+use crate::engine::{Action, ClusterSetup, Engine, Input, Setup};
 use crate::hooks::Hooks;
-use crate::model::{HostWork, Id, Manifest, Name, PluginConfig, Process, Record, Survey, Task, Work, WorkNews};
+use crate::model::{HostWork, Id, Manifest, Name, PluginConfig, Process, Record, Survey, Task, Work, WorkEvent};
 use crate::mounts::text;
 use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, SECRET, named};
 use crate::plugin::Instance;
@@ -106,18 +106,18 @@ impl World {
         self.plan.products.iter().map(config).collect()
     }
 
-    /// Looks at the stored footprints' mounts, and watches those that are in place.
+    /// Looks at the stored mount records' mounts, and watches those that are in place.
     fn survey(&mut self, node: usize) -> Survey {
         let machine = &mut self.machines[node];
         let mut survey = Survey { boot: machine.boots.to_string(), can_bind: self.plan.can_bind, ..Survey::default() };
         let mut dead = Vec::new();
         for record in machine.disk.records.values() {
-            let Record::Footprint(footprint) = record else { continue };
-            let targets = footprint.targets.iter().map(|target| &target.path.host);
-            for path in targets.chain(footprint.binds.iter().map(|bind| &bind.path)) {
+            let Record::MountRecord(mount_record) = record else { continue };
+            let targets = mount_record.targets.iter().map(|target| &target.path.host);
+            for path in targets.chain(mount_record.binds.iter().map(|bind| &bind.path)) {
                 if let Some((lun, mount)) = self.mounts.at(node, text(path)) {
                     survey.live.insert(path.clone());
-                    machine.watched.insert(lun, footprint.volume);
+                    machine.watched.insert(lun, mount_record.volume);
                     dead.extend((!mount.works()).then_some(lun));
                 }
             }
@@ -156,7 +156,7 @@ impl World {
         (machine.agent, machine.started, machine.next_turn) = (Some(Box::new(engine)), self.now, self.now);
         machine.has_news = true;
         if let Some(manifest) = machine.declared.clone() {
-            self.handle(node, Event::Declared(Ok(manifest)));
+            self.handle(node, Input::Declared(Ok(manifest)));
         }
         if self.plan.clustered {
             self.connect_to_etcd(node);
@@ -207,15 +207,15 @@ impl World {
         if self.dice.one_in(4) { self.cut_power(node, away) } else { self.kill_agent(node, away) }
     }
 
-    pub fn handle(&mut self, node: usize, event: Event) {
+    pub fn handle(&mut self, node: usize, event: Input) {
         note!(self, node, "<- {}", crate::trace::event(&event));
         let late = if self.strikes(Fault::LateTurn) { Duration::from_millis(20) } else { Duration::ZERO };
-        if let Event::Configured(Ok(configs)) = &event {
+        if let Input::Configured(Ok(configs)) = &event {
             self.configure_threads(node, configs);
         }
         let machine = &mut self.machines[node];
         let Some(engine) = &mut machine.agent else { return };
-        if let Event::Work(WorkNews::Finished { task, .. }) = &event {
+        if let Input::Work(WorkEvent::Finished { task, .. }) = &event {
             machine.threads.iter_mut().for_each(|threads| threads.note_reported(*task));
         }
         machine.has_news = true;
@@ -299,7 +299,7 @@ impl World {
             Action::SealedSecrets(_) => {}
             Action::CheckSecrets(mut names) => {
                 names.retain(|name| name.as_str() != SECRET || !self.machines[caller.node].has_secret);
-                self.post(caller, Duration::from_millis(1), Event::SecretsMissing(names));
+                self.post(caller, Duration::from_millis(1), Input::SecretsMissing(names));
             }
             Action::Exit => {
                 let left = self.mounts.paths(caller.node);

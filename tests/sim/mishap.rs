@@ -2,7 +2,7 @@
 
 use std::time::Duration;
 
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::model::{Key, Name, NodeRecord, NodeVerb, Outcome, Record, Reply, Request};
 use crate::mounts::{Kind, Mount};
 use crate::plan::{Mishap, NODE_TIMEOUT};
@@ -34,7 +34,7 @@ impl World {
                 } else {
                     configs[product].probe_interval *= 2;
                 }
-                self.deliver(self.caller(node), Event::Configured(Ok(configs)));
+                self.deliver(self.caller(node), Input::Configured(Ok(configs)));
             }
             Mishap::FullDisk => machine.disk.full = true,
             Mishap::PluginUnwell => machine.plugins[product].well = false,
@@ -124,11 +124,11 @@ impl World {
         }
         let machine = &mut self.machines[node];
         match mishap {
-            Mishap::Reload => self.deliver(self.caller(node), Event::Configured(Ok(self.configs()))),
+            Mishap::Reload => self.deliver(self.caller(node), Input::Configured(Ok(self.configs()))),
             Mishap::FullDisk => machine.disk.full = false,
             Mishap::PluginUnwell => machine.plugins.iter_mut().for_each(|instance| instance.well = true),
             Mishap::SecretLost if !std::mem::replace(&mut machine.has_secret, true) => {
-                self.deliver(self.caller(node), Event::SecretsChanged);
+                self.deliver(self.caller(node), Input::SecretsChanged);
             }
             Mishap::FilesHeldOpen => {
                 (0..self.array.luns.len())

@@ -4,9 +4,9 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use crate::array::{host_number, name_of, number, volume_of};
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::model::{
-    Call, Cause, Code, Facts, Failure, Feature, Name, NodeService, Op, Outcome, PluginCall, Reply, WorkNews,
+    Call, Cause, Code, Failure, Feature, Name, NodeService, Op, Outcome, PluginCall, PluginInfo, Reply, WorkEvent,
 };
 use crate::mounts::{Kind, text};
 use crate::plan::{CALL_TIMEOUT, Fault, OWNER, Product, features, zone};
@@ -111,7 +111,7 @@ impl World {
             return Err(failure);
         }
         let (product, instance) = (&self.plan.products[index], &self.machines[node].plugins[index]);
-        Ok(Reply::Facts(Arc::new(Facts {
+        Ok(Reply::PluginInfo(Arc::new(PluginInfo {
             name: "sim".into(),
             version: "1".into(),
             plugin: features(&product.plugin),
@@ -310,8 +310,8 @@ impl World {
         let instance = &mut self.machines[node].plugins[product];
         instance.running = false;
         if std::mem::take(&mut instance.connected) {
-            let news = WorkNews::Disconnected(self.plan.products[product].name.clone());
-            self.post(self.caller(node), Duration::ZERO, Event::Work(news));
+            let news = WorkEvent::Disconnected(self.plan.products[product].name.clone());
+            self.post(self.caller(node), Duration::ZERO, Input::Work(news));
         }
         self.schedule(away, Due::PluginStart(node, product));
     }

@@ -4,8 +4,8 @@ use std::sync::Arc;
 
 use crate::ledger::{Command, lun_of, position};
 use crate::model::{
-    Answer, Ask, Availability, ClaimState, Demand, Feature, Goal, Key, Name, NodeVerb, Phase, Record, Request, Source,
-    View, Volume,
+    Answer, Ask, Availability, ClaimState, Feature, Goal, Key, MountRequest, Name, NodeVerb, Phase, Record, Request,
+    Source, View, Volume,
 };
 use crate::mounts::Mount;
 use crate::world::World;
@@ -120,7 +120,7 @@ impl World {
                 let shot = view.snapshot(name.as_str()).and_then(|snapshot| position(snapshot.external_id()));
                 vec![Promised::Snapshot { name: name.clone(), shot: shot.unwrap_or(usize::MAX) }]
             }
-            Request::Mount { demand: Demand { consumer, node, wants, .. }, .. } => {
+            Request::Mount { mount_request: MountRequest { consumer, node, mount_specs, .. }, .. } => {
                 let promise = |source: &Source| {
                     let fits = |volume: &&Arc<Volume>| match source {
                         Source::Volume(name) => volume.name == *name,
@@ -133,7 +133,7 @@ impl World {
                     })?;
                     Some(Promised::Claim { consumer: claim.consumer, node: claim.node, volume: claim.volume })
                 };
-                wants.iter().filter_map(|want| promise(&want.source)).collect()
+                mount_specs.iter().filter_map(|mount_spec| promise(&mount_spec.source)).collect()
             }
             _ => Vec::new(),
         }
@@ -208,21 +208,21 @@ impl World {
         let volumes = self.stored_volumes();
         let volume = |name: &Name| volumes.iter().find(|volume| volume.name == *name);
         for (_, promise) in self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise, false)) {
-            let kept =
-                match promise {
-                    Promised::Volume { name, lun } => volume(name)
-                        .is_some_and(|volume| volume.life.phase == Phase::Ready && lun_of(volume) == Some(*lun)),
-                    Promised::Size { name, bytes, .. } => {
-                        volume(name).is_some_and(|volume| volume.size().max(volume.spec.size.min) >= *bytes)
-                    }
-                    Promised::Snapshot { name, shot } => {
-                        let listed =
-                            |record: &Record| matches!(record, Record::Snapshot(snapshot) if snapshot.name == *name);
-                        self.array.shots[*shot].exists && self.stored().any(listed)
-                    }
-                    Promised::Claim { consumer, node, volume: name } => volume(name)
-                        .is_some_and(|volume| volume.claims_on(node).any(|claim| claim.consumer == *consumer)),
-                };
+            let kept = match promise {
+                Promised::Volume { name, lun } => volume(name)
+                    .is_some_and(|volume| volume.lifecycle.phase == Phase::Ready && lun_of(volume) == Some(*lun)),
+                Promised::Size { name, bytes, .. } => {
+                    volume(name).is_some_and(|volume| volume.size().max(volume.spec.size.min) >= *bytes)
+                }
+                Promised::Snapshot { name, shot } => {
+                    let listed =
+                        |record: &Record| matches!(record, Record::Snapshot(snapshot) if snapshot.name == *name);
+                    self.array.shots[*shot].exists && self.stored().any(listed)
+                }
+                Promised::Claim { consumer, node, volume: name } => {
+                    volume(name).is_some_and(|volume| volume.claims_on(node).any(|claim| claim.consumer == *consumer))
+                }
+            };
             require!(kept, "something acknowledged is lost: {promise:?}");
         }
     }

@@ -1,4 +1,4 @@
-//! What CSI demands of a caller, and what sharing allows. Judged by the array and the mount tables alone.
+//! What CSI mount requests of a caller, and what sharing allows. Judged by the array and the mount tables alone.
 
 use crate::array::{host_number, name_of, number, volume_of};
 use crate::model::{AccessMode, Call, Capability, ContentSource, Feature, Handle, Key, Map, Op, SharedPath, Sharing};
@@ -78,7 +78,7 @@ impl World {
         }
         let lun = volume_of(call).and_then(|id| self.array.lun(id, node));
         if let Some(lun) = lun.filter(|lun| !self.is_moot(*lun)) {
-            self.judge_order(flight, lun);
+            self.judge_op(flight, lun);
         }
     }
 
@@ -149,7 +149,7 @@ impl World {
         !self.machines[node].fenced && self.mounts.copies_of(lun).any(|copy| copy.node == node)
     }
 
-    fn judge_order(&self, flight: &Flight, index: usize) {
+    fn judge_op(&self, flight: &Flight, index: usize) {
         let (node, lun) = (flight.caller.node, &self.array.luns[index]);
         let product = &self.plan.products[flight.product];
         let in_use = || !lun.attached.is_empty() || (0..self.plan.nodes).any(|node| self.is_up(index, node));

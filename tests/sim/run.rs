@@ -6,8 +6,8 @@ use std::time::Duration;
 use crate::array::number;
 use crate::ledger::lun_of;
 use crate::model::{
-    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb,
-    Patience, Phase, Record, Request, Standing, View, Volume,
+    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb, Phase,
+    Record, Request, Standing, View, Volume, WaitOptions,
 };
 use crate::plan::{BUSY_PROBING, Mishap, RARE_PROBING, zone};
 use crate::plugin::Instance;
@@ -227,13 +227,15 @@ impl World {
         }
         self.command_all(requests);
         let view = self.view(0);
-        for trouble in view.volumes("").filter_map(|volume| view.volume_activity(volume).trouble) {
-            let passes = [Code::Unavailable, Code::DeadlineExceeded, Code::Aborted].contains(&trouble.failure.code);
-            let is_sent = trouble.failure.cause == Cause::Status;
-            require!(!(trouble.given_up && passes && is_sent), "a passing failure is given up: {trouble}");
+        for retry_status in view.volumes("").filter_map(|volume| view.volume_activity(volume).retry_status) {
+            let passes =
+                [Code::Unavailable, Code::DeadlineExceeded, Code::Aborted].contains(&retry_status.failure.code);
+            let is_sent = retry_status.failure.cause == Cause::Status;
+            require!(!(retry_status.given_up && passes && is_sent), "a passing failure is given up: {retry_status}");
         }
-        let given_up =
-            |volume: &&std::sync::Arc<_>| view.volume_activity(volume).trouble.is_some_and(|trouble| trouble.given_up);
+        let given_up = |volume: &&std::sync::Arc<_>| {
+            view.volume_activity(volume).retry_status.is_some_and(|retry_status| retry_status.given_up)
+        };
         let retries =
             view.volumes("").filter(given_up).map(|volume| Request::Retry { name: volume.name.clone() }).collect();
         drop(view);
@@ -269,9 +271,9 @@ impl World {
             let activity = view.volume_activity(volume);
             let claims = view.claims(volume);
             let waits = volume.provision.is_none() && self.has_lost_source(volume);
-            let settled = matches!(volume.life.phase, Phase::Ready | Phase::Failed) || waits;
-            require!(settled, "a volume is stuck: {} {} {activity:?}", volume.name, volume.life.phase);
-            if volume.life.phase != Phase::Ready {
+            let settled = matches!(volume.lifecycle.phase, Phase::Ready | Phase::Failed) || waits;
+            require!(settled, "a volume is stuck: {} {} {activity:?}", volume.name, volume.lifecycle.phase);
+            if volume.lifecycle.phase != Phase::Ready {
                 continue;
             }
             for claim in &claims {
@@ -318,7 +320,7 @@ impl World {
                 "a path is not covered: {claim:?}"
             );
             let is_whole = claims().all(|other| other.consumer != *name || other.state == ClaimState::Mounted)
-                && view.queue().iter().all(|queued| queued.demand.consumer != *name);
+                && view.queue().iter().all(|queued| queued.mount_request.consumer != *name);
             let runs = machine.hooks.services.contains_key(name) || machine.hooks.misremembered.contains(name);
             require!(runs || !is_whole || !self.has_hook(name), "a consumer is never started: {claim:?}");
         }
@@ -328,16 +330,18 @@ impl World {
     fn check_line(&mut self) {
         for record in self.stored() {
             if let Record::Queued(queued) = record {
-                let has_ended = self.ledger.execs.contains(&queued.demand.consumer);
+                let has_ended = self.ledger.execs.contains(&queued.mount_request.consumer);
                 require!(!has_ended, "an exec stays in line after its process has ended: {queued:?}");
             }
         }
         let waits = |record: &Record| match record {
-            Record::Queued(queued) => Some(Goal::Mounted { demand: queued.demand.clone(), batches: vec![queued.id] }),
+            Record::Queued(queued) => {
+                Some(Goal::Mounted { mount_request: queued.mount_request.clone(), batches: vec![queued.id] })
+            }
             _ => None,
         };
         for goal in self.stored().filter_map(waits).collect::<Vec<_>>() {
-            let client = self.ask(0, Ask::Await(vec![goal]), Patience { until_done: false, ..PATIENT });
+            let client = self.ask(0, Ask::Await(vec![goal]), WaitOptions { until_done: false, ..PATIENT });
             self.run_for(Duration::from_secs(1));
             let answer = &self.ledger.commands[client].answer;
             let has_reason = matches!(answer, Some(Answer::Pending { step, .. }) if !step.contains("turn has come"));
@@ -355,8 +359,8 @@ impl World {
         let mut holders = BTreeSet::new();
         for record in self.stored() {
             if let Record::Queued(queued) = record {
-                let node = queued.demand.node.as_ref().unwrap_or(&self.machines[0].name);
-                holders.insert((queued.demand.consumer.clone(), node.clone()));
+                let node = queued.mount_request.node.as_ref().unwrap_or(&self.machines[0].name);
+                holders.insert((queued.mount_request.consumer.clone(), node.clone()));
             }
         }
         self.command_all(
@@ -370,10 +374,10 @@ impl World {
                 Record::Snapshot(snapshot) => {
                     // A create whose source was destroyed cannot be replayed, and `--forget` is the way out.
                     let is_lost = |member: &Member| member.source.as_ref().is_some_and(|id| self.is_gone(id));
-                    let is_stuck = snapshot.life.phase == Phase::Deleting && snapshot.members.iter().any(is_lost);
+                    let is_stuck = snapshot.lifecycle.phase == Phase::Deleting && snapshot.members.iter().any(is_lost);
                     Some(Request::DeleteSnapshot { name: snapshot.name.to_string(), forget: is_stuck })
                 }
-                Record::Volume(volume) if volume.life.phase == Phase::Deleting && self.is_beyond_reach(volume) => {
+                Record::Volume(volume) if volume.lifecycle.phase == Phase::Deleting && self.is_beyond_reach(volume) => {
                     Some(Request::Deregister { name: volume.name.clone(), force: true })
                 }
                 Record::Volume(volume) if self.can_delete(volume) => {

@@ -2,7 +2,7 @@
 
 use std::time::{Duration, Instant};
 
-use crate::model::{Answer, Ask, NodeVerb, Patience, Request, Scope, Sharing};
+use crate::model::{Answer, Ask, NodeVerb, Request, Scope, Sharing, WaitOptions};
 use crate::plan::{Plan, named};
 use crate::run::LULL;
 use crate::stage::{SECOND, mount};
@@ -67,8 +67,8 @@ pub fn cluster(nodes: usize, volumes: usize) -> String {
         .measure("create all", |world| world.succeed_all(volumes, |world, index| world.create(index, Verb::Create)));
     let anywhere = |_: &mut World, index| {
         let mut request = mount(&format!("v{index}"), &format!("c{index}"), "n0", false);
-        if let Request::Mount { demand, .. } = &mut request {
-            demand.node = None;
+        if let Request::Mount { mount_request, .. } = &mut request {
+            mount_request.node = None;
         }
         request
     };
@@ -118,7 +118,7 @@ fn placement_cost(volumes: usize, by_group: bool) -> Duration {
     let sample = |round: usize| {
         let request = mount(if by_group { "group:pool" } else { &free[round % free.len()] }, "probe", "n0", false);
         let began = Instant::now();
-        let answer = world.command(request, Patience { until_done: false, ..PATIENT });
+        let answer = world.command(request, WaitOptions { until_done: false, ..PATIENT });
         let took = began.elapsed();
         require!(matches!(answer, Answer::Pending { .. }), "a claim is not placed: {answer:?}");
         world.run_for(SECOND);

@@ -3,14 +3,14 @@
 use std::time::Duration;
 
 use crate::model::{
-    Answer, AttachmentState, Availability, ClaimState, Code, Feature, Name, Op, Phase, PluginState, Request, Scope,
-    Sharing, View, Want,
+    Answer, AttachmentState, Availability, ClaimState, Code, Feature, MountSpec, Name, Op, Phase, PluginState, Request,
+    Scope, Sharing, View,
 };
 use crate::plan::{Consumer, Plan, Product, named};
 use crate::plugin::Fate;
 use crate::run::LULL;
 use crate::stage::{SECOND, mount};
-use crate::user::{PATIENT, Verb, availability, demand, unmount_all};
+use crate::user::{PATIENT, Verb, availability, mount_request, unmount_all};
 use crate::world::World;
 
 const DAY: Duration = Duration::from_secs(24 * 3600);
@@ -139,18 +139,18 @@ fn ten_thousand_failures_write_nothing_and_log_little() {
 #[test]
 fn every_order_of_unmount_drain_and_remove_converges() {
     let steps = [unmount("pg"), availability(db(), Availability::Drain, false), Request::DeleteVolume { name: db() }];
-    for order in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
+    for controller_op in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         for (pause, has_hook) in [(0, false), (0, true), (5, false), (5, true), (1000, false), (1000, true)] {
             let mut plan = plan(1);
             plan.consumers.push(Consumer { name: named("pg"), has_hook });
             tell(plan, |world| {
                 world.succeed(mount("db", "pg", "n0", false));
-                let clients = order.map(|step| {
+                let clients = controller_op.map(|step| {
                     world.run_for(Duration::from_millis(pause));
                     (step, world.ask(0, crate::model::Ask::Change(steps[step].clone()), PATIENT))
                 });
                 world.run_for(LULL);
-                assert_eq!((world.claims(), world.attachment()), (vec![], None), "{order:?}");
+                assert_eq!((world.claims(), world.attachment()), (vec![], None), "{controller_op:?}");
                 // A volume that was still claimed is not removed, and the user is told so.
                 if clients.iter().any(|(step, client)| *step == 2 && !world.ledger.commands[*client].is_accepted()) {
                     world.succeed(steps[2].clone());
@@ -305,14 +305,18 @@ fn a_reader_leaves_a_group_s_only_writable_member_to_the_writer() {
         let create = world.create(1, Verb::Create);
         world.succeed(create);
         let ask = |consumer, source: &str, terms: &[bool]| {
-            let wants = terms.iter().map(|read_only| Want::new(source.parse().unwrap(), *read_only, None)).collect();
-            Request::Mount { demand: demand(named(consumer), Some(named("n0")), wants), queue: false }
+            let mount_specs =
+                terms.iter().map(|read_only| MountSpec::new(source.parse().unwrap(), *read_only, None)).collect();
+            Request::Mount {
+                mount_request: mount_request(named(consumer), Some(named("n0")), mount_specs),
+                queue: false,
+            }
         };
         // With `logs` in use, `db` is the first choice of both.
         world.succeed(ask("smb", "logs", &[true]));
         world.succeed(ask("pg", "group:pool", &[true, false]));
         let view = world.view(0);
-        assert!(!view.volume(&db()).unwrap().claims[0].want.read_only);
+        assert!(!view.volume(&db()).unwrap().claims[0].mount_spec.read_only);
     });
 }
 
@@ -327,7 +331,7 @@ fn a_volume_whose_delete_may_have_landed_is_never_ready_again() {
         world.machines[0].plugins[0].controller.as_mut().unwrap().retain(|it| *it != Feature::CreateVolume);
         world.run_for(LULL);
         let volume = world.stored_volumes().remove(0);
-        assert_eq!(volume.life.phase, Phase::Deleting);
+        assert_eq!(volume.lifecycle.phase, Phase::Deleting);
         let step = world.view(0).volume_activity(&volume).step;
         assert!(step.as_ref().is_some_and(|step| step.contains("CREATE_DELETE_VOLUME")), "{step:?}");
 

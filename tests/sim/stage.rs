@@ -2,16 +2,16 @@
 
 use std::time::Duration;
 
-use crate::model::{Answer, Ask, Patience, Random, Request, Source, Want};
+use crate::model::{Answer, Ask, MountSpec, Random, Request, Source, WaitOptions};
 use crate::plan::{Dice, Plan, named};
-use crate::user::{PATIENT, demand};
+use crate::user::{PATIENT, mount_request};
 use crate::world::World;
 
 pub const SECOND: Duration = Duration::from_secs(1);
 
 pub fn mount(source: &str, consumer: &str, node: &str, queue: bool) -> Request {
-    let want = Want::new(source.parse::<Source>().expect("a valid source"), false, None);
-    Request::Mount { demand: demand(named(consumer), Some(named(node)), vec![want]), queue }
+    let mount_spec = MountSpec::new(source.parse::<Source>().expect("a valid source"), false, None);
+    Request::Mount { mount_request: mount_request(named(consumer), Some(named(node)), vec![mount_spec]), queue }
 }
 
 impl World {
@@ -22,9 +22,9 @@ impl World {
     }
 
     /// Waits for the answer.
-    pub fn command(&mut self, request: Request, patience: Patience) -> Answer {
-        let client = self.ask(0, Ask::Change(request), patience);
-        self.run_until(patience.timeout + SECOND, |world| !world.ledger.commands[client].is_open());
+    pub fn command(&mut self, request: Request, wait_options: WaitOptions) -> Answer {
+        let client = self.ask(0, Ask::Change(request), wait_options);
+        self.run_until(wait_options.timeout + SECOND, |world| !world.ledger.commands[client].is_open());
         self.ledger.commands[client].answer.clone().unwrap_or_else(|| violated!("a command outlasts its timeout"))
     }
 
@@ -37,7 +37,7 @@ impl World {
     /// Waits only until the request is accepted.
     #[cfg(test)]
     pub fn begin(&mut self, request: Request) {
-        let answer = self.command(request, Patience { until_done: false, ..PATIENT });
+        let answer = self.command(request, WaitOptions { until_done: false, ..PATIENT });
         require!(matches!(answer, Answer::Done(_) | Answer::Pending { .. }), "a command is not accepted: {answer:?}");
     }
 }

@@ -2,8 +2,8 @@
 
 use std::fmt::Write;
 
-use crate::engine::{Action, Event};
-use crate::model::{Change, FromEtcd, Record, Reply, Task, ToEtcd, Volume, Work, WorkNews};
+use crate::engine::{Action, Input};
+use crate::model::{Change, FromEtcd, Record, Reply, Task, ToEtcd, Volume, Work, WorkEvent};
 
 /// `Debug` output without the fields that are empty, and with ids as they are shown elsewhere.
 fn brief(value: &dyn std::fmt::Debug) -> String {
@@ -24,13 +24,13 @@ fn brief(value: &dyn std::fmt::Debug) -> String {
     text.replace(", unknown: {}", "").replace("Name(", "(").replace("ExternalId(", "(")
 }
 
-pub fn event(event: &Event) -> String {
+pub fn event(event: &Input) -> String {
     match event {
-        Event::Work(WorkNews::Finished { task, outcome: Ok(Reply::Facts(_)) }) => format!("task {task}: ready"),
-        Event::Work(WorkNews::Finished { task, outcome: Ok(reply) }) => format!("task {task}: {}", brief(reply)),
-        Event::Work(WorkNews::Finished { task, outcome: Err(failure) }) => format!("task {task}: {failure}"),
-        Event::Etcd(FromEtcd::Snapshot { revision, .. }) => format!("a snapshot of etcd at revision {revision}"),
-        Event::Etcd(FromEtcd::Changed { revision, .. }) => format!("revision {revision}"),
+        Input::Work(WorkEvent::Finished { task, outcome: Ok(Reply::PluginInfo(_)) }) => format!("task {task}: ready"),
+        Input::Work(WorkEvent::Finished { task, outcome: Ok(reply) }) => format!("task {task}: {}", brief(reply)),
+        Input::Work(WorkEvent::Finished { task, outcome: Err(failure) }) => format!("task {task}: {failure}"),
+        Input::Etcd(FromEtcd::Snapshot { revision, .. }) => format!("a snapshot of etcd at revision {revision}"),
+        Input::Etcd(FromEtcd::Changed { revision, .. }) => format!("revision {revision}"),
         event => brief(event),
     }
 }
@@ -49,9 +49,14 @@ pub fn action(action: &Action) -> String {
 }
 
 fn volume(volume: &Volume) -> String {
-    let Volume { name, life, availability, claims, attachments, expansion, node_expansion, modification, .. } = volume;
-    let wishes = (expansion, node_expansion, modification);
-    format!("{name} {availability} {} {}", brief(&(life, claims, attachments, wishes)), brief(&volume.external_id()))
+    let Volume { name, lifecycle, availability, claims, attachments, expansion, node_expansion, modification, .. } =
+        volume;
+    let pending_changes = (expansion, node_expansion, modification);
+    format!(
+        "{name} {availability} {} {}",
+        brief(&(lifecycle, claims, attachments, pending_changes)),
+        brief(&volume.external_id())
+    )
 }
 
 pub fn changes<'a>(changes: impl Iterator<Item = &'a Change>) -> String {

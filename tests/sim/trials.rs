@@ -64,7 +64,9 @@ impl World {
         let is_explained = match answer {
             Some(Answer::Done(_)) => true,
             // A volume that the array has lost cannot be taken down with a sound disk either.
-            Some(Answer::Pending { trouble: Some(trouble), .. }) if trouble.failure.code == Code::NotFound => {
+            Some(Answer::Pending { retry_status: Some(retry_status), .. })
+                if retry_status.failure.code == Code::NotFound =>
+            {
                 self.array.luns.iter().any(|lun| lun.destroyed)
             }
             Some(Answer::Pending { step: reason, .. } | Answer::Refused(reason)) => reason.contains(DISK_FAULT),

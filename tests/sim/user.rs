@@ -3,10 +3,11 @@
 use std::time::Duration;
 
 use crate::array::external;
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::model::{
-    Ask, Availability, DeclaredConsumer, Demand, Manifest, Map, Name, NodeVerb, Origin, Page, Patience, Phase, Query,
-    Request, SecretRefs, Sharing, SizeRange, Source, Tenure, Unknown, Update, View, VolumeSpec, Want,
+    Ask, Availability, ClaimOwner, DeclaredConsumer, Manifest, Map, MountRequest, MountSpec, Name, NodeVerb, Origin,
+    Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Unknown, Update, View, VolumeSpec,
+    WaitOptions,
 };
 use crate::plan::named;
 use crate::world::World;
@@ -82,11 +83,11 @@ impl Verb {
         &[Self::DrainNode, Self::FenceNode, Self::FenceNode, Self::ActivateNode, Self::RemoveNode];
 }
 
-pub const PATIENT: Patience = Patience { timeout: Duration::from_secs(300), until_done: true };
+pub const PATIENT: WaitOptions = WaitOptions { timeout: Duration::from_secs(300), until_done: true };
 pub const SNAPSHOTS: [&str; 2] = ["nightly", "all"];
 
-pub fn demand(consumer: Name, node: Option<Name>, wants: Vec<Want>) -> Demand {
-    Demand { consumer, node, wants, tenure: Tenure::Command, unknown: Unknown::new() }
+pub fn mount_request(consumer: Name, node: Option<Name>, mount_specs: Vec<MountSpec>) -> MountRequest {
+    MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, unknown: Unknown::new() }
 }
 
 pub fn unmount_all(consumer: Name, node: Name) -> Request {
@@ -118,7 +119,8 @@ impl World {
     /// Mostly a consumer that has a claim, and its node: commands that miss test little.
     fn any_holder(&mut self) -> Option<(Name, Name)> {
         let volumes = self.stored_volumes();
-        let claims = volumes.iter().flat_map(|volume| &volume.claims).filter(|claim| claim.tenure == Tenure::Command);
+        let claims =
+            volumes.iter().flat_map(|volume| &volume.claims).filter(|claim| claim.owner == ClaimOwner::Command);
         let holders: Vec<_> = claims.map(|claim| (claim.consumer.clone(), claim.node.clone())).collect();
         (!holders.is_empty() && !self.dice.one_in(4)).then(|| self.dice.pick(&holders))
     }
@@ -128,17 +130,17 @@ impl World {
         self.any_holder().map(|(_, node)| self.node_named(&node)).unwrap_or_else(|| self.any_node())
     }
 
-    fn wants(&mut self) -> Vec<Want> {
+    fn mount_specs(&mut self) -> Vec<MountSpec> {
         let count = self.dice.pick(&[1, 1, 1, 2]).min(self.plan.volumes.len());
         let first = self.dice.below(self.plan.volumes.len());
-        let want = |offset: usize| {
+        let mount_spec = |offset: usize| {
             let (name, spec) = &self.plan.volumes[(first + offset) % self.plan.volumes.len()];
             let group = spec.group.clone().filter(|_| self.dice.one_in(3));
             let read_only = self.dice.one_in(6) != (spec.sharing == Sharing::ReadOnly);
             let at = self.dice.one_in(5).then(|| self.dice.pick(&["/srv/a", "/srv/b", "/srv/c", "/srv/a/in"]).into());
-            Want::new(group.map_or_else(|| Source::Volume(name.clone()), Source::Group), read_only, at)
+            MountSpec::new(group.map_or_else(|| Source::Volume(name.clone()), Source::Group), read_only, at)
         };
-        (0..count).map(want).collect()
+        (0..count).map(mount_spec).collect()
     }
 
     /// A plugin without a controller cannot create, so its volumes are always registered.
@@ -188,7 +190,7 @@ impl World {
         }
         if !self.dice.one_in(4) {
             let any_node = self.plan.clustered && self.dice.one_in(3);
-            manifest.consumers.insert(consumer, DeclaredConsumer { wants: self.wants(), any_node });
+            manifest.consumers.insert(consumer, DeclaredConsumer { mount_specs: self.mount_specs(), any_node });
         }
         manifest
     }
@@ -222,7 +224,7 @@ impl World {
 
     pub fn declare(&mut self, node: usize, manifest: Manifest) {
         self.machines[node].declared = Some(manifest.clone());
-        self.deliver(self.caller(node), Event::Declared(Ok(manifest)));
+        self.deliver(self.caller(node), Input::Declared(Ok(manifest)));
     }
 
     /// Types one command on some node.
@@ -258,7 +260,7 @@ impl World {
         };
         let timeout = Duration::from_secs(self.dice.pick(&[1, 300, 300]));
         let until_done = !self.dice.one_in(5);
-        self.ask(node, ask, Patience { timeout, until_done });
+        self.ask(node, ask, WaitOptions { timeout, until_done });
     }
 
     fn hand_over(&mut self, node: usize) {
@@ -280,9 +282,11 @@ impl World {
         }
         let pause = self.dice.span(Duration::from_millis(100));
         self.run_for(pause);
-        let want = Want::new(Source::Volume(volume.name.clone()), volume.spec.sharing == Sharing::ReadOnly, None);
-        let demand = demand(self.any_consumer(), Some(self.machines[next_node].name.clone()), vec![want]);
-        self.ask(node, Ask::Change(Request::Mount { demand, queue: true }), PATIENT);
+        let mount_spec =
+            MountSpec::new(Source::Volume(volume.name.clone()), volume.spec.sharing == Sharing::ReadOnly, None);
+        let mount_request =
+            mount_request(self.any_consumer(), Some(self.machines[next_node].name.clone()), vec![mount_spec]);
+        self.ask(node, Ask::Change(Request::Mount { mount_request, queue: true }), PATIENT);
     }
 
     fn restock(&mut self, node: usize) {
@@ -293,7 +297,7 @@ impl World {
                 Some(volume) if volume.availability != Availability::Active => {
                     availability(name, Availability::Active, false)
                 }
-                Some(volume) if volume.life.phase != Phase::Failed => continue,
+                Some(volume) if volume.lifecycle.phase != Phase::Failed => continue,
                 _ => self.create(owner, Verb::Create),
             };
             self.ask(node, Ask::Change(request), PATIENT);
@@ -306,7 +310,7 @@ impl World {
     pub fn resume_expansions(&mut self, node: usize) {
         for client in 0..self.ledger.commands.len() {
             if matches!(self.ledger.commands[client].request(), Some(Request::Expand { .. })) {
-                self.resume(node, client, Patience { until_done: false, ..PATIENT });
+                self.resume(node, client, WaitOptions { until_done: false, ..PATIENT });
             }
         }
     }
@@ -320,13 +324,17 @@ impl World {
             Verb::Deregister => Request::Deregister { name, force: self.dice.one_in(4) },
             Verb::Mount => {
                 let on = (!self.plan.clustered || self.dice.one_in(2)).then(|| self.any_node_name());
-                Request::Mount { demand: demand(self.any_consumer(), on, self.wants()), queue: self.dice.one_in(2) }
+                Request::Mount {
+                    mount_request: mount_request(self.any_consumer(), on, self.mount_specs()),
+                    queue: self.dice.one_in(2),
+                }
             }
             Verb::Exec if !self.machines[node].off => {
                 let consumer = named(&format!("exec-{}", self.ledger.commands.len()));
-                let mut demand = demand(consumer.clone(), Some(self.machines[node].name.clone()), self.wants());
-                demand.tenure = self.start_process(node, consumer);
-                Request::Mount { demand, queue: self.dice.one_in(4) }
+                let mut mount_request =
+                    mount_request(consumer.clone(), Some(self.machines[node].name.clone()), self.mount_specs());
+                mount_request.owner = self.start_process(node, consumer);
+                Request::Mount { mount_request, queue: self.dice.one_in(4) }
             }
             Verb::Unmount | Verb::AssumeGone => {
                 let (consumer, node) = self.any_holder().unwrap_or_else(|| (self.any_consumer(), self.any_node_name()));

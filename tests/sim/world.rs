@@ -7,11 +7,11 @@ use std::time::Duration;
 
 use crate::array::Array;
 use crate::disk::Ending;
-use crate::engine::Event;
+use crate::engine::Input;
 use crate::etcd::{Etcd, Traffic};
 use crate::ledger::Ledger;
 use crate::machine::Machine;
-use crate::model::{Op, Outcome, Task, WorkNews};
+use crate::model::{Op, Outcome, Task, WorkEvent};
 use crate::mounts::Mounts;
 use crate::plan::{Dice, Fault, Mishap, Plan};
 use crate::plugin::{Fate, Flight};
@@ -26,7 +26,7 @@ pub struct Caller {
 }
 
 pub enum Due {
-    Event(Caller, Box<Event>),
+    Input(Caller, Box<Input>),
     /// With how far its agent had followed the records when it ordered it.
     Work(Caller, Box<Task>, u64),
     /// A handshake or probe ends, and whether it has hung.
@@ -207,8 +207,8 @@ impl World {
         self.agenda.push(Reverse((self.now + after, serial, place)));
     }
 
-    pub fn post(&mut self, to: Caller, after: Duration, event: Event) {
-        self.schedule(after, Due::Event(to, Box::new(event)));
+    pub fn post(&mut self, to: Caller, after: Duration, event: Input) {
+        self.schedule(after, Due::Input(to, Box::new(event)));
     }
 
     /// How much longer the agent's process is stopped.
@@ -216,7 +216,7 @@ impl World {
         self.machines[node].paused_until.checked_sub(self.now).filter(|left| !left.is_zero())
     }
 
-    pub fn deliver(&mut self, to: Caller, event: Event) {
+    pub fn deliver(&mut self, to: Caller, event: Input) {
         if self.is_alive(to) {
             match self.pause_left(to.node) {
                 Some(left) => self.post(to, left, event),
@@ -227,12 +227,12 @@ impl World {
 
     /// Ends a task now.
     pub fn report(&mut self, to: Caller, task: u64, outcome: Outcome) {
-        self.deliver(to, Event::Work(WorkNews::Finished { task, outcome }));
+        self.deliver(to, Input::Work(WorkEvent::Finished { task, outcome }));
     }
 
     /// Ends a task in a moment.
     pub fn finish(&mut self, to: Caller, task: u64, outcome: Outcome) {
-        self.post(to, Duration::from_millis(1), Event::Work(WorkNews::Finished { task, outcome }));
+        self.post(to, Duration::from_millis(1), Input::Work(WorkEvent::Finished { task, outcome }));
     }
 
     pub fn run_for(&mut self, span: Duration) {
@@ -266,7 +266,7 @@ impl World {
 
     fn carry_out(&mut self, due: Due) {
         match due {
-            Due::Event(to, event) => self.deliver(to, *event),
+            Due::Input(to, event) => self.deliver(to, *event),
             Due::Work(caller, task, informed) => match self.pause_left(caller.node) {
                 Some(left) => self.schedule(left, Due::Work(caller, task, informed)),
                 None => self.work(caller, *task, informed),

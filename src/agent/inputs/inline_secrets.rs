@@ -11,7 +11,7 @@ use zeroize::Zeroizing;
 use crate::api::{Gateway, Proposal};
 use crate::host::Secrets;
 use crate::limits;
-use crate::model::{Ask, Manifest, Name, Patience, Phase, View, VolumeSpec};
+use crate::model::{Ask, Manifest, Name, Phase, View, VolumeSpec, WaitOptions};
 
 /// Those that differ from what is stored, and wait for a verdict.
 #[derive(Default)]
@@ -80,8 +80,8 @@ impl InlineSecrets {
             let all: Vec<_> = self.0.iter().map(|(_, declared)| declared.clone()).collect();
             let (tell, told) = bounded(1);
             let look = move |_, view: &dyn View| drop(tell.send(all.iter().map(|one| one.verdict(view)).collect()));
-            let patience = Patience { timeout: Duration::ZERO, until_done: true };
-            if engine.submit(Ask::Glance, patience, Box::new(look)).is_ok() {
+            let wait_options = WaitOptions { timeout: Duration::ZERO, until_done: true };
+            if engine.submit(Ask::Glance, wait_options, Box::new(look)).is_ok() {
                 return told.recv().ok();
             }
             std::thread::sleep(limits::OVERLOAD_PAUSE);
@@ -95,8 +95,8 @@ impl Declared {
             None if view.secret_users(&self.secret).is_empty() => Verdict::Open,
             None => Verdict::OpenAndInUse,
             // A volume that could not be made is made anew from the manifest, whatever it was before.
-            Some(volume) if volume.life.phase == Phase::Failed => Verdict::Accepted,
-            Some(volume) if volume.life.phase == Phase::Deleting => Verdict::Refused,
+            Some(volume) if volume.lifecycle.phase == Phase::Failed => Verdict::Accepted,
+            Some(volume) if volume.lifecycle.phase == Phase::Deleting => Verdict::Refused,
             Some(volume) if volume.spec.lasting_difference(&self.spec).is_none() => Verdict::Accepted,
             Some(_) => Verdict::Refused,
         }

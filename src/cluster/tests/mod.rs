@@ -9,7 +9,7 @@ use std::slice;
 use std::time::{Duration, Instant};
 
 use self::rig::{Node, Relay, dial, in_private_network, key, put_raw, secret};
-use self::server::{Etcd, PATIENCE};
+use self::server::{Etcd, TIMEOUT};
 use crate::limits;
 use crate::model::{Change, Commit, FromEtcd, Guard, Lease, ToEtcd, Transaction};
 
@@ -104,7 +104,7 @@ fn an_outage_is_named_and_a_restart_needs_no_snapshot() {
         node.until(|node| node.fault.as_ref().is_some_and(|fault| fault.contains(&etcd[0])));
         assert!(node.try_catch_up().unwrap_err().contains(&etcd[0]));
         let transaction = Transaction { guards: Vec::new(), writes: vec![put("during", None)] };
-        let answer = node.ask(ToEtcd::Commit { id: 9, transaction }, Instant::now() + PATIENCE);
+        let answer = node.ask(ToEtcd::Commit { id: 9, transaction }, Instant::now() + TIMEOUT);
         assert!(matches!(answer, FromEtcd::Committed { id: 9, outcome: Commit::Unknown(_) }));
 
         server.resume();
@@ -156,7 +156,7 @@ fn a_watch_that_dies_in_silence_is_replaced() {
         node.until(|node| node.has(Relay::BAIT));
         relay.stall_watch();
         // The hardest change to miss: it leaves the pulse as it was.
-        dial(&etcd[0]).revoke(writer.lease(), PATIENCE).unwrap();
+        dial(&etcd[0]).revoke(writer.lease(), TIMEOUT).unwrap();
         node.until(|node| !node.has(Relay::BAIT));
     });
 }

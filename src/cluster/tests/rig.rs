@@ -1,4 +1,4 @@
-//! Namespaces, a link with a stand-in for its engine, and a relay that can fail in ways that etcd will not on demand.
+//! Namespaces, a link with a stand-in for its engine, and a relay that can fail in ways that etcd will not on mount request.
 
 use std::collections::BTreeMap;
 use std::io::{self, Read, Write};
@@ -12,10 +12,10 @@ use std::{env, thread};
 use crossbeam_channel::{Receiver, unbounded};
 use grpcio::Environment;
 
-use super::server::PATIENCE;
+use super::server::TIMEOUT;
 use crate::cluster::Link;
 use crate::cluster::dial::Dialer;
-use crate::cluster::etcd::Member;
+use crate::cluster::etcd::EtcdMember;
 use crate::config::ClusterConfig;
 use crate::model::{Change, Commit, FromEtcd, Guard, Key, Lease, Record, SealedSecret, ToEtcd, Transaction};
 use crate::proto::etcd::{PutRequest, RequestOp, TxnRequest};
@@ -54,7 +54,7 @@ pub fn key(name: &str) -> Key {
     Key::Secret(name.parse().unwrap())
 }
 
-pub fn dial(address: &str) -> Member {
+pub fn dial(address: &str) -> EtcdMember {
     Dialer::new(Arc::new(Environment::new(1)), None).unwrap().dial(address)
 }
 
@@ -62,7 +62,7 @@ pub fn dial(address: &str) -> Member {
 pub fn put_raw(address: &str, key: &str, value: &str) {
     let put = PutRequest { key: key.into(), value: value.into(), ..Default::default() };
     let success = vec![RequestOp { put: Some(put).into(), ..Default::default() }];
-    dial(address).txn(&TxnRequest { success, ..Default::default() }, PATIENCE).unwrap();
+    dial(address).txn(&TxnRequest { success, ..Default::default() }, TIMEOUT).unwrap();
 }
 
 /// Keeps what an engine would know.
@@ -112,15 +112,15 @@ impl Node {
     }
 
     pub fn until(&mut self, condition: impl Fn(&Self) -> bool) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while !condition(self) {
-            self.hear(deadline);
+            self.handle(deadline);
         }
     }
 
     /// Asks again while the outcome is unknown, as it can be on a slow machine.
     pub fn commit(&mut self, guards: Vec<Guard>, writes: Vec<(Change, Option<Lease>)>) -> Commit {
-        let (transaction, deadline) = (Transaction { guards, writes }, Instant::now() + PATIENCE);
+        let (transaction, deadline) = (Transaction { guards, writes }, Instant::now() + TIMEOUT);
         loop {
             match self.ask(ToEtcd::Commit { id: 1, transaction: transaction.clone() }, deadline) {
                 FromEtcd::Committed { outcome: Commit::Unknown(_), .. } => thread::sleep(Duration::from_millis(100)),
@@ -138,14 +138,14 @@ impl Node {
     }
 
     pub fn try_catch_up(&mut self) -> Result<(), String> {
-        match self.ask(ToEtcd::CatchUp { id: 2 }, Instant::now() + PATIENCE) {
+        match self.ask(ToEtcd::CatchUp { id: 2 }, Instant::now() + TIMEOUT) {
             FromEtcd::CaughtUp { id: 2, outcome } => outcome,
             other => panic!("{other:?}"),
         }
     }
 
     pub fn catch_up(&mut self) {
-        let deadline = Instant::now() + PATIENCE;
+        let deadline = Instant::now() + TIMEOUT;
         while let Err(error) = self.try_catch_up() {
             assert!(Instant::now() < deadline, "{error}");
             thread::sleep(Duration::from_millis(100));
@@ -155,14 +155,14 @@ impl Node {
     pub fn ask(&mut self, message: ToEtcd, deadline: Instant) -> FromEtcd {
         self.link.send(message);
         loop {
-            if let Some(answer) = self.hear(deadline) {
+            if let Some(answer) = self.handle(deadline) {
                 return answer;
             }
         }
     }
 
     /// Takes in one message, and hands it on if it is an answer.
-    fn hear(&mut self, deadline: Instant) -> Option<FromEtcd> {
+    fn handle(&mut self, deadline: Instant) -> Option<FromEtcd> {
         assert!(Instant::now() < deadline, "waited in vain; the fault is {:?}", self.fault);
         match self.news.recv_deadline(deadline).ok()? {
             FromEtcd::Snapshot { revision, records } => {

@@ -8,10 +8,10 @@
 //! JSON has `:` for `=`, and needs its commas. Comments and trailing commas are let through in both.
 
 use super::scanner::{Dialect, Scanner};
-use super::{Fault, Node, Value, deeper};
+use super::{FileError, Node, Value, deeper};
 
 /// As in Nomad, a file that starts with a brace is JSON, whatever its name.
-pub fn read_hcl(text: &str) -> Result<Node, Fault> {
+pub fn read_hcl(text: &str) -> Result<Node, FileError> {
     let mut scanner = Scanner::new(text);
     let dialect = if matches!(scanner.peek()?, Some('{' | '[')) { Dialect::Json } else { Dialect::Hcl };
     let mut reader = Reader { scanner, dialect };
@@ -31,7 +31,7 @@ struct Reader<'a> {
 }
 
 impl Reader<'_> {
-    fn expected(&mut self, what: &str) -> Fault {
+    fn expected(&mut self, what: &str) -> FileError {
         let hint = match self.scanner.peek() {
             Ok(None) => ", but the file ends",
             Ok(Some('\'' | '“' | '”' | '‘' | '’')) => "; only straight double quotes make a string",
@@ -43,7 +43,7 @@ impl Reader<'_> {
         self.scanner.fault(&format!("not valid {dialect}: expected {what}{hint}"))
     }
 
-    fn take(&mut self, mark: &str) -> Result<bool, Fault> {
+    fn take(&mut self, mark: &str) -> Result<bool, FileError> {
         self.scanner.peek()?;
         Ok(self.scanner.eat(mark))
     }
@@ -53,8 +53,8 @@ impl Reader<'_> {
         &mut self,
         close: Option<char>,
         depth: usize,
-        one: fn(&mut Self, usize) -> Result<Node, Fault>,
-    ) -> Result<Vec<Node>, Fault> {
+        one: fn(&mut Self, usize) -> Result<Node, FileError>,
+    ) -> Result<Vec<Node>, FileError> {
         let opening = self.scanner.line;
         let needs_commas = self.dialect == Dialect::Json || close == Some(']');
         let (mut nodes, mut separated) = (Vec::new(), true);
@@ -62,7 +62,7 @@ impl Reader<'_> {
             match (self.scanner.peek()?, close) {
                 (None, None) => return Ok(nodes),
                 (None, Some(close)) => {
-                    return Err(Fault::new(opening, format!("what opens here has no closing {close}")));
+                    return Err(FileError::new(opening, format!("what opens here has no closing {close}")));
                 }
                 (_, Some(close)) if self.scanner.eat(close.encode_utf8(&mut [0; 4])) => return Ok(nodes),
                 (_, Some(close)) if needs_commas && !separated => {
@@ -74,7 +74,7 @@ impl Reader<'_> {
         }
     }
 
-    fn key(&mut self) -> Result<Option<String>, Fault> {
+    fn key(&mut self) -> Result<Option<String>, FileError> {
         Ok(match self.scanner.peek()? {
             Some(first) if self.dialect == Dialect::Hcl && (first.is_alphabetic() || first == '_') => {
                 Some(self.scanner.word().into())
@@ -84,7 +84,7 @@ impl Reader<'_> {
         })
     }
 
-    fn entry(&mut self, depth: usize) -> Result<Node, Fault> {
+    fn entry(&mut self, depth: usize) -> Result<Node, FileError> {
         let line = self.scanner.line;
         let (what, mark) = if self.dialect == Dialect::Hcl { ("a key", "=") } else { ("a key in quotes", ":") };
         let key = self.key()?.ok_or_else(|| self.expected(what))?;
@@ -97,20 +97,20 @@ impl Reader<'_> {
     }
 
     /// After a block's key. `a "b" { }` means `a { b { } }`.
-    fn block(&mut self, line: usize, depth: usize) -> Result<Value, Fault> {
+    fn block(&mut self, line: usize, depth: usize) -> Result<Value, FileError> {
         if self.scanner.peek()? == Some('{') {
             return self.value(depth);
         }
         let label = if self.scanner.line == line { self.key()? } else { None };
-        let key = label.ok_or_else(|| Fault { line, ..self.expected("= or { after the key") })?;
+        let key = label.ok_or_else(|| FileError { line, ..self.expected("= or { after the key") })?;
         Ok(Value::Table(vec![Node { key, line, value: self.block(line, deeper(depth, line)?)? }]))
     }
 
-    fn item(&mut self, depth: usize) -> Result<Node, Fault> {
+    fn item(&mut self, depth: usize) -> Result<Node, FileError> {
         Ok(Node { key: String::new(), line: self.scanner.line, value: self.value(depth)? })
     }
 
-    fn value(&mut self, depth: usize) -> Result<Value, Fault> {
+    fn value(&mut self, depth: usize) -> Result<Value, FileError> {
         let before = self.scanner.line;
         if self.take("{")? {
             return self.sequence(Some('}'), deeper(depth, self.scanner.line)?, Self::entry).map(Value::Table);
@@ -126,9 +126,9 @@ impl Reader<'_> {
         }
         match self.scanner.word() {
             "null" => Ok(Value::Null),
-            "" => Err(Fault { line: before, ..self.expected("a value") }),
+            "" => Err(FileError { line: before, ..self.expected("a value") }),
             word if is_literal(word) => Ok(Value::Text(word.into())),
-            _ => Err(Fault::new(before, "expected a value; all but numbers, true and false need double quotes")),
+            _ => Err(FileError::new(before, "expected a value; all but numbers, true and false need double quotes")),
         }
     }
 }

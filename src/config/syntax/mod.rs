@@ -15,13 +15,13 @@ use crate::limits;
 
 /// What is wrong with a file, and where.
 #[derive(Debug, PartialEq, Eq)]
-pub struct Fault {
+pub struct FileError {
     /// From 1; zero if it concerns the whole file.
     pub line: usize,
     pub cause: String,
 }
 
-impl Fault {
+impl FileError {
     pub fn new(line: usize, cause: impl Into<String>) -> Self {
         Self { line, cause: cause.into() }
     }
@@ -46,9 +46,12 @@ pub enum Value {
 }
 
 /// The depth one level further in, if that is allowed.
-fn deeper(depth: usize, line: usize) -> Result<usize, Fault> {
+fn deeper(depth: usize, line: usize) -> Result<usize, FileError> {
     if depth < limits::NESTING {
         return Ok(depth + 1);
     }
-    Err(Fault::new(line, format!("nested more than {} levels deep; is a closing bracket missing?", limits::NESTING)))
+    Err(FileError::new(
+        line,
+        format!("nested more than {} levels deep; is a closing bracket missing?", limits::NESTING),
+    ))
 }

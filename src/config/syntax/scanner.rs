@@ -1,6 +1,6 @@
 //! The pieces that HCL 1 and JSON are made of: comments, words, strings and heredocs.
 
-use super::Fault;
+use super::FileError;
 
 #[derive(Clone, Copy, PartialEq, Eq)]
 pub enum Dialect {
@@ -19,8 +19,8 @@ impl<'a> Scanner<'a> {
         Self { rest: text, line: 1 }
     }
 
-    pub fn fault(&self, cause: &str) -> Fault {
-        Fault::new(self.line, cause)
+    pub fn fault(&self, cause: &str) -> FileError {
+        FileError::new(self.line, cause)
     }
 
     fn advance(&mut self, bytes: usize) -> &'a str {
@@ -44,7 +44,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// Moves past space and comments, and gives the character after them.
-    pub fn peek(&mut self) -> Result<Option<char>, Fault> {
+    pub fn peek(&mut self) -> Result<Option<char>, FileError> {
         loop {
             self.take_while(char::is_whitespace);
             if self.eat("#") || self.eat("//") {
@@ -64,9 +64,9 @@ impl<'a> Scanner<'a> {
     }
 
     /// The rest of a string, after its opening quote.
-    pub fn string(&mut self, dialect: Dialect) -> Result<String, Fault> {
+    pub fn string(&mut self, dialect: Dialect) -> Result<String, FileError> {
         let line = self.line;
-        let open = |cause: &str| Fault::new(line, cause);
+        let open = |cause: &str| FileError::new(line, cause);
         let mut bytes = Vec::new();
         // HCL leaves all within `${...}` as it is, quotes included. Nomad substitutes nothing there.
         let mut braces = 0usize;
@@ -134,7 +134,7 @@ impl<'a> Scanner<'a> {
     }
 
     /// The rest of a heredoc, after its `<<`.
-    pub fn heredoc(&mut self) -> Result<String, Fault> {
+    pub fn heredoc(&mut self) -> Result<String, FileError> {
         let opening = self.line;
         let unindent = self.eat("-");
         let marker = self.take_while(|next| next.is_alphanumeric() || next == '_');
@@ -153,6 +153,6 @@ impl<'a> Scanner<'a> {
             let indent = if unindent && lines.iter().all(|line| line.starts_with(indent)) { indent } else { "" };
             return Ok(lines.iter().flat_map(|line| [line.strip_prefix(indent).unwrap_or(line), "\n"]).collect());
         }
-        Err(Fault::new(opening, "this heredoc never ends; put its word alone on a line"))
+        Err(FileError::new(opening, "this heredoc never ends; put its word alone on a line"))
     }
 }

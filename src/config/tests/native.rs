@@ -3,7 +3,7 @@
 use super::{assert_refused, parse_all, savings};
 use crate::config::{ManifestFile, parse_manifests};
 use crate::model::{
-    AccessMode, AccessType, Capability, Manifest, MountFlags, Origin, Scope, Sharing, SizeRange, VolumeSpec, Want,
+    AccessMode, AccessType, Capability, Manifest, MountFlags, MountSpec, Origin, Scope, Sharing, SizeRange, VolumeSpec,
     parse_segments,
 };
 
@@ -59,11 +59,16 @@ fn every_key_reaches_the_spec() {
     assert_eq!(manifest.volumes.into_values().collect::<Vec<_>>(), [media, old]);
 
     let samba = manifest.consumers.into_values().next().unwrap();
-    let want =
-        |source: &str, read_only, at: Option<&str>| Want::new(source.parse().unwrap(), read_only, at.map(Into::into));
+    let mount_spec = |source: &str, read_only, at: Option<&str>| {
+        MountSpec::new(source.parse().unwrap(), read_only, at.map(Into::into))
+    };
     assert_eq!(
-        samba.wants,
-        [want("media", false, Some("/srv/media")), want("group:tmp", true, None), want("group:tmp", false, None)]
+        samba.mount_specs,
+        [
+            mount_spec("media", false, Some("/srv/media")),
+            mount_spec("group:tmp", true, None),
+            mount_spec("group:tmp", false, None)
+        ]
     );
     assert!(samba.any_node);
 }

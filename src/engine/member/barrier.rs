@@ -37,7 +37,7 @@ impl Barrier {
         Some(Action::Etcd(ToEtcd::CatchUp { id }))
     }
 
-    pub fn hear(&mut self, id: u64, has_caught_up: bool, now: Now) {
+    pub fn handle(&mut self, id: u64, has_caught_up: bool, now: Now) {
         let Some((_, mut clients)) = self.asked.take_if(|(asked, _)| *asked == id) else { return };
         if has_caught_up {
             self.passed.append(&mut clients);

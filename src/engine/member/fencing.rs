@@ -7,7 +7,7 @@ use log::Level;
 use crate::engine::{Action, Now};
 use crate::limits;
 use crate::manager::Manager;
-use crate::model::{Failure, Happening, Name, Outcome, Random, Task, Work};
+use crate::model::{Event, Failure, Name, Outcome, Random, Task, Work};
 use crate::node::Node;
 use crate::timer::backoff;
 
@@ -31,7 +31,7 @@ enum State {
 
 impl Fencing {
     /// A node gets `grace` to come back, as after a restart of its agent or of etcd.
-    pub fn follow(&mut self, manager: &Manager, grace: Now, now: Now, node: &mut Node) -> Vec<Action> {
+    pub fn reconcile(&mut self, manager: &Manager, grace: Now, now: Now, node: &mut Node) -> Vec<Action> {
         self.drop_returned(manager);
         let mut actions = Vec::new();
         for (name, since) in manager.fence_candidates() {
@@ -46,7 +46,7 @@ impl Fencing {
         actions
     }
 
-    pub fn hear(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random) -> Option<Happening> {
+    pub fn handle(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random) -> Option<Event> {
         let (name, case) = self.0.iter_mut().find(|(_, case)| case.state == State::Running(task))?;
         case.attempts = case.attempts.saturating_add(1);
         case.failure = outcome.as_ref().err().cloned();
@@ -57,7 +57,7 @@ impl Fencing {
             Err(failure) if case.attempts.is_power_of_two() => (Level::Error, format!("{failure}; trying again")),
             Err(_) => return None,
         };
-        Some(Happening { level, kind: "node", name: name.to_string(), message })
+        Some(Event { level, kind: "node", name: name.to_string(), message })
     }
 
     /// A node whose command has succeeded, and that has not been heard of since before it was run.

@@ -1,23 +1,23 @@
 //! A node of a cluster. It knows only what etcd's watch has shown it, and acts only on that.
 //!
-//! A member writes as itself through its [`Desk`], and, while it leads, for the manager through its [`Office`].
+//! A member writes as itself through its [`NodeWriter`], and, while it leads, for the manager through its [`LeaderWriter`].
 
 mod barrier;
-mod desk;
 mod fencing;
-mod mail;
-mod office;
-mod pen;
+mod forwarder;
+mod leader_writer;
+mod node_writer;
 mod replica;
+mod txn_slot;
 
 use std::collections::BTreeSet;
 
 use barrier::Barrier;
-use desk::Desk;
-use mail::Mail;
-use office::Office;
-use pen::Context;
+use forwarder::Forwarder;
+use leader_writer::LeaderWriter;
+use node_writer::NodeWriter;
 use replica::Replica;
+use txn_slot::Context;
 
 use super::assignments::Assignments;
 use super::digest::Digest;
@@ -25,17 +25,17 @@ use super::role::Role;
 use super::{Action, ClusterSetup, Now};
 use crate::manager::Catalog;
 use crate::model::{
-    Change, CommitError, Content, Finding, FromEtcd, Happening, Id, Identity, Key, Lease, Name, Problem, Query, Random,
-    Record, Refusal, Request, WorkNews,
+    Change, CommitError, Content, Event, Finding, FromEtcd, Id, Identity, Key, Lease, Name, Problem, Query, Random,
+    Record, Refusal, Request, WorkEvent,
 };
 use crate::node::Node;
 
 pub struct Member {
     name: Name,
     replica: Replica,
-    desk: Desk,
-    office: Office,
-    mail: Mail,
+    node_writer: NodeWriter,
+    leader_writer: LeaderWriter,
+    forwarder: Forwarder,
     barrier: Barrier,
     assignments: Assignments,
     /// Records that have changed and that the node has not been given yet.
@@ -56,9 +56,9 @@ impl Member {
         let name = identity.node.clone();
         Self {
             replica: Replica::new(name.clone(), node.machine().session),
-            desk: Desk::default(),
-            office: Office::new(setup, name_prefix),
-            mail: Mail::default(),
+            node_writer: NodeWriter::default(),
+            leader_writer: LeaderWriter::new(setup, name_prefix),
+            forwarder: Forwarder::default(),
             barrier: Barrier::default(),
             assignments: Assignments::default(),
             unassigned: BTreeSet::new(),
@@ -76,42 +76,42 @@ impl Member {
     fn load(&mut self, revision: i64, records: Vec<(Record, i64)>, node: &Node, digest: &mut Digest) {
         let found =
             records.iter().find_map(|(record, _)| if let Record::Cluster(id) = record { Some(*id) } else { None });
-        self.office.resign();
+        self.leader_writer.resign();
         if !self.may_follow(found, node, digest) {
             return;
         }
         // What was there before this agent is no news.
-        let (is_first, told) = (self.replica.revision == 0, digest.happenings.len());
+        let (is_first, told) = (self.replica.revision == 0, digest.events.len());
         let changes = self.replica.differences(records);
-        self.follow(revision, changes, digest);
-        self.mail.write_off(&self.replica, digest);
+        self.reconcile(revision, changes, digest);
+        self.forwarder.write_off(&self.replica, digest);
         if is_first {
-            digest.happenings.truncate(told);
+            digest.events.truncate(told);
         }
     }
 
     fn may_follow(&mut self, found: Option<Id>, node: &Node, digest: &mut Digest) -> bool {
         self.is_estranged = self.cluster.is_some() && found != self.cluster && node.has_plugin_paths();
         if let Some(problem) = self.outage().filter(|_| self.is_estranged) {
-            self.office.resign();
-            digest.happenings.push(etcd_happening(log::Level::Error, problem.reason));
+            self.leader_writer.resign();
+            digest.events.push(etcd_event(log::Level::Error, problem.reason));
         }
         !self.is_estranged
     }
 
     /// Each change comes with the revision that made it.
-    fn follow(&mut self, revision: i64, changes: Vec<(Change, i64)>, digest: &mut Digest) {
+    fn reconcile(&mut self, revision: i64, changes: Vec<(Change, i64)>, digest: &mut Digest) {
         self.replica.revision = revision;
         let mut before = Vec::new();
         for (change, revision) in changes {
             let key = change.key();
-            self.office.observe(&change);
-            self.mail.observe(&change, &self.name, digest);
+            self.leader_writer.observe(&change);
+            self.forwarder.observe(&change, &self.name, digest);
             match &key {
                 Key::Volume(_) | Key::Snapshot(_) | Key::Queued(_) | Key::Node(_) => {
                     self.unassigned.insert(key.clone());
                 }
-                Key::Report(subject, node) if *node == self.name => self.desk.review(*subject),
+                Key::Report(subject, node) if *node == self.name => self.node_writer.review(*subject),
                 _ => {}
             }
             if let Change::Put(Record::Bulletin(bulletin)) = &change {
@@ -131,7 +131,7 @@ impl Member {
 
     /// Whether the others know of this agent, and it has seen all that happened before they did.
     fn is_seated(&self) -> bool {
-        self.valid_lease().is_some_and(|lease| self.desk.is_seated(&self.replica, lease))
+        self.valid_lease().is_some_and(|lease| self.node_writer.is_seated(&self.replica, lease))
     }
 
     fn sync(&mut self, node: &mut Node) {
@@ -140,13 +140,13 @@ impl Member {
         self.assignments.hand_over_all(catalog, node);
         for report in catalog.all_reports().filter(|report| report.node == self.name) {
             node.inherit(report);
-            self.desk.review(report.subject);
+            self.node_writer.review(report.subject);
         }
     }
 }
 
-fn etcd_happening(level: log::Level, message: String) -> Happening {
-    Happening { level, kind: "agent", name: "etcd".into(), message }
+fn etcd_event(level: log::Level, message: String) -> Event {
+    Event { level, kind: "agent", name: "etcd".into(), message }
 }
 
 impl Role for Member {
@@ -165,8 +165,8 @@ impl Role for Member {
     fn next_deadline(&self) -> Option<Now> {
         // A shutdown stops waiting for the detach when the lease lapses.
         let lapse = self.lease.map(|(_, until)| until);
-        let deadlines = [self.desk.next_deadline(), self.barrier.next_deadline(), lapse].into_iter().flatten();
-        deadlines.chain(self.office.deadlines()).filter(|deadline| *deadline > self.now).min()
+        let deadlines = [self.node_writer.next_deadline(), self.barrier.next_deadline(), lapse].into_iter().flatten();
+        deadlines.chain(self.leader_writer.deadlines()).filter(|deadline| *deadline > self.now).min()
     }
 
     fn catch_up(&mut self, client: u64, _: &mut Digest) {
@@ -174,7 +174,7 @@ impl Role for Member {
     }
 
     fn submit(&mut self, client: u64, request: Request, _: &mut Node, _: &mut Digest) {
-        self.mail.write(client, &self.name, self.random.id(), Content::Request(request));
+        self.forwarder.write(client, &self.name, self.random.id(), Content::Request(request));
     }
 
     fn settle(&mut self, node: &mut Node, digest: &mut Digest) {
@@ -186,7 +186,7 @@ impl Role for Member {
             }
             self.barrier.release(digest);
         }
-        if node.machine().synced && !self.desk.is_usurped(&self.replica) {
+        if node.machine().synced && !self.node_writer.is_usurped(&self.replica) {
             for key in std::mem::take(&mut self.unassigned) {
                 self.assignments.hand_over(&self.replica.catalog, node, &key);
             }
@@ -208,14 +208,14 @@ impl Role for Member {
         BTreeSet::new()
     }
 
-    fn speak(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action> {
-        self.desk.listen(node, &mut self.replica);
+    fn poll_writes(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action> {
+        self.node_writer.listen(node, &mut self.replica);
         let (lease, is_seated) = (self.valid_lease(), self.is_seated());
         let mut actions: Vec<Action> = self.barrier.ask(self.now, &mut self.random).into_iter().collect();
         let Some(lease) = lease.filter(|_| self.replica.revision > 0) else { return actions };
         let mut context = Context { replica: &self.replica, lease, now: self.now, random: &mut self.random };
-        actions.extend(self.desk.write(&mut context, node, &mut self.mail));
-        actions.extend(self.office.write(&mut context, node, is_seated, digest));
+        actions.extend(self.node_writer.write(&mut context, node, &mut self.forwarder));
+        actions.extend(self.leader_writer.write(&mut context, node, is_seated, digest));
         actions
     }
 
@@ -232,11 +232,11 @@ impl Role for Member {
                 "restore etcd or mend [cluster], and restart the agent; or `berth shutdown` to start afresh",
             ),
             Some(fault) => (fault.clone(), "bring etcd back; mounts stay as they are, and work then goes on by itself"),
-            None if self.desk.is_usurped(&self.replica) && self.replica.presence.is_none() => (
+            None if self.node_writer.is_usurped(&self.replica) && self.replica.presence.is_none() => (
                 format!("an agent with another state_dir ran as node {name}, and may still be writing to its volumes"),
                 "if that machine is off, or was this one before it lost its state, restart this agent",
             ),
-            None if self.desk.is_usurped(&self.replica) => (
+            None if self.node_writer.is_usurped(&self.replica) => (
                 format!("another agent is running as node {name}"),
                 "give each machine its own `node` and state_dir; or stop that one for good, and restart this one",
             ),
@@ -249,10 +249,10 @@ impl Role for Member {
     }
 
     fn fence_failure(&self, node: &Name) -> Option<String> {
-        self.office.fence_failure(node)
+        self.leader_writer.fence_failure(node)
     }
 
-    fn hear_of_etcd(&mut self, news: FromEtcd, node: &Node, digest: &mut Digest) {
+    fn handle_etcd(&mut self, news: FromEtcd, node: &Node, digest: &mut Digest) {
         match news {
             FromEtcd::Snapshot { revision, records } => self.load(revision, records, node, digest),
             FromEtcd::Changed { .. } if self.is_estranged => {}
@@ -262,41 +262,41 @@ impl Role for Member {
                     _ => None,
                 });
                 if found.is_none_or(|found| self.may_follow(found, node, digest)) {
-                    self.follow(revision, changes.into_iter().map(|change| (change, revision)).collect(), digest);
+                    self.reconcile(revision, changes.into_iter().map(|change| (change, revision)).collect(), digest);
                 }
             }
             FromEtcd::Leased { lease, until } => self.lease = Some((lease, until)),
             FromEtcd::Committed { id, outcome } => {
-                self.desk.hear(id, &outcome, self.now, &mut self.random);
-                self.office.hear(id, &outcome, self.now, &mut self.random);
+                self.node_writer.handle(id, &outcome, self.now, &mut self.random);
+                self.leader_writer.handle(id, &outcome, self.now, &mut self.random);
             }
-            FromEtcd::CaughtUp { id, outcome } => self.barrier.hear(id, outcome.is_ok(), self.now),
+            FromEtcd::CaughtUp { id, outcome } => self.barrier.handle(id, outcome.is_ok(), self.now),
             FromEtcd::Fault(fault) => {
-                digest.happenings.push(match &fault {
-                    Some(fault) => etcd_happening(log::Level::Warn, fault.clone()),
-                    None => etcd_happening(log::Level::Info, "it answers again".into()),
+                digest.events.push(match &fault {
+                    Some(fault) => etcd_event(log::Level::Warn, fault.clone()),
+                    None => etcd_event(log::Level::Info, "it answers again".into()),
                 });
                 self.fault = fault;
             }
         }
     }
 
-    fn hear_of_work(&mut self, news: &WorkNews, digest: &mut Digest) {
-        if let WorkNews::Finished { task, outcome } = news {
-            self.office.hear_of_task(*task, outcome, self.now, &mut self.random, digest);
+    fn handle_work(&mut self, news: &WorkEvent, digest: &mut Digest) {
+        if let WorkEvent::Finished { task, outcome } = news {
+            self.leader_writer.handle_task(*task, outcome, self.now, &mut self.random, digest);
         }
     }
 
     fn ask_peer(&mut self, client: u64, to: Name, query: Query) {
-        self.mail.write(client, &self.name, self.random.id(), Content::Query { to, query });
+        self.forwarder.write(client, &self.name, self.random.id(), Content::Query { to, query });
     }
 
-    fn answer_peer(&mut self, letter: Id, finding: Result<Finding, Refusal>) {
-        self.mail.answer(&self.name, letter, finding);
+    fn answer_peer(&mut self, forwarded: Id, finding: Result<Finding, Refusal>) {
+        self.forwarder.answer(&self.name, forwarded, finding);
     }
 
     fn forget(&mut self, client: u64) {
         self.barrier.leave(client);
-        self.mail.forget(client);
+        self.forwarder.forget(client);
     }
 }

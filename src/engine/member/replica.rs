@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::manager::Catalog;
-use crate::model::{Change, Id, Key, Leader, Letter, Name, Presence, Record};
+use crate::model::{Change, ForwardedRequest, Id, Key, Leader, Name, Presence, Record};
 
 /// Records that transactions are guarded by come with the revision of their last write.
 pub struct Replica {
@@ -17,7 +17,7 @@ pub struct Replica {
     pub leader: Option<(Leader, i64)>,
     /// What stands under this node's name, whichever agent wrote it.
     pub presence: Option<(Arc<Presence>, i64)>,
-    pub letters: BTreeMap<Id, (Arc<Letter>, i64)>,
+    pub forwarded_requests: BTreeMap<Id, (Arc<ForwardedRequest>, i64)>,
 }
 
 impl Replica {
@@ -31,7 +31,7 @@ impl Replica {
             cluster: None,
             leader: None,
             presence: None,
-            letters: BTreeMap::new(),
+            forwarded_requests: BTreeMap::new(),
         }
     }
 
@@ -42,8 +42,10 @@ impl Replica {
             Change::Delete(Key::Cluster) => self.cluster = None,
             Change::Put(Record::Leader(leader)) => self.leader = Some((leader.clone(), revision)),
             Change::Delete(Key::Leader) => self.leader = None,
-            Change::Put(Record::Letter(letter)) => drop(self.letters.insert(letter.id, (Arc::clone(letter), revision))),
-            Change::Delete(Key::Letter(id)) => drop(self.letters.remove(id)),
+            Change::Put(Record::ForwardedRequest(forwarded)) => {
+                drop(self.forwarded_requests.insert(forwarded.id, (Arc::clone(forwarded), revision)))
+            }
+            Change::Delete(Key::ForwardedRequest(id)) => drop(self.forwarded_requests.remove(id)),
             Change::Put(Record::Bulletin(bulletin)) => self.catalog.post(&bulletin.notices),
             Change::Put(Record::Presence(presence)) if presence.name == self.name => {
                 self.presence = Some((Arc::clone(presence), revision));
@@ -62,7 +64,8 @@ impl Replica {
     pub fn differences(&self, records: Vec<(Record, i64)>) -> Vec<(Change, i64)> {
         let present: BTreeSet<Key> = records.iter().map(|(record, _)| record.key()).collect();
         let own = [Key::Cluster, Key::Leader, Key::Presence(self.name.clone())];
-        let known = self.catalog.keys().chain(self.letters.keys().copied().map(Key::Letter)).chain(own);
+        let known =
+            self.catalog.keys().chain(self.forwarded_requests.keys().copied().map(Key::ForwardedRequest)).chain(own);
         let gone: BTreeSet<Key> = known.filter(|key| !present.contains(key)).collect();
         let puts = records.into_iter().map(|(record, revision)| (Change::Put(record), revision));
         gone.into_iter().map(|key| (Change::Delete(key), 0)).chain(puts).collect()

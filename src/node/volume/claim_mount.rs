@@ -4,8 +4,8 @@ use super::bind::{BindEvent, BindState};
 use super::transition::Transitions;
 use crate::limits;
 use crate::model::{
-    Bind, Cause, Claim, ClaimProgress, Code, ConsumerName, Failure, Intent, Op, Outcome, Process, Reply, Tenure,
-    Trouble,
+    Bind, Cause, Claim, ClaimOwner, ClaimProgress, Code, ConsumerName, Failure, Intent, Op, Outcome, Process, Reply,
+    RetryStatus,
 };
 use crate::node::assignment::NodeView;
 use crate::node::consumer::MountPhase;
@@ -45,7 +45,7 @@ pub struct ClaimMount {
     state: BindState,
     cover: Cover,
     /// Why the mount was lost. It is kept until the request for its repair is stored.
-    loss: Option<Box<Trouble>>,
+    loss: Option<Box<RetryStatus>>,
     intent: Option<Intent>,
     forced: bool,
     rank: u32,
@@ -112,7 +112,7 @@ impl ClaimMount {
         self.process.as_deref().map(|(_, state)| *state)
     }
 
-    pub fn loss(&self) -> Option<&Trouble> {
+    pub fn loss(&self) -> Option<&RetryStatus> {
         self.loss.as_deref().filter(|_| self.state == BindState::Lost)
     }
 
@@ -120,7 +120,7 @@ impl ClaimMount {
     pub fn serves(&self, claim: &Claim, machine: &Machine) -> bool {
         let at = self.bind.covered.then_some(&self.bind.path);
         let suits_agent = self.state.is_with_consumer() || self.bind.direct != machine.can_bind;
-        self.bind.read_only == claim.want.read_only && at == claim.want.at.as_ref() && suits_agent
+        self.bind.read_only == claim.mount_spec.read_only && at == claim.mount_spec.at.as_ref() && suits_agent
     }
 
     /// `may_be_up` is whether the volume may be up on this node at all.
@@ -129,9 +129,9 @@ impl ClaimMount {
         if let Some(claim) = claim {
             self.forced = claim.forced;
             self.rank = claim.rank;
-            match &claim.tenure {
-                Tenure::Process(process) if self.process() == Some(process) => {}
-                Tenure::Process(process) => {
+            match &claim.owner {
+                ClaimOwner::Process(process) if self.process() == Some(process) => {}
+                ClaimOwner::Process(process) => {
                     let state = if process.boot == machine.boot { ProcessState::Running } else { ProcessState::Ended };
                     self.process = Some(Box::new((process.clone(), state)));
                 }
@@ -293,7 +293,7 @@ impl ClaimMount {
     pub fn progress(
         &self,
         intent: Intent,
-        refusal: Option<&Trouble>,
+        refusal: Option<&RetryStatus>,
         in_flight: Option<&Step>,
         view: NodeView,
     ) -> ClaimProgress {
@@ -309,12 +309,12 @@ impl ClaimMount {
         match self.loss().or(refusal) {
             _ if self.must_unbind() || is_unbinding => ClaimProgress::Pending,
             _ if self.state == BindState::Bound => ClaimProgress::Mounted,
-            Some(trouble) => ClaimProgress::Failed(Box::new(trouble.clone())),
+            Some(retry_status) => ClaimProgress::Failed(Box::new(retry_status.clone())),
             None => ClaimProgress::Pending,
         }
     }
 }
 
-fn loss(reason: String) -> Box<Trouble> {
-    Box::new(Trouble::at_once(Failure::new(Op::CheckMount, Code::Unavailable, Cause::Local, reason)))
+fn loss(reason: String) -> Box<RetryStatus> {
+    Box::new(RetryStatus::at_once(Failure::new(Op::CheckMount, Code::Unavailable, Cause::Local, reason)))
 }

@@ -25,8 +25,8 @@ use super::assignment::NodeView;
 use super::retry::Retries;
 use super::step::{BindStep, Mode, Place, Step, StepResult};
 use crate::model::{
-    Attachment, AttachmentState, Bind, Claim, ClaimProgress, ConsumerName, Effect, ExternalId, Failure, Feature,
-    Footprint, Id, Intent, Leniency, NodeName, Op, Outcome, PluginName, Reply, Serial, SharedPath, Survey, Unknown,
+    Attachment, AttachmentState, Bind, Claim, ClaimProgress, ConsumerName, Effect, ExternalId, Failure, Feature, Id,
+    Intent, MountRecord, NodeName, Op, Outcome, PluginName, Reply, Serial, SharedPath, Survey, TeardownPolicy, Unknown,
     UseCheck, Volume, VolumeId, VolumeName,
 };
 
@@ -40,7 +40,7 @@ pub struct VolumeMounts {
     attachment: Option<Id>,
     paths: PluginPaths,
     claims: ClaimMounts,
-    policy: Leniency,
+    policy: TeardownPolicy,
     /// The operator's word to abandon the teardown is stored. Paths that are dropped on it cannot be had back.
     may_abandon: bool,
     needs_verify: bool,
@@ -69,7 +69,7 @@ impl VolumeMounts {
             attachment: None,
             paths: PluginPaths::default(),
             claims: ClaimMounts::default(),
-            policy: Leniency::Strict,
+            policy: TeardownPolicy::Strict,
             may_abandon: false,
             needs_verify: false,
             inspected: None,
@@ -80,7 +80,7 @@ impl VolumeMounts {
     }
 
     /// From an earlier agent's record, and from what is mounted now.
-    pub fn restore(record: &Footprint, survey: &Survey) -> Self {
+    pub fn restore(record: &MountRecord, survey: &Survey) -> Self {
         let mut claims = ClaimMounts::default();
         for bind in &record.binds {
             let target = record.targets.iter().find(|target| target.read_only == bind.read_only_target);
@@ -102,8 +102,8 @@ impl VolumeMounts {
     }
 
     /// `None` if there is nothing to remember.
-    pub fn record(&self) -> Option<Footprint> {
-        self.is_recorded().then(|| Footprint {
+    pub fn record(&self) -> Option<MountRecord> {
+        self.is_recorded().then(|| MountRecord {
             volume: self.id,
             name: self.name.clone(),
             plugin: self.plugin.clone(),
@@ -173,12 +173,12 @@ impl VolumeMounts {
         let latest = volume.and_then(|volume| volume.attachment(&machine.name));
         // What was staged under an earlier attachment is taken down first.
         let attachment = latest.filter(|latest| self.attachment.is_none_or(|ours| ours == latest.id));
-        self.policy = match attachment.map(|attachment| attachment.leniency) {
-            Some(Leniency::Abandon) if !self.may_abandon => Leniency::AssumeGone,
+        self.policy = match attachment.map(|attachment| attachment.teardown_policy) {
+            Some(TeardownPolicy::Abandon) if !self.may_abandon => TeardownPolicy::AssumeGone,
             Some(policy) => policy,
             // Leftovers belong to a volume that was taken away by a fence, and that may not exist any more.
-            None if machine.synced => Leniency::AssumeGone,
-            None => Leniency::Strict,
+            None if machine.synced => TeardownPolicy::AssumeGone,
+            None => TeardownPolicy::Strict,
         };
         let published = attachment.filter(|it| it.state == AttachmentState::Published && !machine.halting);
         let claims = volume.into_iter().flat_map(|volume| volume.claims_on(&machine.name));
@@ -244,7 +244,7 @@ impl VolumeMounts {
     fn drop_finished(&mut self, in_flight: Option<&Step>, log: &mut Transitions) -> bool {
         let mut shrank = self.claims.drop_gone(in_flight);
         let needed = self.claims.needed_targets();
-        let is_abandoned = self.policy == Leniency::Abandon;
+        let is_abandoned = self.policy == TeardownPolicy::Abandon;
         if is_abandoned && in_flight.is_some() {
             // Behind a call that may hang for ever, not even the directories can be removed.
             shrank |= self.paths.drop_unneeded(&needed, |_| true);
@@ -262,7 +262,7 @@ impl VolumeMounts {
     fn bind_for(&self, volume: &Volume, claim: &Claim, view: NodeView) -> Option<Bind> {
         let machine = view.machine;
         let mode = target_of(volume, claim);
-        let path = match (&claim.want.at, self.paths.path(Place::Target(mode))) {
+        let path = match (&claim.mount_spec.at, self.paths.path(Place::Target(mode))) {
             (Some(at), _) => at.clone(),
             _ if machine.can_bind => machine.claims_dir.join(volume.name.as_str()).join(claim.consumer.as_str()),
             (None, Some(target)) => target.host.clone(),
@@ -271,9 +271,9 @@ impl VolumeMounts {
         Some(Bind {
             consumer: claim.consumer.clone(),
             path,
-            read_only: claim.want.read_only,
+            read_only: claim.mount_spec.read_only,
             read_only_target: mode == Mode::ReadOnly,
-            covered: claim.want.at.is_some(),
+            covered: claim.mount_spec.at.is_some(),
             direct: !machine.can_bind,
             unknown: Unknown::new(),
         })
@@ -284,7 +284,7 @@ impl VolumeMounts {
         for mount in self.claims.iter_mut().filter(|mount| mount.state() == BindState::Lost) {
             let repairs = |volume: &Volume| {
                 let claim = volume.claims_on(node).find(|claim| claim.consumer == *mount.consumer());
-                (volume.life.repairs(), claim.map(|claim| claim.repairs))
+                (volume.lifecycle.repairs(), claim.map(|claim| claim.repairs))
             };
             if repairs(old) != repairs(new) {
                 mount.request_repair(log);
@@ -300,7 +300,7 @@ impl VolumeMounts {
     pub fn confirm(&mut self, attachment: Option<&Attachment>) -> bool {
         self.claims.iter_mut().for_each(ClaimMount::confirm_repair);
         let could_abandon = self.may_abandon;
-        self.may_abandon = attachment.is_some_and(|attachment| attachment.leniency == Leniency::Abandon);
+        self.may_abandon = attachment.is_some_and(|attachment| attachment.teardown_policy == TeardownPolicy::Abandon);
         self.may_abandon && !could_abandon
     }
 
@@ -381,7 +381,8 @@ impl VolumeMounts {
 
     /// How to make sure that a leaving consumer has really let go, if that can be told.
     pub fn use_check(&self, leaving: &ClaimMount) -> Option<UseCheck> {
-        let writers_only = self.claims.may_look_for_users(leaving).filter(|_| self.policy != Leniency::Abandon)?;
+        let writers_only =
+            self.claims.may_look_for_users(leaving).filter(|_| self.policy != TeardownPolicy::Abandon)?;
         Some(UseCheck { target: self.path(Place::Target(leaving.mode()))?.host.clone(), writers_only })
     }
 
@@ -436,7 +437,7 @@ impl VolumeMounts {
     ) -> StepResult {
         let Some(claim) = self.claims.get_mut(consumer) else { return StepResult::Done };
         let mode = claim.mode();
-        match claim.finish(step, outcome, self.policy == Leniency::Abandon, log) {
+        match claim.finish(step, outcome, self.policy == TeardownPolicy::Abandon, log) {
             // The bind has found nothing at the target.
             StepResult::Failed { failure, .. } if failure.op == Op::Publish => self.found_empty(mode, failure, log),
             StepResult::Done if step == BindStep::Bind => {
@@ -487,5 +488,5 @@ impl VolumeMounts {
 }
 
 fn target_of(volume: &Volume, claim: &Claim) -> Mode {
-    Mode::of(volume.spec.read_only_target(claim.want.read_only))
+    Mode::of(volume.spec.read_only_target(claim.mount_spec.read_only))
 }

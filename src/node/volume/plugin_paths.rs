@@ -3,7 +3,8 @@
 use super::mount_point::{MountEvent, MountState};
 use super::transition::Transitions;
 use crate::model::{
-    Cause, Code, Effect, Failure, Footprint, Leniency, Op, Outcome, PluginConfig, SharedPath, Target, Unknown, VolumeId,
+    Cause, Code, Effect, Failure, MountRecord, Op, Outcome, PluginConfig, SharedPath, Target, TeardownPolicy, Unknown,
+    VolumeId,
 };
 use crate::node::step::{Mode, Place, Step, StepResult};
 
@@ -17,7 +18,7 @@ pub struct PluginPaths {
 
 impl PluginPaths {
     /// A bind is only ever made after its stage and publish succeeded, so a live one proves both.
-    pub fn restore(record: &Footprint, is_proven: impl Fn(Place) -> bool) -> Self {
+    pub fn restore(record: &MountRecord, is_proven: impl Fn(Place) -> bool) -> Self {
         let state = |place| if is_proven(place) { MountState::Mounted } else { MountState::Uncertain };
         let restore_target = |target: &Target| (target.clone(), state(Place::Target(Mode::of(target.read_only))));
         Self {
@@ -173,7 +174,7 @@ impl PluginPaths {
         &mut self,
         place: Place,
         outcome: Outcome,
-        policy: Leniency,
+        policy: TeardownPolicy,
         log: &mut Transitions,
     ) -> StepResult {
         let Some(state) = self.state(place) else { return StepResult::Done };
@@ -192,11 +193,11 @@ impl PluginPaths {
         &mut self,
         place: Place,
         outcome: Outcome,
-        policy: Leniency,
+        policy: TeardownPolicy,
         log: &mut Transitions,
     ) -> StepResult {
         match outcome {
-            Err(failure) if policy != Leniency::Abandon && self.get(place).is_some() => {
+            Err(failure) if policy != TeardownPolicy::Abandon && self.get(place).is_some() => {
                 self.apply(place, MountEvent::StillMounted, log);
                 StepResult::failed(Step::Unmount(place), failure)
             }

@@ -6,16 +6,16 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use super::mail::Mail;
-use super::pen::{Batch, Context, Pen, Readiness};
+use super::forwarder::Forwarder;
 use super::replica::Replica;
+use super::txn_slot::{Batch, Context, Readiness, TxnSlot};
 use crate::engine::{Action, Now};
 use crate::model::{Change, Commit, Id, Key, Lease, Presence, Random, Record};
 use crate::node::Node;
 
 #[derive(Default)]
-pub struct Desk {
-    pen: Pen,
+pub struct NodeWriter {
+    txn_slot: TxnSlot,
     presence: Option<Arc<Presence>>,
     /// The lease and the revision that this agent last wrote its presence with.
     seat: Option<(Lease, i64)>,
@@ -30,7 +30,7 @@ pub struct Desk {
     reporting: Vec<Id>,
 }
 
-impl Desk {
+impl NodeWriter {
     pub fn is_seated(&self, replica: &Replica, lease: Lease) -> bool {
         self.seat.is_some() && self.seat == replica.presence.as_ref().map(|(_, revision)| (lease, *revision))
     }
@@ -66,8 +66,8 @@ impl Desk {
         }
     }
 
-    pub fn write(&mut self, context: &mut Context, node: &Node, mail: &mut Mail) -> Option<Action> {
-        match self.pen.readiness(context) {
+    pub fn write(&mut self, context: &mut Context, node: &Node, forwarder: &mut Forwarder) -> Option<Action> {
+        match self.txn_slot.readiness(context) {
             Readiness::Busy => return None,
             Readiness::Doubtful => self.seat = None,
             Readiness::Ready => {}
@@ -88,10 +88,10 @@ impl Desk {
             batch.write(Change::Put(Record::Cluster(context.random.id())), None);
         }
         if is_seated {
-            mail.fill(&mut batch, replica, lease);
+            forwarder.fill(&mut batch, replica, lease);
             self.add_reports(&mut batch, replica, node);
         }
-        (!batch.is_empty()).then(|| self.pen.send(batch, context.random))
+        (!batch.is_empty()).then(|| self.txn_slot.send(batch, context.random))
     }
 
     fn add_reports(&mut self, batch: &mut Batch, replica: &Replica, node: &Node) {
@@ -116,8 +116,8 @@ impl Desk {
         self.unreported.extend(unsaved);
     }
 
-    pub fn hear(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) {
-        if self.pen.hear(id, outcome, now, random) {
+    pub fn handle(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) {
+        if self.txn_slot.handle(id, outcome, now, random) {
             match (outcome, self.seating) {
                 (Commit::Done(revision), Some(lease)) => {
                     (self.seat, self.was_seated) = (Some((lease, *revision)), true)
@@ -129,6 +129,6 @@ impl Desk {
     }
 
     pub fn next_deadline(&self) -> Option<Now> {
-        self.pen.next_deadline()
+        self.txn_slot.next_deadline()
     }
 }

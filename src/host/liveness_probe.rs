@@ -28,12 +28,12 @@ pub fn is_mortal(mount: &Mount) -> bool {
 }
 
 #[derive(Default)]
-pub struct Pulse {
+pub struct LivenessProbe {
     /// Children that were killed and have not ended yet, by the path they asked about.
     hung: Mutex<Vec<(CString, Pid)>>,
 }
 
-impl Pulse {
+impl LivenessProbe {
     /// The error that shows the mount to be dead. One that hangs is not: its server may come back.
     pub fn death(&self, point: &Path) -> Option<Errno> {
         let point = CString::new(point.as_os_str().as_bytes()).ok()?;
@@ -42,7 +42,7 @@ impl Pulse {
         }
         let child = ask(&point)?;
         let (started, mut pause) = (Instant::now(), Duration::from_millis(2));
-        while started.elapsed() < limits::PULSE_PATIENCE {
+        while started.elapsed() < limits::LIVENESS_TIMEOUT {
             thread::sleep(pause);
             if let Some((_, status)) = waitpid(Some(child), WaitOptions::NOHANG).ok()? {
                 return DEATHS.into_iter().find(|death| status.exit_status() == Some(death.raw_os_error()));

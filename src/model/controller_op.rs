@@ -7,18 +7,18 @@ use super::{Id, Name, Unknown, is_default};
 /// Which call to make. The rest of the request is in the record that holds the order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
-pub enum Errand {
+pub enum OpKind {
     /// Creates a volume or snapshot, or validates a volume that is being registered.
     Create,
     Delete,
     Attach(Name),
     Detach(Name),
-    /// Carries out the wish with this id.
+    /// Carries out the pending change with this id.
     Expand(Id),
     Modify(Id),
 }
 
-impl Errand {
+impl OpKind {
     /// Whether the outcome would depend on which of the two reaches the plugin last.
     pub fn conflicts_with(&self, other: &Self) -> bool {
         match (self, other) {
@@ -32,9 +32,10 @@ impl Errand {
 
 /// The sender repeats the call by itself until it is done, refused or withdrawn, so retries write nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Order {
+pub struct ControllerOp {
     pub id: Id,
-    pub errand: Errand,
+    #[serde(rename = "errand")]
+    pub op_kind: OpKind,
     pub sender: Name,
     /// For how many milliseconds a call can still be under way after its sender has fallen silent.
     pub timeout_ms: u64,

@@ -17,7 +17,7 @@ pub struct Context<'a> {
 }
 
 #[derive(Default)]
-pub enum Pen {
+pub enum TxnSlot {
     #[default]
     Free,
     Sent {
@@ -27,7 +27,7 @@ pub enum Pen {
     /// The next transaction waits until the watch has shown this one, since it is worked out from the replica.
     Written {
         revision: i64,
-        patience: Now,
+        wait_options: Now,
     },
     Failed {
         failures: u32,
@@ -44,7 +44,7 @@ pub enum Readiness {
     Doubtful,
 }
 
-impl Pen {
+impl TxnSlot {
     pub fn readiness(&mut self, context: &Context) -> Readiness {
         match *self {
             Self::Free => Readiness::Ready,
@@ -52,7 +52,7 @@ impl Pen {
                 *self = Self::Free;
                 Readiness::Ready
             }
-            Self::Written { patience, .. } if context.now >= patience => {
+            Self::Written { wait_options, .. } if context.now >= wait_options => {
                 *self = Self::Free;
                 Readiness::Doubtful
             }
@@ -69,13 +69,15 @@ impl Pen {
     }
 
     /// False if the outcome is of another pen's transaction.
-    pub fn hear(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) -> bool {
+    pub fn handle(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) -> bool {
         let failures = match *self {
             Self::Sent { id: sent, failures } if sent == id => failures.saturating_add(1),
             _ => return false,
         };
         *self = match *outcome {
-            Commit::Done(revision) => Self::Written { revision, patience: now.saturating_add(limits::WATCH_PATIENCE) },
+            Commit::Done(revision) => {
+                Self::Written { revision, wait_options: now.saturating_add(limits::WATCH_TIMEOUT) }
+            }
             _ => {
                 let until = now.saturating_add(backoff(failures, limits::ETCD_PAUSE_CAP, random.number()));
                 Self::Failed { failures, until }
@@ -86,7 +88,7 @@ impl Pen {
 
     pub fn next_deadline(&self) -> Option<Now> {
         match *self {
-            Self::Written { patience: deadline, .. } | Self::Failed { until: deadline, .. } => Some(deadline),
+            Self::Written { wait_options: deadline, .. } | Self::Failed { until: deadline, .. } => Some(deadline),
             Self::Free | Self::Sent { .. } => None,
         }
     }

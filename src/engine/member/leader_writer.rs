@@ -6,27 +6,27 @@
 use std::sync::Arc;
 
 use super::fencing::Fencing;
-use super::pen::{Batch, Context, Pen, Readiness};
 use super::replica::Replica;
+use super::txn_slot::{Batch, Context, Readiness, TxnSlot};
 use crate::engine::digest::Digest;
 use crate::engine::{Action, ClusterSetup, Now};
 use crate::manager::Manager;
 use crate::model::{
-    Bulletin, Change, Commit, Content, Happening, Id, Key, Leader, Letter, Name, NodeVerb, Outcome, Random, Record,
-    Request,
+    Bulletin, Change, Commit, Content, Event, ForwardedRequest, Id, Key, Leader, Name, NodeVerb, Outcome, Random,
+    Record, Request,
 };
 use crate::node::Node;
 
-pub struct Office {
+pub struct LeaderWriter {
     setup: ClusterSetup,
     name_prefix: Option<String>,
-    pen: Pen,
+    txn_slot: TxnSlot,
     /// The term that this node stands for or holds.
     term: Option<Id>,
-    reign: Option<Box<Reign>>,
+    leadership: Option<Box<Leadership>>,
 }
 
-struct Reign {
+struct Leadership {
     manager: Manager,
     fencing: Fencing,
     /// Decided, and too much for the last transaction.
@@ -40,43 +40,44 @@ struct Decision {
     bulletin: Bulletin,
 }
 
-impl Office {
+impl LeaderWriter {
     pub fn new(setup: ClusterSetup, name_prefix: Option<String>) -> Self {
-        Self { setup, name_prefix, pen: Pen::default(), term: None, reign: None }
+        Self { setup, name_prefix, txn_slot: TxnSlot::default(), term: None, leadership: None }
     }
 
     pub fn resign(&mut self) {
-        (self.term, self.reign) = (None, None);
+        (self.term, self.leadership) = (None, None);
     }
 
     pub fn observe(&mut self, change: &Change) {
-        let Some(reign) = &mut self.reign else { return };
+        let Some(leadership) = &mut self.leadership else { return };
         match change.key() {
-            Key::Report(..) | Key::Presence(_) => reign.manager.observe(change.clone()),
+            Key::Report(..) | Key::Presence(_) => leadership.manager.observe(change.clone()),
             Key::Leader => self.resign(),
             _ => {}
         }
     }
 
-    pub fn hear(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) {
-        if self.pen.hear(id, outcome, now, random) && !matches!(outcome, Commit::Done(_)) {
+    pub fn handle(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) {
+        if self.txn_slot.handle(id, outcome, now, random) && !matches!(outcome, Commit::Done(_)) {
             self.resign();
         }
     }
 
-    pub fn hear_of_task(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random, digest: &mut Digest) {
-        if let Some(reign) = &mut self.reign {
-            digest.happenings.extend(reign.fencing.hear(task, outcome, now, random));
+    pub fn handle_task(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random, digest: &mut Digest) {
+        if let Some(leadership) = &mut self.leadership {
+            digest.events.extend(leadership.fencing.handle(task, outcome, now, random));
         }
     }
 
     pub fn fence_failure(&self, node: &Name) -> Option<String> {
-        self.reign.as_ref()?.fencing.failure(node)
+        self.leadership.as_ref()?.fencing.failure(node)
     }
 
     pub fn deadlines(&self) -> impl Iterator<Item = Now> {
-        let of_reign = self.reign.iter().flat_map(|it| it.fencing.deadlines().chain(it.manager.next_deadline()));
-        of_reign.chain(self.pen.next_deadline())
+        let of_leadership =
+            self.leadership.iter().flat_map(|it| it.fencing.deadlines().chain(it.manager.next_deadline()));
+        of_leadership.chain(self.txn_slot.next_deadline())
     }
 
     pub fn write(
@@ -86,7 +87,7 @@ impl Office {
         is_seated: bool,
         digest: &mut Digest,
     ) -> Vec<Action> {
-        match self.pen.readiness(context) {
+        match self.txn_slot.readiness(context) {
             Readiness::Busy => return Vec::new(),
             Readiness::Doubtful => self.resign(),
             Readiness::Ready => {}
@@ -96,22 +97,22 @@ impl Office {
         let Some((_, revision)) = held else {
             return is_seated.then(|| self.stand(context)).flatten().into_iter().collect();
         };
-        let reign = self.reign.get_or_insert_with(|| {
+        let leadership = self.leadership.get_or_insert_with(|| {
             let (name, message) = (replica.name.to_string(), "leads the cluster".into());
-            digest.happenings.push(Happening { level: log::Level::Info, kind: "node", name, message });
+            digest.events.push(Event { level: log::Level::Info, kind: "node", name, message });
             let (catalog, prefix, seed) = (replica.catalog.clone(), self.name_prefix.clone(), context.random.number());
             let manager = Manager::new(catalog, replica.name.clone(), prefix, seed, now);
-            Box::new(Reign { manager, fencing: Fencing::default(), carried: None })
+            Box::new(Leadership { manager, fencing: Fencing::default(), carried: None })
         });
-        reign.manager.advance(now);
-        let mut batch = reign.next_batch(replica);
+        leadership.manager.advance(now);
+        let mut batch = leadership.next_batch(replica);
         let mut actions = Vec::new();
         if self.setup.has_fence_command {
-            actions.extend(reign.fencing.follow(&reign.manager, self.setup.node_timeout, now, node));
+            actions.extend(leadership.fencing.reconcile(&leadership.manager, self.setup.node_timeout, now, node));
         }
         if !batch.is_empty() {
             batch.guard(Key::Leader, Some(*revision));
-            actions.push(self.pen.send(batch, context.random));
+            actions.push(self.txn_slot.send(batch, context.random));
         }
         actions
     }
@@ -126,19 +127,21 @@ impl Office {
         let leader = Leader { node: replica.name.clone(), term: *self.term.insert(context.random.id()) };
         let mut batch = Batch::of(Change::Put(Record::Leader(leader)), Some(context.lease));
         batch.guard(Key::Leader, replica.leader.as_ref().map(|(_, revision)| *revision));
-        Some(self.pen.send(batch, context.random))
+        Some(self.txn_slot.send(batch, context.random))
     }
 }
 
-impl Reign {
+impl Leadership {
     fn next_batch(&mut self, replica: &Replica) -> Batch {
         let Decision { mut batch, mut bulletin } = self.carried.take().unwrap_or_default();
-        let is_open = |(letter, _): &&(Arc<Letter>, i64)| bulletin.verdicts.iter().all(|(id, _)| *id != letter.id);
-        let mut letters: Vec<_> = replica.letters.values().filter(is_open).collect();
-        letters.sort_unstable_by_key(|(letter, revision)| (*revision, letter.number));
-        let mut letters = letters.into_iter();
+        let is_open = |(forwarded, _): &&(Arc<ForwardedRequest>, i64)| {
+            bulletin.verdicts.iter().all(|(id, _)| *id != forwarded.id)
+        };
+        let mut forwarded_requests: Vec<_> = replica.forwarded_requests.values().filter(is_open).collect();
+        forwarded_requests.sort_unstable_by_key(|(forwarded, revision)| (*revision, forwarded.number));
+        let mut forwarded_requests = forwarded_requests.into_iter();
         while !batch.is_oversized()
-            && let Some(mut decision) = self.decide(&replica.name, &mut letters)
+            && let Some(mut decision) = self.decide(&replica.name, &mut forwarded_requests)
         {
             if !batch.has_room_for(&decision.batch) {
                 self.carried = Some(decision);
@@ -158,27 +161,31 @@ impl Reign {
     }
 
     /// Steps come before requests, so that those in line get what is freed before a newcomer can take it.
-    fn decide(&mut self, here: &Name, letters: &mut dyn Iterator<Item = &(Arc<Letter>, i64)>) -> Option<Decision> {
+    fn decide(
+        &mut self,
+        here: &Name,
+        forwarded_requests: &mut dyn Iterator<Item = &(Arc<ForwardedRequest>, i64)>,
+    ) -> Option<Decision> {
         let mut decision = Decision::default();
         if let Some(name) = self.fencing.take_fenced(&self.manager) {
             // A node that has come back since its command ran is using its volumes again.
             decision.batch.guard(Key::Presence(name.clone()), None);
             self.manager.request(here, Request::Node { name, verb: NodeVerb::Fence }).ok();
         } else if !self.manager.step() {
-            let (letter, revision, request) = loop {
-                let (letter, revision) = letters.next()?;
-                if let Content::Request(request) = &letter.content {
-                    break (letter, *revision, request.clone());
+            let (forwarded, revision, request) = loop {
+                let (forwarded, revision) = forwarded_requests.next()?;
+                if let Content::Request(request) = &forwarded.content {
+                    break (forwarded, *revision, request.clone());
                 }
             };
-            let mut verdict = self.manager.request(&letter.from, request);
+            let mut verdict = self.manager.request(&forwarded.from, request);
             if self.changes().is_oversized() {
                 self.manager.roll_back();
                 verdict = Err("that changes more than etcd takes at once; ask for fewer volumes at a time".into());
             }
-            decision.bulletin.verdicts.push((letter.id, verdict));
-            decision.batch.guard(Key::Letter(letter.id), Some(revision));
-            decision.batch.write(Change::Delete(Key::Letter(letter.id)), None);
+            decision.bulletin.verdicts.push((forwarded.id, verdict));
+            decision.batch.guard(Key::ForwardedRequest(forwarded.id), Some(revision));
+            decision.batch.write(Change::Delete(Key::ForwardedRequest(forwarded.id)), None);
         }
         decision.batch.absorb(self.changes());
         for silent in self.manager.take_presumed_silent() {

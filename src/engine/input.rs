@@ -4,8 +4,8 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use crate::model::{
-    Answer, Ask, FromEtcd, Happening, Manifest, Name, Patience, PluginConfig, Record, SealedSecret, Survey, Task,
-    ToEtcd, WorkNews,
+    Answer, Ask, Event, FromEtcd, Manifest, Name, PluginConfig, Record, SealedSecret, Survey, Task, ToEtcd,
+    WaitOptions, WorkEvent,
 };
 
 /// All that an engine starts from.
@@ -32,14 +32,14 @@ pub struct ClusterSetup {
 }
 
 #[derive(Clone, Debug)]
-pub enum Event {
+pub enum Input {
     /// Answered exactly once, by an [`Action::Answer`] with the same `client`.
     Ask {
         client: u64,
         ask: Ask,
-        patience: Patience,
+        wait_options: WaitOptions,
     },
-    Work(WorkNews),
+    Work(WorkEvent),
     Etcd(FromEtcd),
     /// The config was read again: its plugins, or what is wrong with it.
     Configured(Result<Vec<PluginConfig>, String>),
@@ -61,7 +61,7 @@ pub enum Action {
         answer: Answer,
     },
     Etcd(ToEtcd),
-    Tell(Happening),
+    Tell(Event),
     /// All of the cluster's sealed secrets, whenever one has changed.
     SealedSecrets(Vec<SealedSecret>),
     /// Asks which of these secrets this node lacks.

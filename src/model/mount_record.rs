@@ -55,7 +55,7 @@ pub struct Bind {
 /// All that teardown needs. A path is stored before its first use and dropped after its last; how far each
 /// has come is not stored, since after a crash only the mount table could be believed anyway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Footprint {
+pub struct MountRecord {
     pub volume: Id,
     pub name: Name,
     pub plugin: Name,
