@@ -12,7 +12,7 @@ use super::opening::lock_run_dir;
 use super::process;
 use super::staleness::{DATA_WAIT_OFFLINE, Evidence, Sign};
 use crate::config::Config;
-use crate::model::{Change, Id, Identity, Key, Phase, Record, Unknown, Volume};
+use crate::model::{Change, Id, Identity, Key, Phase, Record, Unknown, Volume, VolumeId};
 use crate::store::{Copies, Locked, Loss};
 
 type Records = BTreeMap<Key, Record>;
@@ -93,7 +93,7 @@ fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<A
         Record::MountRecord(mount_record) if mounts.shows(mount_record) => Some(mount_record.volume),
         _ => None,
     };
-    let adopted: BTreeSet<Id> = copies.iter().filter_map(mounted).collect();
+    let adopted: BTreeSet<VolumeId> = copies.iter().filter_map(mounted).collect();
     let mut volumes = Vec::new();
     for copy in copies {
         if let Record::Volume(volume) = copy

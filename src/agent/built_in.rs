@@ -12,7 +12,7 @@ use super::process;
 use crate::config::LocalConfig;
 use crate::engine::Input;
 use crate::local::{self, Options};
-use crate::model::{Cause, Code, Failure, Id, Identity, Name, Op, Task, Work, WorkEvent};
+use crate::model::{Cause, Code, Failure, Id, Identity, Op, PluginName, Task, Work, WorkEvent};
 
 /// Serves until a signal ends the process with status 0. It returns only if it cannot start.
 pub fn serve_local(endpoint: PathBuf, dir: PathBuf) -> Result<(), String> {
@@ -51,8 +51,8 @@ impl BuiltIn {
         Self { grpc, inbox, config, server: None }
     }
 
-    pub fn must_start_for(&self, plugin: &Name) -> bool {
-        self.server.is_none() && self.config.is_some() && *plugin == Name::local()
+    pub fn must_start_for(&self, plugin: &PluginName) -> bool {
+        self.server.is_none() && self.config.is_some() && *plugin == PluginName::local()
     }
 
     /// The data directory, if `work` goes to this plugin.
@@ -62,7 +62,7 @@ impl BuiltIn {
             Work::Call(call) => &call.plugin,
             _ => return None,
         };
-        self.config.as_ref().filter(|_| *plugin == Name::local()).map(|config| &*config.dir)
+        self.config.as_ref().filter(|_| *plugin == PluginName::local()).map(|config| &*config.dir)
     }
 
     /// Ends in [`Message::LocalStarted`], or in the failure of `handshake`.

@@ -11,7 +11,7 @@ use parking_lot::Mutex;
 use crate::config::Config;
 use crate::host::Pool;
 use crate::local;
-use crate::model::{Name, Record};
+use crate::model::{PluginName, Record};
 use crate::store::Count;
 
 const COUNT_FILE: &str = "count";
@@ -64,7 +64,9 @@ pub enum Verdict {
 impl Expected {
     pub fn by(records: &[Record], count: Count, config: &Config) -> Self {
         let local_id = |record: &Record| match record {
-            Record::Volume(volume) if volume.spec.plugin == Name::local() => Some(volume.external_id()?.to_string()),
+            Record::Volume(volume) if volume.spec.plugin == PluginName::local() => {
+                Some(volume.external_id()?.to_string())
+            }
             _ => None,
         };
         Self {

@@ -13,13 +13,13 @@ use crate::config::{self, Config, Parsed};
 use crate::engine::Input;
 use crate::host::Secrets;
 use crate::limits::FIRST_READ_WAIT;
-use crate::model::{Manifest, Name};
+use crate::model::{Manifest, SecretName};
 
 #[derive(PartialEq)]
 enum Job {
     Reload,
     SecretsChanged,
-    CheckSecrets(Vec<Name>),
+    CheckSecrets(Vec<SecretName>),
 }
 
 #[derive(Clone)]
@@ -43,7 +43,7 @@ impl Inputs {
     }
 
     /// Answered by [`Input::SecretsMissing`].
-    pub fn check_secrets(&self, names: Vec<Name>) {
+    pub fn check_secrets(&self, names: Vec<SecretName>) {
         let _ = self.0.send(Job::CheckSecrets(names));
     }
 }
@@ -160,7 +160,7 @@ impl Reader {
         let missing = self.secrets.missing(&mut named.filter(|name| !inline.contains(name)));
         if !missing.is_empty() {
             self.awaits_secrets = true;
-            let names = missing.iter().map(Name::as_str).collect::<Vec<_>>().join(", ");
+            let names = missing.iter().map(SecretName::as_str).collect::<Vec<_>>().join(", ");
             return Err(format!("missing secrets: {names}; store each with `berth secret set NAME`"));
         }
         self.inline_secrets = InlineSecrets::propose(&self.secrets, &manifest, inline_secrets)?;

@@ -5,24 +5,24 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::host::mount_table::{self, Mount};
-use crate::model::{Bind, Id, MountRecord, Record};
+use crate::model::{Bind, MountRecord, Record, RecordId, VolumeId};
 
 /// A consumer's mount of a volume.
 struct LiveBind {
     point: PathBuf,
-    volume: Id,
+    volume: VolumeId,
     consumer: String,
 }
 
 #[derive(Default)]
 pub struct LiveMounts {
     /// The plugins' staging paths and targets, by volume.
-    of_plugins: BTreeMap<Id, Vec<PathBuf>>,
+    of_plugins: BTreeMap<VolumeId, Vec<PathBuf>>,
     binds: Vec<LiveBind>,
     /// Every mount at a claim's path in `run_dir`, whatever it shows.
     at_claims: BTreeSet<PathBuf>,
     /// The volumes that have a cover with something on it.
-    on_covers: BTreeSet<Id>,
+    on_covers: BTreeSet<VolumeId>,
 }
 
 impl LiveMounts {
@@ -37,7 +37,7 @@ impl LiveMounts {
     /// A mount is a consumer's only if it shows what a plugin of ours has mounted: others mount things too.
     fn in_table(table: &[Mount], mount_dirs: &[&Path], claims_dir: &Path) -> Self {
         let mut live = Self::default();
-        let mut shown = BTreeMap::<_, BTreeSet<Id>>::new();
+        let mut shown = BTreeMap::<_, BTreeSet<VolumeId>>::new();
         for mount in table {
             let names = mount_dirs.iter().find_map(|dir| two_names_below(dir, &mount.point));
             if let Some(Ok(volume)) = names.map(|(volume, _)| volume.parse()) {
@@ -90,7 +90,7 @@ impl LiveMounts {
         // A stored path may lead through links, and two volumes may show the same thing, so either match will do.
         let is_known = |it: &LiveBind| binds.contains(&(it.volume, &*it.consumer)) || paths.contains(&it.point);
         let unknown = Vec::from_iter(self.binds.iter().filter(|bind| !is_known(bind)));
-        let in_use: BTreeSet<Id> = unknown.iter().map(|bind| bind.volume).collect();
+        let in_use: BTreeSet<VolumeId> = unknown.iter().map(|bind| bind.volume).collect();
         let mut points: Vec<PathBuf> = unknown.iter().map(|bind| bind.point.clone()).collect();
         if records.is_empty() {
             let named: BTreeSet<PathBuf> = points.iter().cloned().collect();
@@ -112,7 +112,7 @@ fn two_names_below<'a>(dir: &Path, path: &'a Path) -> Option<(&'a str, &'a str)>
 }
 
 /// The volume and the consumer that a cover is for.
-fn cover(mount: &Mount) -> Option<(Id, &str)> {
+fn cover(mount: &Mount) -> Option<(VolumeId, &str)> {
     let mut parts = mount.source.strip_prefix("berth:").filter(|_| mount.fs_type == "tmpfs")?.split(':');
     Some((parts.next()?.parse().ok()?, parts.next()?))
 }
@@ -137,7 +137,8 @@ mod tests {
 
     fn mount_record(volume: u64, consumer: &str) -> Record {
         let (targets, binds) = (json!([{"path": {"host": "/t"}}]), json!([{"consumer": consumer, "path": "/b"}]));
-        let body = json!({"volume": Id(volume), "name": "db", "plugin": "san", "targets": targets, "binds": binds});
+        let body =
+            json!({"volume": RecordId(volume), "name": "db", "plugin": "san", "targets": targets, "binds": binds});
         Record::MountRecord(Arc::new(serde_json::from_value(body).unwrap()))
     }
 

@@ -13,7 +13,7 @@ use signal_hook::iterator::Signals;
 
 use super::logging::Log;
 use crate::limits::{GRPC_CORES, MALLOC_ARENAS, OPEN_FILES, STOP_WAIT};
-use crate::model::{Invalid, Name};
+use crate::model::{Invalid, NodeName};
 
 /// Runs `job` as the whole of this process, which ends with status 0 unless `job` fails.
 pub fn run(job: Box<dyn FnOnce(Signals) -> Result<(), String>>) -> Result<(), String> {
@@ -68,7 +68,7 @@ extern "C" fn __wrap_gpr_cpu_num_cores() -> c_uint {
 }
 
 /// As much of the machine's name as is a valid one.
-pub fn host_name() -> Result<Name, String> {
+pub fn host_name() -> Result<NodeName, String> {
     let system = rustix::system::uname();
     let name = system.nodename().to_string_lossy();
     let first_label = name.split('.').next().unwrap_or_default();

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use super::data_dir::{CountWriter, marker_in};
 use crate::config::Config;
-use crate::model::{Change, CommitError, Name, Record, Store};
+use crate::model::{Change, CommitError, PluginName, Record, Store};
 use crate::store::{Copies, Count, Database};
 
 pub struct State {
@@ -70,8 +70,8 @@ impl Store for State {
 
 fn is_of_local_plugin(record: &Record) -> bool {
     match record {
-        Record::Volume(volume) => volume.spec.plugin == Name::local(),
-        Record::Snapshot(snapshot) => snapshot.plugin == Name::local(),
+        Record::Volume(volume) => volume.spec.plugin == PluginName::local(),
+        Record::Snapshot(snapshot) => snapshot.plugin == PluginName::local(),
         _ => false,
     }
 }

@@ -10,10 +10,10 @@ use super::proposal::Proposal;
 use super::rpc::Timed;
 use super::{replies, secrets};
 use crate::config::{self, ManifestFile, Parsed};
-use crate::model::{Accepted, Answer, Ask, Invalid, Manifest, Name, Request, SealedSecret};
+use crate::model::{Accepted, Answer, Ask, Invalid, Manifest, Request, SealedSecret, SecretName};
 use crate::proto::berth as pb;
 
-type Values = Vec<(Name, Zeroizing<String>)>;
+type Values = Vec<(SecretName, Zeroizing<String>)>;
 
 pub fn apply(call: Change, request: pb::ApplyRequest) -> Outcome {
     if request.files.is_empty() {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::events::EventLog;
 use crate::csi::CallMetrics;
 use crate::host::Secrets;
-use crate::model::{Answer, Ask, Name, View, WaitOptions};
+use crate::model::{Answer, Ask, NodeName, View, WaitOptions};
 
 /// Called once, on the engine thread, so it must be quick.
 pub type Responder = Box<dyn FnOnce(Answer, &dyn View) + Send>;
@@ -22,7 +22,7 @@ pub trait Gateway: Send + Sync {
 
 /// All that the API serves from.
 pub struct Backend {
-    pub node: Name,
+    pub node: NodeName,
     pub gateway: Arc<dyn Gateway>,
     pub secrets: Arc<Secrets>,
     pub calls: Arc<CallMetrics>,

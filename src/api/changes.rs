@@ -3,7 +3,7 @@
 use super::call::{Change, Outcome, RpcError};
 use super::{requests, secrets};
 use crate::host;
-use crate::model::{Ask, ClaimOwner, Goal, Invalid, Name, NodeVerb, Request};
+use crate::model::{Ask, ClaimOwner, Goal, Invalid, NodeVerb, Request, VolumeName};
 use crate::proto::berth as pb;
 
 /// Submits a request once every secret that it refers to is known to exist.
@@ -17,7 +17,7 @@ pub fn change(call: Change, request: Request, wait: &pb::Wait) -> Outcome {
     secrets::once_present(call, needed, wait, |call, wait| call.operate(Ask::Change(request), wait))
 }
 
-pub fn by_name(call: Change, request: &pb::NameRequest, verb: &dyn Fn(Name) -> Request) -> Outcome {
+pub fn by_name(call: Change, request: &pb::NameRequest, verb: &dyn Fn(VolumeName) -> Request) -> Outcome {
     change(call, verb(request.name.parse()?), &request.wait)
 }
 

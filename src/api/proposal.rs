@@ -5,20 +5,20 @@ use std::sync::Arc;
 use zeroize::Zeroizing;
 
 use crate::host::Secrets;
-use crate::model::Name;
+use crate::model::SecretName;
 
 /// A value that is not stored yet. Calls that need the secret wait while it exists, so that none goes out with the
 /// value of a refused manifest, or without that of an accepted one. Dropping it changes nothing.
 pub struct Proposal {
     secrets: Arc<Secrets>,
-    name: Name,
+    name: SecretName,
     value: Zeroizing<String>,
     holds: bool,
 }
 
 impl Proposal {
     /// `None` if the secret has this value already. Fails if the value could not be stored.
-    pub fn new(secrets: &Arc<Secrets>, name: Name, value: Zeroizing<String>) -> Result<Option<Self>, String> {
+    pub fn new(secrets: &Arc<Secrets>, name: SecretName, value: Zeroizing<String>) -> Result<Option<Self>, String> {
         if !secrets.would_change(&name, value.as_bytes())? {
             return Ok(None);
         }

@@ -8,12 +8,14 @@ use super::rpc::Timed;
 use super::{replies, secrets};
 use crate::csi::Scrubber;
 use crate::limits;
-use crate::model::{Ask, Condition, Feature, Finding, Invalid, Name, Page, Query, View, check_map, check_secret_refs};
+use crate::model::{
+    Ask, Condition, Feature, Finding, Invalid, Page, PluginName, Query, View, VolumeName, check_map, check_secret_refs,
+};
 use crate::proto::berth as pb;
 
 type Listing = Call<pb::ExternalPage>;
 
-fn page_of(call: &Listing, request: &pb::ListRequest) -> Result<(Name, Page), Invalid> {
+fn page_of(call: &Listing, request: &pb::ListRequest) -> Result<(PluginName, Page), Invalid> {
     let plugin = optional_name("plugin", &request.plugin)?;
     let plugin = plugin.ok_or_else(|| Invalid("name the plugin whose list you want".into()))?;
     if i32::try_from(request.page_size).is_err() {
@@ -89,7 +91,7 @@ pub fn stats(call: Call<pb::VolumeStats>, request: pb::NameRequest) -> Outcome {
     })
 }
 
-fn controller_has_opinion(volume: &Name, view: &dyn View) -> bool {
+fn controller_has_opinion(volume: &VolumeName, view: &dyn View) -> bool {
     let plugin = view.volume(volume).map(|volume| &volume.spec.plugin);
     let status = view.plugins().into_iter().find(|(config, _)| Some(&config.name) == plugin);
     status.and_then(|(_, status)| status.plugin_info.as_ref()).is_some_and(|plugin_info| match plugin_info.controller {

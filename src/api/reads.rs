@@ -7,7 +7,7 @@ use super::call::{Call, Outcome, RpcError};
 use super::requests::{name, optional_name};
 use super::{metrics, replies};
 use crate::limits;
-use crate::model::{Ask, Name, Problem, Queued, View, check_map, check_snapshot_name};
+use crate::model::{Ask, Name, NodeName, Problem, Queued, View, check_map, check_snapshot_name};
 use crate::proto::berth as pb;
 
 pub fn volume(call: Call<pb::Volume>, request: pb::NameRequest) -> Outcome {
@@ -108,7 +108,7 @@ fn status_of(view: &dyn View) -> pb::Status {
     let queued = |Queued { mount_request, .. }: &Queued| pb::QueuedMount {
         consumer: mount_request.consumer.to_string(),
         sources: mount_request.mount_specs.iter().map(|mount_spec| mount_spec.source.to_string()).collect(),
-        node: mount_request.node.as_ref().map(Name::to_string),
+        node: mount_request.node.as_ref().map(NodeName::to_string),
         ..Default::default()
     };
     let problem = |Problem { subject, reason, advice }| pb::Problem {

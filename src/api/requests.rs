@@ -4,9 +4,9 @@ use std::collections::BTreeSet;
 
 use crate::limits;
 use crate::model::{
-    Availability, ClaimOwner, Goal, Invalid, Map, MountRequest, MountSpec, Name, Request, SizeRange, Unknown, Update,
-    VolumeOptions, check_at, check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
-    quoted,
+    Availability, ClaimOwner, Goal, Invalid, Map, MountRequest, MountSpec, Name, NodeName, Request, SizeRange, Unknown,
+    Update, VolumeName, VolumeOptions, check_at, check_map, check_mount_specs, check_secret_refs, check_size_range,
+    check_snapshot_name, quoted,
 };
 use crate::proto::berth as pb;
 
@@ -24,7 +24,7 @@ pub fn optional_name(what: &str, text: &Option<String>) -> Checked<Option<Name>>
     text.as_deref().map(|text| name(what, text)).transpose()
 }
 
-fn volume_names(texts: &[String], limit: usize) -> Checked<Vec<Name>> {
+fn volume_names(texts: &[String], limit: usize) -> Checked<Vec<VolumeName>> {
     if texts.len() > limit {
         return Err(Invalid(format!("name at most {limit} volumes, not {}", texts.len())));
     }
@@ -115,7 +115,7 @@ fn removals(what: &str, keys: &[String], set: &Map) -> Checked<impl Iterator<Ite
 }
 
 /// Held until `unmount`, and for the node that the request names or else `here`.
-pub fn mount_request(request: &pb::MountRequest, here: &Name) -> Checked<MountRequest> {
+pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<MountRequest> {
     let mount_spec = |source: &pb::Source| {
         let at = source.at.as_deref().map(check_at).transpose()?;
         Ok(MountSpec::new(
@@ -135,7 +135,7 @@ pub fn mount_request(request: &pb::MountRequest, here: &Name) -> Checked<MountRe
     Ok(MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, unknown: Unknown::new() })
 }
 
-pub fn unmount(request: &pb::UnmountRequest, here: &Name) -> Checked<Request> {
+pub fn unmount(request: &pb::UnmountRequest, here: &NodeName) -> Checked<Request> {
     Ok(Request::Unmount {
         consumer: name("consumer", &request.consumer)?,
         node: optional_name("node", &request.node)?.unwrap_or_else(|| here.clone()),

@@ -7,26 +7,26 @@ use super::backend::Backend;
 use super::call::{Call, Change, Outcome, RpcError, unless_refused};
 use super::requests;
 use crate::host;
-use crate::model::{Ask, Invalid, Name, Request};
+use crate::model::{Ask, Invalid, Request, SecretName};
 use crate::proto::berth as pb;
 
 /// How many of a secret's users a refusal names.
 const USERS_SHOWN: usize = 10;
 
 /// Refuses, naming all of those that are missing. It looks at files.
-fn require(backend: &Backend, needed: &[Name]) -> Outcome {
+fn require(backend: &Backend, needed: &[SecretName]) -> Outcome {
     let missing = backend.secrets.missing(&mut needed.iter());
     if missing.is_empty() {
         return Ok(());
     }
-    let names: Vec<_> = missing.iter().map(Name::as_str).collect();
+    let names: Vec<_> = missing.iter().map(SecretName::as_str).collect();
     Err(RpcError::refused(format!("missing secrets: {}; store each with `berth secret set NAME`", names.join(", "))))
 }
 
 /// Goes on once all of `needed` are known to exist: at once if there are none, else on a thread that may block.
 pub fn once_present<R: Message>(
     call: Call<R>,
-    needed: Vec<Name>,
+    needed: Vec<SecretName>,
     wait: &pb::Wait,
     then: impl FnOnce(Call<R>, &pb::Wait) -> Outcome + Send + 'static,
 ) -> Outcome {
@@ -67,7 +67,7 @@ pub fn set(call: Change, request: pb::SetSecretRequest) -> Outcome {
 }
 
 /// Writes the secret's file, or gives the request that stores it for the whole cluster.
-fn store(backend: &Backend, name: &Name, value: &[u8]) -> Outcome<Option<Ask>> {
+fn store(backend: &Backend, name: &SecretName, value: &[u8]) -> Outcome<Option<Ask>> {
     if let Some(sealed) = backend.secrets.seal(name, value) {
         return Ok(Some(Ask::Change(Request::PutSecret(sealed.map_err(RpcError::refused)?))));
     }
@@ -78,7 +78,7 @@ fn store(backend: &Backend, name: &Name, value: &[u8]) -> Outcome<Option<Ask>> {
 
 pub fn list(call: Call<pb::SecretList>, wait: pb::Wait) -> Outcome {
     caught_up(call, &wait, |call| {
-        let show = |(name, source): (Name, &str)| pb::Secret {
+        let show = |(name, source): (SecretName, &str)| pb::Secret {
             name: name.to_string(),
             source: source.into(),
             ..Default::default()
@@ -109,7 +109,7 @@ pub fn delete(call: Change, request: pb::NameRequest) -> Outcome {
     })
 }
 
-fn remove(call: Change, name: Name, wait: &pb::Wait) -> Outcome {
+fn remove(call: Change, name: SecretName, wait: &pb::Wait) -> Outcome {
     let Backend { secrets, gateway, .. } = call.backend();
     let had_file = secrets.remove(&name).map_err(RpcError::refused)?;
     if had_file {

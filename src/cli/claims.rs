@@ -6,7 +6,7 @@ use super::grammar::{Param, Verb};
 use super::invocation::NO_WAIT;
 use super::{Invocation, Outcome, output};
 use crate::api::{requests, rpc};
-use crate::model::{ClaimState, Invalid, Name};
+use crate::model::{ClaimState, Invalid, NodeName};
 use crate::proto::berth as pb;
 
 const SOURCES: Param = Param::operand("SOURCE", "A volume, or group:GROUP for any free member of a group").many();
@@ -66,7 +66,7 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
         any_node: given.has(&ANY_NODE),
         ..Default::default()
     };
-    requests::mount_request(&request, &Name::local()).map(|_| request)
+    requests::mount_request(&request, &NodeName::local()).map(|_| request)
 }
 
 fn absolute(at: &str) -> Result<String, Invalid> {
@@ -103,7 +103,7 @@ fn unmount(given: &Invocation) -> Outcome {
         assume_gone: given.has(&ASSUME_GONE),
         ..Default::default()
     };
-    requests::unmount(&request, &Name::local())?;
+    requests::unmount(&request, &NodeName::local())?;
     given.act(rpc::UNMOUNT, request)
 }
 

@@ -24,7 +24,6 @@ use super::output::{self, Progress};
 use super::{Invocation, Outcome, Stop};
 use crate::api::{Error, WORK_GOES_ON, Waiting, rpc};
 use crate::host;
-use crate::model::Name;
 use crate::proto::berth as pb;
 
 const COMMAND: Param = Param::rest("COMMAND", "The command and its arguments");
@@ -162,7 +161,9 @@ pub fn gate() -> Option<Outcome> {
     // SAFETY: it is open, and was inherited: nothing in this process has opened a file yet, so nothing else owns it.
     let _ = unsafe { File::from_raw_fd(descriptor) }.read_to_end(&mut message);
     // Without a whole message, the parent has failed or is gone, and the command must not start.
-    let Ok(paths) = serde_json::from_slice::<Vec<(Name, PathBuf)>>(&message) else { return Some(Err(Stop::Status(1))) };
+    let Ok(paths) = serde_json::from_slice::<Vec<(VolumeName, PathBuf)>>(&message) else {
+        return Some(Err(Stop::Status(1)));
+    };
     let mut command = Command::new(&program);
     // An `exec` further out may have had more sources.
     let is_numbered = |name: &str| name.starts_with("BERTH_PATH_") || name.starts_with("BERTH_VOLUME_");

@@ -74,7 +74,7 @@ pub fn decode(key: &Key, value: &[u8]) -> Result<Record, String> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Id;
+    use crate::model::{Id, RecordId};
 
     #[test]
     fn a_prefix_sees_no_key_of_a_longer_one() {
@@ -82,7 +82,7 @@ mod tests {
         assert_eq!(outer.range(), (b"/berth/".to_vec(), b"/berth0".to_vec()));
         for inner in ["/berth2", "/berth/lab", "/berth/volume", "/berth/report"] {
             let inner = Keyspace::new(inner).unwrap();
-            for key in [Key::Leader, Key::Volume(Id(7)), Key::Node("leader".parse().unwrap())] {
+            for key in [Key::Leader, Key::Volume(RecordId(7)), Key::Node("leader".parse().unwrap())] {
                 assert_eq!(outer.parse(&inner.key(&key)), None);
                 assert_eq!(inner.parse(&inner.key(&key)), Some(key));
             }

@@ -12,7 +12,7 @@ use zeroize::Zeroizing;
 
 use crate::host::Seal;
 use crate::limits;
-use crate::model::{Name, SealedSecret};
+use crate::model::{SealedSecret, SecretName};
 
 const KEY_BYTES: usize = 32;
 const NONCE_BYTES: usize = 24;
@@ -33,7 +33,7 @@ pub fn seal_from_file(path: &Path) -> Result<Box<dyn Seal>, String> {
 
 impl Seal for Cipher {
     /// The name is bound to the value, so that whoever can write to etcd cannot swap two secrets.
-    fn seal(&self, name: &Name, value: &[u8]) -> Result<String, String> {
+    fn seal(&self, name: &SecretName, value: &[u8]) -> Result<String, String> {
         let mut nonce = XNonce::default();
         fill_random(&mut nonce)?;
         let sealed = self.0.encrypt(&nonce, Payload { msg: value, aad: name.as_str().as_bytes() });

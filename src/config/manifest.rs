@@ -8,14 +8,14 @@ use super::files::{ManifestFile, check_total, extension, too_large};
 use super::syntax::{FileError, decode, read_hcl, read_toml};
 use super::{native, nomad};
 use crate::limits;
-use crate::model::{Invalid, Manifest, Name, Origin, VolumeSpec};
+use crate::model::{ConsumerName, Invalid, Manifest, Origin, PluginName, SecretName, VolumeName, VolumeSpec};
 
 /// No `Debug`: it holds secrets.
 #[derive(Default)]
 pub struct Parsed {
     pub manifest: Manifest,
     /// The names and contents of secret files, to be stored before the manifest is applied.
-    pub inline_secrets: Vec<(Name, Zeroizing<String>)>,
+    pub inline_secrets: Vec<(SecretName, Zeroizing<String>)>,
 }
 
 /// What may be declared only once.
@@ -23,9 +23,9 @@ pub struct Parsed {
 enum Unique {
     /// In lower case.
     Volume(String),
-    Consumer(Name),
-    CsiName(Name, String),
-    ExternalId(Name, String),
+    Consumer(ConsumerName),
+    CsiName(PluginName, String),
+    ExternalId(PluginName, String),
 }
 
 #[derive(Default)]
@@ -77,7 +77,7 @@ impl<'a> Collector<'a> {
         Ok(())
     }
 
-    fn add_volume(&mut self, place: (&'a str, usize), name: Name, spec: VolumeSpec) -> Result<(), FileError> {
+    fn add_volume(&mut self, place: (&'a str, usize), name: VolumeName, spec: VolumeSpec) -> Result<(), FileError> {
         if self.parsed.manifest.volumes.len() == limits::VOLUMES {
             return Err(FileError::new(place.1, format!("more than {} volumes are declared", limits::VOLUMES)));
         }

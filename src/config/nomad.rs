@@ -6,8 +6,8 @@ use super::block::Block;
 use super::syntax::{FileError, Node};
 use crate::limits;
 use crate::model::{
-    AccessMode, AccessType, Capability, ContentSource, Invalid, Map, Name, Origin, Scope, Sharing, VolumeOptions,
-    VolumeSpec, check_map, check_secret_refs, parse_size, quoted,
+    AccessMode, AccessType, Capability, ContentSource, Invalid, Map, Name, Origin, Scope, SecretName, Sharing,
+    VolumeName, VolumeOptions, VolumeSpec, check_map, check_secret_refs, parse_size, quoted,
 };
 
 const KEYS: &[&str] = &[
@@ -32,11 +32,11 @@ const KEYS: &[&str] = &[
 ];
 
 pub struct NomadVolume {
-    pub name: Name,
+    pub name: VolumeName,
     /// That of its `id`.
     pub line: usize,
     pub spec: VolumeSpec,
-    pub secrets: Vec<(Name, Zeroizing<String>)>,
+    pub secrets: Vec<(SecretName, Zeroizing<String>)>,
 }
 
 pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
@@ -94,14 +94,14 @@ fn check_kind(file: &Block) -> Result<(), FileError> {
 }
 
 /// `NAMESPACE.ID`, or `ID` in the default namespace. The `[0]` of a per-allocation volume becomes `-0`.
-fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<Name, FileError> {
+fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<VolumeName, FileError> {
     let text = id.text()?.trim();
     let indexed = text.strip_suffix(']').and_then(|text| text.rsplit_once('['));
     let text = match indexed.filter(|(_, index)| index.parse::<u32>().is_ok()) {
         Some((stem, index)) => format!("{stem}-{index}"),
         None => text.into(),
     };
-    let name: Name = id.blame(text.parse())?;
+    let name: VolumeName = id.blame(text.parse())?;
     match namespace.map(Node::parse::<Name>).transpose()? {
         Some(namespace) if namespace.as_str() != "default" => id.blame(format!("{namespace}.{name}").parse()),
         _ => Ok(name),
@@ -208,9 +208,9 @@ fn topologies(request: &Block, key: &str) -> Result<Vec<Map>, FileError> {
 /// Takes the values out, and leaves references to them in `spec`.
 fn inline_secrets(
     file: &Block,
-    volume: &Name,
+    volume: &VolumeName,
     spec: &mut VolumeSpec,
-) -> Result<Vec<(Name, Zeroizing<String>)>, FileError> {
+) -> Result<Vec<(SecretName, Zeroizing<String>)>, FileError> {
     let fault = |invalid: Invalid| FileError::new(file.line_of("secrets"), invalid.0);
     let values = file.map("secrets")?;
     check_map("secrets", &values).map_err(fault)?;
@@ -225,7 +225,7 @@ fn inline_secrets(
 
 /// Readable, the same in every release, and told apart by a hash (FNV-1a) where the readable parts are cut or
 /// could be split in two ways.
-fn secret_name(volume: &Name, key: &str) -> String {
+fn secret_name(volume: &VolumeName, key: &str) -> String {
     let bytes = volume.as_str().bytes().chain([0]).chain(key.bytes());
     let hash =
         bytes.fold(0xcbf2_9ce4_8422_2325u64, |hash, byte| (hash ^ u64::from(byte)).wrapping_mul(0x100_0000_01b3));

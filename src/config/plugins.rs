@@ -7,7 +7,7 @@ use super::fields::Fields;
 use super::paths::{check_socket, path_from, path_in, resolved};
 use super::syntax::{FileError, Node};
 use crate::limits;
-use crate::model::{Name, PluginConfig};
+use crate::model::{PluginConfig, PluginName};
 
 pub const LOCAL_KEYS: &[&str] = &["enabled", "dir", "timeout", "max_calls"];
 const KEYS: &[&str] = &[
@@ -36,7 +36,7 @@ pub struct LocalConfig {
 }
 
 /// A plugin without sockets, with the keys that both tables have.
-fn common(name: Name, fields: Fields, timeout: Duration, run_dir: &Path) -> Result<PluginConfig, FileError> {
+fn common(name: PluginName, fields: Fields, timeout: Duration, run_dir: &Path) -> Result<PluginConfig, FileError> {
     let mount_dir = run_dir.join("plugins").join(name.as_str());
     Ok(PluginConfig {
         name,
@@ -56,7 +56,7 @@ pub fn built_in(fields: Fields, local: &LocalConfig, run_dir: &Path) -> Result<P
         controller_socket: Some(local.socket.clone()),
         node_socket: Some(local.socket.clone()),
         node_local: true,
-        ..common(Name::local(), fields, LOCAL_TIMEOUT, run_dir)?
+        ..common(PluginName::local(), fields, LOCAL_TIMEOUT, run_dir)?
     })
 }
 

@@ -12,7 +12,7 @@ use super::paths::{Defaults, Place, check_socket, path_in, resolved, suffixed};
 use super::plugins::{LOCAL_KEYS, LocalConfig, built_in, plugin};
 use super::syntax::{FileError, Node, decode, read_toml};
 use crate::limits;
-use crate::model::{Invalid, Name, PluginConfig};
+use crate::model::{Invalid, NodeName, PluginConfig};
 
 const KEYS: &[&str] = &[
     "node",
@@ -36,7 +36,7 @@ const SOCKET: &str = "berth.sock";
 pub struct Config {
     /// `None` if it is all defaults.
     pub file: Option<PathBuf>,
-    pub node: Option<Name>,
+    pub node: Option<NodeName>,
     pub state_dir: PathBuf,
     /// Free of symbolic links, as each plugin's `mount_dir` is, so that paths under it match the mount table.
     pub run_dir: PathBuf,

@@ -352,13 +352,13 @@ mod tests {
     use grpcio::{Environment, ServerBuilder, ServerCredentials};
 
     use super::*;
-    use crate::model::{MountOptions, Name, PluginConfig, PluginInfo};
+    use crate::model::{MountOptions, PluginConfig, PluginInfo, PluginName, SecretName};
 
     const TIMEOUT: Duration = Duration::from_secs(120);
 
     fn caller(env: Arc<Environment>) -> Caller {
         let config = PluginConfig {
-            name: Name::local(),
+            name: PluginName::local(),
             controller_socket: None,
             node_socket: None,
             timeout: TIMEOUT,
@@ -386,11 +386,11 @@ mod tests {
             PluginInfo { name: "test".into(), version: "1".into(), plugin: none, controller: Some(none), node: None };
         let connection = Connection::new(plugin_info, vec![channel]);
 
-        let (secrets, login) = (Secrets::new(dir.path().join("secrets"), None), "login".parse::<Name>().unwrap());
+        let (secrets, login) = (Secrets::new(dir.path().join("secrets"), None), "login".parse::<SecretName>().unwrap());
         secrets.set(&login, b"tr0ub4dor").unwrap();
         let delete = |send_by| {
             let work = PluginCall {
-                plugin: Name::local(),
+                plugin: PluginName::local(),
                 call: Call::DeleteVolume { id: "1".parse().unwrap() },
                 secrets: [("password".into(), login.clone())].into(),
                 mount: MountOptions::default(),

@@ -14,7 +14,7 @@ use super::CallMetrics;
 use super::fault::{CallError, Tried};
 use crate::host::Sink;
 use crate::limits;
-use crate::model::{Code, Name, Op, PluginConfig, PluginInfo, WorkEvent};
+use crate::model::{Code, Op, PluginConfig, PluginInfo, PluginName, WorkEvent};
 
 /// gRPC wants a deadline for every wait.
 const FOREVER: Duration = Duration::from_secs(100 * 365 * 86_400);
@@ -136,7 +136,7 @@ impl Connection {
     }
 
     /// Tells `sink` when the plugin closes a channel. The wait is on gRPC's own thread, and costs nothing.
-    pub fn watch(&self, plugin: &Name, sink: &Sink) {
+    pub fn watch(&self, plugin: &PluginName, sink: &Sink) {
         for channel in &self.channels {
             let changed = channel.wait_for_state_change(GRPC_CHANNEL_READY, FOREVER);
             let (over, plugin, sink) = (self.over.clone(), plugin.clone(), sink.clone());

@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use parking_lot::Mutex;
 
-use crate::model::{Code, Name, Op};
+use crate::model::{Code, Op, PluginName};
 
 /// Upper bounds in seconds, from a local bind mount to the format of a large disk.
 const BUCKETS: [f64; 7] = [0.005, 0.025, 0.1, 0.5, 2.5, 15.0, 120.0];
@@ -19,10 +19,10 @@ struct Series {
 }
 
 #[derive(Default)]
-pub struct CallMetrics(Mutex<BTreeMap<(Name, Op), Series>>);
+pub struct CallMetrics(Mutex<BTreeMap<(PluginName, Op), Series>>);
 
 impl CallMetrics {
-    pub fn record(&self, plugin: &Name, op: Op, code: Code, took: Duration) {
+    pub fn record(&self, plugin: &PluginName, op: Op, code: Code, took: Duration) {
         let mut all = self.0.lock();
         let series = all.entry((plugin.clone(), op)).or_default();
         series.by_code[code as usize] += 1;
@@ -42,7 +42,7 @@ impl CallMetrics {
         const CALLS: &str = "berth_csi_calls_total";
         const SECONDS: &str = "berth_csi_call_duration_seconds";
         let all = self.0.lock();
-        let labels = |(plugin, op): &(Name, Op)| format!("plugin=\"{plugin}\",rpc=\"{op}\"");
+        let labels = |(plugin, op): &(PluginName, Op)| format!("plugin=\"{plugin}\",rpc=\"{op}\"");
         writeln!(out, "# HELP {CALLS} CSI calls that have ended, by gRPC status.\n# TYPE {CALLS} counter")?;
         for (key, series) in all.iter() {
             for (code, count) in Code::ALL.iter().zip(series.by_code).filter(|(_, count)| *count > 0) {
@@ -70,8 +70,8 @@ mod tests {
     #[test]
     fn buckets_are_cumulative_and_codes_are_apart() {
         let (metrics, mut text) = (CallMetrics::default(), String::new());
-        metrics.record(&Name::local(), Op::Stage, Code::Ok, Duration::from_millis(250));
-        metrics.record(&Name::local(), Op::Stage, Code::Aborted, Duration::from_secs(200));
+        metrics.record(&PluginName::local(), Op::Stage, Code::Ok, Duration::from_millis(250));
+        metrics.record(&PluginName::local(), Op::Stage, Code::Aborted, Duration::from_secs(200));
         metrics.render(&mut text);
         let labels = r#"plugin="local",rpc="NodeStageVolume""#;
         for (metric, rest) in [

@@ -12,7 +12,7 @@ use super::connection::{Caller, Connection, closed};
 use super::scrub::Scrubber;
 use super::{CallMetrics, calls, handshake};
 use crate::host::{Pool, Secrets, Sink};
-use crate::model::{Cause, Code, Failure, Name, Op, Outcome, PluginConfig, Reply, Task, Work, WorkEvent};
+use crate::model::{Cause, Code, Failure, Op, Outcome, PluginConfig, PluginName, Reply, Task, Work, WorkEvent};
 
 /// Carries out handshakes, probes and calls.
 pub struct Plugins {
@@ -20,7 +20,7 @@ pub struct Plugins {
     secrets: Arc<Secrets>,
     metrics: Arc<CallMetrics>,
     sink: Sink,
-    configured: BTreeMap<Name, (Arc<Plugin>, Pool)>,
+    configured: BTreeMap<PluginName, (Arc<Plugin>, Pool)>,
 }
 
 impl Plugins {

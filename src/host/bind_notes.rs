@@ -12,7 +12,7 @@ use rustix::fs::{AtFlags, StatxFlags};
 
 use super::fault::{HostError, Tried};
 use super::paths;
-use crate::model::{Bind, Id};
+use crate::model::{Bind, VolumeId};
 
 /// The file or directory that a path shows.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -59,7 +59,7 @@ impl BindNotes {
     }
 
     /// Comes before the bind is made.
-    pub fn write(&self, volume: Id, bind: &Bind, shown: Inode) -> Tried {
+    pub fn write(&self, volume: VolumeId, bind: &Bind, shown: Inode) -> Tried {
         self.remove(volume, bind);
         let note = self.path(volume, bind);
         let mut written = symlink(shown.to_string(), &note);
@@ -71,20 +71,20 @@ impl BindNotes {
     }
 
     /// `None` also for a bind that a release without notes has made.
-    pub fn read(&self, volume: Id, bind: &Bind) -> Option<Inode> {
+    pub fn read(&self, volume: VolumeId, bind: &Bind) -> Option<Inode> {
         Inode::parse(fs::read_link(self.path(volume, bind)).ok()?.to_str()?)
     }
 
-    pub fn remove(&self, volume: Id, bind: &Bind) {
+    pub fn remove(&self, volume: VolumeId, bind: &Bind) {
         let _if_there_is_one = fs::remove_file(self.path(volume, bind));
     }
 
     /// A path beside the note, which no other user can reach.
-    pub fn scratch(&self, volume: Id, bind: &Bind) -> PathBuf {
+    pub fn scratch(&self, volume: VolumeId, bind: &Bind) -> PathBuf {
         self.dir.join(format!("{volume}:{}:scratch", bind.consumer))
     }
 
-    fn path(&self, volume: Id, bind: &Bind) -> PathBuf {
+    fn path(&self, volume: VolumeId, bind: &Bind) -> PathBuf {
         self.dir.join(format!("{volume}:{}", bind.consumer))
     }
 }

@@ -10,7 +10,7 @@ use super::fault::{HostError, Tried};
 use super::mount_table::Mount;
 use super::watcher::{Watched, Watcher};
 use super::{mounts, paths, targets};
-use crate::model::{AccessType, Bind, Id, Name};
+use crate::model::{AccessType, Bind, ConsumerName, VolumeId};
 
 pub struct Binds {
     watcher: Watcher,
@@ -47,7 +47,7 @@ impl Binds {
         &self.covers
     }
 
-    pub fn bind(&self, volume: Id, bind: &Bind, target: &Path, access: AccessType) -> Tried {
+    pub fn bind(&self, volume: VolumeId, bind: &Bind, target: &Path, access: AccessType) -> Tried {
         let is_mount = targets::check(target, access)?;
         if bind.covered && access == AccessType::Block {
             return Err(HostError::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
@@ -60,7 +60,7 @@ impl Binds {
         self.watch(volume, bind, is_mount.then_some(target))
     }
 
-    fn make(&self, volume: Id, bind: &Bind, target: &Path, access: AccessType) -> Tried {
+    fn make(&self, volume: VolumeId, bind: &Bind, target: &Path, access: AccessType) -> Tried {
         let path = place(bind);
         let is_taken = match bind.covered {
             true => !self.covers.lay(volume, bind)?.is_on_top(),
@@ -78,7 +78,7 @@ impl Binds {
     }
 
     /// Whether the wanted bind is there already. It may be in use, so it is not made again.
-    fn is_bound(&self, volume: Id, bind: &Bind, target: &Path) -> Tried<bool> {
+    fn is_bound(&self, volume: VolumeId, bind: &Bind, target: &Path) -> Tried<bool> {
         let path = place(bind);
         if !paths::is_mounted(&path)? || Inode::at(&path).is_none_or(|shown| Some(shown) != Inode::at(target)) {
             return Ok(false);
@@ -99,7 +99,7 @@ impl Binds {
     }
 
     /// Only a target that is a mount can be seen to go.
-    pub fn watch(&self, volume: Id, bind: &Bind, mounted_target: Option<&Path>) -> Tried {
+    pub fn watch(&self, volume: VolumeId, bind: &Bind, mounted_target: Option<&Path>) -> Tried {
         let watched = Watched {
             bind: (!bind.direct).then(|| self.last_point(volume, bind).into_os_string().into()),
             covered: bind.covered,
@@ -109,12 +109,12 @@ impl Binds {
     }
 
     /// Where the bind would be, by what was last seen.
-    pub fn last_point(&self, volume: Id, bind: &Bind) -> PathBuf {
+    pub fn last_point(&self, volume: VolumeId, bind: &Bind) -> PathBuf {
         let cover = self.covers.last_seen(&covers::source(volume, bind)).filter(|_| bind.covered);
         cover.map_or_else(|| place(bind), |cover| cover.point)
     }
 
-    pub fn unbind(&self, volume: Id, bind: &Bind) -> Tried<Unbound> {
+    pub fn unbind(&self, volume: VolumeId, bind: &Bind) -> Tried<Unbound> {
         let watched = self.watcher.forget(volume, &bind.consumer);
         if bind.direct {
             return Ok(Unbound::Now);
@@ -127,7 +127,7 @@ impl Binds {
     }
 
     /// Unmounts the bind, wherever it is by now. Its cover stays, and so does whatever others have mounted.
-    fn clear(&self, volume: Id, bind: &Bind) -> Tried<Unbound> {
+    fn clear(&self, volume: VolumeId, bind: &Bind) -> Tried<Unbound> {
         mounts::clear_scratch(&self.notes.scratch(volume, bind))?;
         let unbound = match self.find(volume, bind)? {
             Found::Ours(point) => mounts::unmount(&point).map(|()| Unbound::Now)?,
@@ -138,7 +138,7 @@ impl Binds {
         Ok(unbound)
     }
 
-    fn find(&self, volume: Id, bind: &Bind) -> Tried<Found> {
+    fn find(&self, volume: VolumeId, bind: &Bind) -> Tried<Found> {
         let noted = self.notes.read(volume, bind);
         let shows_noted = |point: &Path| noted.zip(Inode::at(point)).is_some_and(|(noted, shown)| noted.is(shown));
         let path = place(bind);
@@ -173,7 +173,7 @@ impl Binds {
     }
 
     /// The consumers that no longer have the volume, each with the reason.
-    pub fn verify(&self, volume: Id, binds: &[(Bind, PathBuf)]) -> Tried<Vec<(Name, String)>> {
+    pub fn verify(&self, volume: VolumeId, binds: &[(Bind, PathBuf)]) -> Tried<Vec<(ConsumerName, String)>> {
         let mut lost = Vec::new();
         let mut targets = Vec::<(&Path, Option<String>)>::new();
         for (bind, target) in binds {
@@ -194,7 +194,7 @@ impl Binds {
         Ok(self.death(target, &paths::resolve_parent(target)))
     }
 
-    fn bind_loss(&self, volume: Id, bind: &Bind, target: &Path) -> Tried<Option<String>> {
+    fn bind_loss(&self, volume: VolumeId, bind: &Bind, target: &Path) -> Tried<Option<String>> {
         let shown = bind.path.display();
         let loss = match self.find(volume, bind)? {
             Found::Ours(point) if point != place(bind) => {
@@ -214,7 +214,7 @@ impl Binds {
     }
 
     /// Takes over a bind of an earlier agent's, and tells whether its path shows it. Nothing in the mount is asked.
-    pub fn adopt(&self, volume: Id, bind: &Bind, target: Option<&Path>) -> bool {
+    pub fn adopt(&self, volume: VolumeId, bind: &Bind, target: Option<&Path>) -> bool {
         // That agent may have been a release that keeps no notes.
         let shown =
             Inode::at(&self.last_point(volume, bind)).filter(|shown| Some(*shown) == target.and_then(Inode::at));

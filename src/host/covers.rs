@@ -12,7 +12,7 @@ use rustix::mount::{self, MountFlags};
 use super::fault::{HostError, Tried};
 use super::mount_table::Mount;
 use super::{mounts, paths};
-use crate::model::{Bind, Id};
+use crate::model::{Bind, VolumeId};
 
 const PREFIX: &str = "berth:";
 
@@ -59,7 +59,7 @@ impl Known {
     }
 }
 
-pub fn source(volume: Id, bind: &Bind) -> String {
+pub fn source(volume: VolumeId, bind: &Bind) -> String {
     format!("{PREFIX}{volume}:{}", bind.consumer)
 }
 
@@ -99,7 +99,7 @@ impl Covers {
     }
 
     /// Where the cover is now. That need not be where the bind's path leads.
-    pub fn find(&self, volume: Id, bind: &Bind) -> Tried<Option<Cover>> {
+    pub fn find(&self, volume: VolumeId, bind: &Bind) -> Tried<Option<Cover>> {
         let source = source(volume, bind);
         let Some(known) = self.last_seen(&source) else { return Ok(None) };
         let path = paths::resolve(&bind.path);
@@ -119,7 +119,7 @@ impl Covers {
     }
 
     /// Puts the cover at the bind's path, unless it is there.
-    pub fn lay(&self, volume: Id, bind: &Bind) -> Tried<Cover> {
+    pub fn lay(&self, volume: VolumeId, bind: &Bind) -> Tried<Cover> {
         let path = paths::resolve(&bind.path);
         match self.find(volume, bind)? {
             Some(cover) if cover.point == path => return Ok(cover),
@@ -146,7 +146,7 @@ impl Covers {
         Ok(cover)
     }
 
-    pub fn lift(&self, volume: Id, bind: &Bind) -> Tried {
+    pub fn lift(&self, volume: VolumeId, bind: &Bind) -> Tried {
         self.find(volume, bind)?.map_or(Ok(()), |cover| self.unmount(&source(volume, bind), &cover))
     }
 

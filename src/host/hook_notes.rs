@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use super::fault::{HostError, Tried};
 use super::process;
 use crate::limits;
-use crate::model::{Name, Process};
+use crate::model::{ConsumerName, Process};
 
 /// A file in `run_dir` with the boot id, and the hook's own line of `/proc/self/stat`.
 pub struct HookNote {
@@ -23,7 +23,7 @@ pub struct HookNote {
 }
 
 impl HookNote {
-    pub fn of(run_dir: &Path, consumer: &Name) -> Self {
+    pub fn of(run_dir: &Path, consumer: &ConsumerName) -> Self {
         Self { file: run_dir.join("running-hooks").join(consumer.as_str()) }
     }
 

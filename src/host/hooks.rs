@@ -13,7 +13,7 @@ use rustix::process::geteuid;
 use super::fault::{HostError, Tried};
 use super::hook_notes::HookNote;
 use super::{HostOptions, child};
-use crate::model::{Hook, Name, Op, Reply};
+use crate::model::{Hook, Name, NodeName, Op, Reply};
 
 /// The variables that tell a hook or an `exec` command where its volumes are.
 pub fn path_variables(mounts: &[(Name, PathBuf)]) -> Vec<(String, OsString)> {
@@ -44,7 +44,7 @@ pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
     outcome
 }
 
-pub fn run_fence(options: &HostOptions, node: &Name) -> Tried<Reply> {
+pub fn run_fence(options: &HostOptions, node: &NodeName) -> Tried<Reply> {
     let Some((program, arguments)) = options.fence_command.split_first() else {
         return Err(HostError::Lasting("this node has no fence_command; set one, or use `berth node fence`".into()));
     };

@@ -17,7 +17,7 @@ use zeroize::Zeroizing;
 
 use self::remembered::{Remembered, Value};
 use crate::limits;
-use crate::model::{Name, SealedSecret, SecretRefs};
+use crate::model::{SealedSecret, SecretName, SecretRefs};
 
 const BOM: &str = "\u{feff}";
 /// The longest file that can hold a value within the limit.
@@ -34,7 +34,7 @@ static HAS_READ_ALL: AtomicBool = AtomicBool::new(false);
 
 /// Encrypts secrets with a key that every node of a cluster has.
 pub trait Seal: Send + Sync {
-    fn seal(&self, name: &Name, value: &[u8]) -> Result<String, String>;
+    fn seal(&self, name: &SecretName, value: &[u8]) -> Result<String, String>;
     fn open(&self, secret: &SealedSecret) -> Result<Zeroizing<Vec<u8>>, String>;
 }
 
@@ -58,12 +58,12 @@ impl fmt::Debug for Resolved {
 pub struct Secrets {
     dir: PathBuf,
     credentials: Option<PathBuf>,
-    sealed: RwLock<BTreeMap<Name, SealedSecret>>,
+    sealed: RwLock<BTreeMap<SecretName, SealedSecret>>,
     seal: Option<Box<dyn Seal>>,
     /// Writers share one temporary file.
     writing: Mutex<()>,
     /// The secrets that may be about to change, once for each hold.
-    held: Mutex<Vec<Name>>,
+    held: Mutex<Vec<SecretName>>,
     released: Condvar,
 }
 
@@ -94,7 +94,7 @@ impl Secrets {
         *self.sealed.write() = secrets.into_iter().map(|secret| (secret.name.clone(), secret)).collect();
     }
 
-    pub fn sealed(&self, name: &Name) -> Option<SealedSecret> {
+    pub fn sealed(&self, name: &SecretName) -> Option<SealedSecret> {
         self.sealed.read().get(name).cloned()
     }
 
@@ -114,7 +114,7 @@ impl Secrets {
     }
 
     /// Reads those of `names` that have not been read yet.
-    pub fn remember_new(&self, names: &[Name]) {
+    pub fn remember_new(&self, names: &[SecretName]) {
         for name in names.iter().filter(|name| !Self::remembers(name)) {
             let _ = self.value(name);
         }
@@ -125,7 +125,7 @@ impl Secrets {
         REMEMBERED.lock().add_unnamed(value);
     }
 
-    pub fn remembers(name: &Name) -> bool {
+    pub fn remembers(name: &SecretName) -> bool {
         REMEMBERED.lock().knows(name)
     }
 
@@ -140,11 +140,11 @@ impl Secrets {
     }
 
     /// Makes calls that need this secret wait, until a [`Self::release`]. Meanwhile it does not count as missing.
-    pub fn hold(&self, name: &Name) {
+    pub fn hold(&self, name: &SecretName) {
         self.held.lock().push(name.clone());
     }
 
-    pub fn release(&self, name: &Name) {
+    pub fn release(&self, name: &SecretName) {
         let mut held = self.held.lock();
         if let Some(index) = held.iter().position(|other| other == name) {
             held.swap_remove(index);
@@ -154,7 +154,7 @@ impl Secrets {
 
     /// Waits until none of these secrets is held. Fails if that takes too long.
     pub fn await_release(&self, refs: &SecretRefs) -> Result<(), String> {
-        let first_held = |held: &[Name]| refs.values().find(|name| held.contains(name));
+        let first_held = |held: &[SecretName]| refs.values().find(|name| held.contains(name));
         let mut held = self.held.lock();
         self.released.wait_while_for(&mut held, |held| first_held(held).is_some(), HOLD_WAIT);
         match first_held(&held) {
@@ -164,7 +164,7 @@ impl Secrets {
     }
 
     /// `None` if there is no key to seal with.
-    pub fn seal(&self, name: &Name, value: &[u8]) -> Option<Result<SealedSecret, String>> {
+    pub fn seal(&self, name: &SecretName, value: &[u8]) -> Option<Result<SealedSecret, String>> {
         let seal = self.seal.as_ref()?;
         let sealed = self.check_new(name, value).and_then(|()| seal.seal(name, value));
         Some(sealed.map(|sealed| SealedSecret { name: name.clone(), sealed }))
@@ -203,7 +203,7 @@ impl Secrets {
     }
 
     /// Those of `names` that are nowhere, each once.
-    pub fn missing(&self, names: &mut dyn Iterator<Item = &Name>) -> Vec<Name> {
+    pub fn missing(&self, names: &mut dyn Iterator<Item = &SecretName>) -> Vec<SecretName> {
         let mut missing = Vec::new();
         for name in names {
             let found = self.credential(name).is_some()
@@ -218,7 +218,7 @@ impl Secrets {
     }
 
     /// Stores the value durably. A power cut leaves the old value or the new one.
-    pub fn set(&self, name: &Name, value: &[u8]) -> Result<(), String> {
+    pub fn set(&self, name: &SecretName, value: &[u8]) -> Result<(), String> {
         let _alone = self.writing.lock();
         if let Some(path) = self.file_to_change(name, value)? {
             self.replace(&path, value).map_err(|error| cannot_write(&path, &error))?;
@@ -228,7 +228,7 @@ impl Secrets {
     }
 
     /// Whether [`Self::set`] would change the secret. It fails where that would, as far as can be known beforehand.
-    pub fn would_change(&self, name: &Name, value: &[u8]) -> Result<bool, String> {
+    pub fn would_change(&self, name: &SecretName, value: &[u8]) -> Result<bool, String> {
         let _alone = self.writing.lock();
         let Some(path) = self.file_to_change(name, value)? else { return Ok(false) };
         let trial = self.create_temporary().and_then(|mut file| file.write_all(&vec![0; value.len()]));
@@ -237,7 +237,7 @@ impl Secrets {
     }
 
     /// `None` if the file has this value already.
-    fn file_to_change(&self, name: &Name, value: &[u8]) -> Result<Option<PathBuf>, String> {
+    fn file_to_change(&self, name: &SecretName, value: &[u8]) -> Result<Option<PathBuf>, String> {
         self.check_new(name, value)?;
         if self.sealed.read().contains_key(name) {
             return Err(format!("secret {name} belongs to the cluster; set it on a node that has secret_key_file"));
@@ -248,7 +248,7 @@ impl Secrets {
     }
 
     /// Whether there was a file to remove.
-    pub fn remove(&self, name: &Name) -> Result<bool, String> {
+    pub fn remove(&self, name: &SecretName) -> Result<bool, String> {
         self.refuse_credential(name)?;
         let path = self.dir.join(name.as_str());
         match fs::remove_file(&path).and_then(|()| File::open(&self.dir)?.sync_all()) {
@@ -259,7 +259,7 @@ impl Secrets {
     }
 
     /// Every secret in order of name, with the place that its value would come from.
-    pub fn list(&self) -> Result<Vec<(Name, &'static str)>, String> {
+    pub fn list(&self) -> Result<Vec<(SecretName, &'static str)>, String> {
         let mut found = BTreeMap::new();
         list_into(&mut found, &self.dir, "file")?;
         for name in self.sealed.read().keys() {
@@ -271,11 +271,11 @@ impl Secrets {
         Ok(found.into_iter().collect())
     }
 
-    fn credential(&self, name: &Name) -> Option<PathBuf> {
+    fn credential(&self, name: &SecretName) -> Option<PathBuf> {
         Some(self.credentials.as_ref()?.join(name.as_str())).filter(|path| path.exists())
     }
 
-    fn refuse_credential(&self, name: &Name) -> Result<(), String> {
+    fn refuse_credential(&self, name: &SecretName) -> Result<(), String> {
         self.credential(name).map_or(Ok(()), |path| {
             Err(format!(
                 "secret {name} is the systemd credential {}, which comes before any stored value; change it in the unit",
@@ -284,12 +284,12 @@ impl Secrets {
         })
     }
 
-    fn check_new(&self, name: &Name, value: &[u8]) -> Result<(), String> {
+    fn check_new(&self, name: &SecretName, value: &[u8]) -> Result<(), String> {
         text(name, value)?;
         self.refuse_credential(name)
     }
 
-    fn value(&self, name: &Name) -> Result<Option<Zeroizing<String>>, String> {
+    fn value(&self, name: &SecretName) -> Result<Option<Zeroizing<String>>, String> {
         let bytes = match (self.credential(name), self.sealed(name), &self.seal) {
             (None, Some(secret), Some(seal)) => Some(seal.open(&secret)?),
             (None, Some(_), None) => {
@@ -333,7 +333,7 @@ fn cannot_write(path: &Path, error: &io::Error) -> String {
     format!("cannot write {}: {error}", path.display())
 }
 
-fn remember(name: &Name, bytes: &[u8]) {
+fn remember(name: &SecretName, bytes: &[u8]) {
     if let Ok(value) = text(name, bytes) {
         REMEMBERED.lock().add(name, value);
     }
@@ -354,7 +354,7 @@ fn read(path: &Path) -> io::Result<Option<Bytes>> {
 }
 
 /// The value without what editors and `echo` add.
-pub fn text<'a>(name: &Name, bytes: &'a [u8]) -> Result<&'a str, String> {
+pub fn text<'a>(name: &SecretName, bytes: &'a [u8]) -> Result<&'a str, String> {
     let bytes = bytes.strip_prefix(BOM.as_bytes()).unwrap_or(bytes);
     let bytes = bytes.strip_suffix(b"\r\n").or(bytes.strip_suffix(b"\n")).unwrap_or(bytes);
     if bytes.len() > limits::CSI_MAP_BYTES {
@@ -365,7 +365,7 @@ pub fn text<'a>(name: &Name, bytes: &'a [u8]) -> Result<&'a str, String> {
     })
 }
 
-fn list_into(found: &mut BTreeMap<Name, &'static str>, dir: &Path, place: &'static str) -> Result<(), String> {
+fn list_into(found: &mut BTreeMap<SecretName, &'static str>, dir: &Path, place: &'static str) -> Result<(), String> {
     let fault = |error| format!("cannot list {}: {error}", dir.display());
     let entries = match fs::read_dir(dir) {
         Err(error) if error.kind() == ErrorKind::NotFound => return Ok(()),
@@ -386,7 +386,7 @@ mod tests {
 
     use super::*;
 
-    fn name(text: &str) -> Name {
+    fn name(text: &str) -> SecretName {
         text.parse().unwrap()
     }
 
@@ -441,7 +441,7 @@ mod tests {
     fn credentials_come_before_sealed_secrets_and_those_before_files() {
         struct Plain;
         impl Seal for Plain {
-            fn seal(&self, _: &Name, value: &[u8]) -> Result<String, String> {
+            fn seal(&self, _: &SecretName, value: &[u8]) -> Result<String, String> {
                 Ok(String::from_utf8_lossy(value).into())
             }
             fn open(&self, secret: &SealedSecret) -> Result<Bytes, String> {

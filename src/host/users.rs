@@ -15,12 +15,12 @@ use super::binds::Unbound;
 use super::fault::Tried;
 use super::mount_table::{self, Mount};
 use super::{mounts, paths};
-use crate::model::{Id, UseCheck};
+use crate::model::{RecordId, UseCheck, VolumeId};
 
 type Device = (u32, u32);
 
 /// Who has the volume, in words. `reserved` are the directories that berth and its plugins mount in.
-pub fn find(volume: Id, check: &UseCheck, unbound: Unbound, reserved: &[PathBuf]) -> Tried<Option<String>> {
+pub fn find(volume: VolumeId, check: &UseCheck, unbound: Unbound, reserved: &[PathBuf]) -> Tried<Option<String>> {
     let target = paths::glance(&check.target, AtFlags::empty(), StatxFlags::TYPE);
     if let Some(found) = target.filter(|it| FileType::from_raw_mode(it.stx_mode.into()) == FileType::BlockDevice) {
         let is_held = !check.writers_only && is_held(&check.target);
@@ -52,7 +52,12 @@ pub fn holder_of(device: Device) -> String {
     format!("the volume's device {}:{} is still {}", device.0, device.1, who.or_else(stacked).unwrap_or(unnamed.into()))
 }
 
-fn filesystem_users(volume: Id, check: &UseCheck, unbound: Unbound, reserved: &[PathBuf]) -> Tried<Option<String>> {
+fn filesystem_users(
+    volume: VolumeId,
+    check: &UseCheck,
+    unbound: Unbound,
+    reserved: &[PathBuf],
+) -> Tried<Option<String>> {
     // By its last two parts, which name the volume: the directories above may have been renamed or hidden.
     let target = Path::new(&volume.to_string()).join(check.target.file_name().unwrap_or_default());
     let mut published = None;
@@ -132,7 +137,7 @@ impl Filesystem {
     /// nothing about our consumer.
     fn is_shared(&self, table: &[Entry], reserved: &[PathBuf]) -> bool {
         let is_other_volume = |entry: &Entry| {
-            let is_id = |part: &std::ffi::OsStr| part.len() == 16 && part.to_string_lossy().parse::<Id>().is_ok();
+            let is_id = |part: &std::ffi::OsStr| part.len() == 16 && part.to_string_lossy().parse::<VolumeId>().is_ok();
             let in_ours = reserved.iter().any(|dir| entry.point.starts_with(dir));
             in_ours && !self.is_plugin_path(entry) && entry.point.iter().any(is_id)
         };
@@ -225,7 +230,7 @@ mod tests {
 
     fn filesystem(writers_only: bool) -> Filesystem {
         let published = Mount { device: (8, 1), root: "/volumes/v".into(), ..Mount::default() };
-        Filesystem { volume: Id(7).to_string(), published, writers_only }
+        Filesystem { volume: RecordId(7).to_string(), published, writers_only }
     }
 
     /// Each line is a root and a point. A point that ends in `ro` is read-only.

@@ -22,7 +22,7 @@ use super::liveness_probe::{self, LivenessProbe};
 use super::mount_table::{self, Mount};
 use super::{Sink, covers, pool};
 use crate::limits;
-use crate::model::{Id, Name, WorkEvent};
+use crate::model::{ConsumerName, RecordId, VolumeId, WorkEvent};
 
 const TABLE: &str = "/proc/self/mountinfo";
 
@@ -43,7 +43,7 @@ impl Watched {
 
 #[derive(Default)]
 struct Point {
-    volume: Id,
+    volume: VolumeId,
     claims: u32,
     covered: bool,
     /// The last reading of the table that showed its cover, and the last that showed the mount itself.
@@ -69,13 +69,13 @@ impl Point {
 /// What is watched. It does no I/O.
 #[derive(Default)]
 struct List {
-    claims: BTreeMap<(Id, Name), Watched>,
+    claims: BTreeMap<(VolumeId, ConsumerName), Watched>,
     points: BTreeMap<Arc<OsStr>, Point>,
     reading: u64,
 }
 
 impl List {
-    fn add(&mut self, volume: Id, consumer: &Name, watched: Watched) {
+    fn add(&mut self, volume: VolumeId, consumer: &ConsumerName, watched: Watched) {
         self.remove(volume, consumer);
         for (path, covered) in watched.points() {
             let point = self.points.entry(path.clone()).or_default();
@@ -85,7 +85,7 @@ impl List {
         self.claims.insert((volume, consumer.clone()), watched);
     }
 
-    fn remove(&mut self, volume: Id, consumer: &Name) -> Option<Watched> {
+    fn remove(&mut self, volume: VolumeId, consumer: &ConsumerName) -> Option<Watched> {
         let watched = self.claims.remove(&(volume, consumer.clone()))?;
         for (path, _) in watched.points() {
             match self.points.get_mut(path) {
@@ -124,7 +124,7 @@ impl List {
     }
 
     /// The volumes of those points that `is_lost` picks and that are not reported yet.
-    fn report(&mut self, is_lost: &dyn Fn(&Point) -> bool) -> BTreeSet<Id> {
+    fn report(&mut self, is_lost: &dyn Fn(&Point) -> bool) -> BTreeSet<VolumeId> {
         let mut volumes = BTreeSet::new();
         for point in self.points.values_mut().filter(|point| !point.reported && is_lost(point)) {
             point.reported = true;
@@ -134,7 +134,7 @@ impl List {
     }
 
     /// One path for each filesystem of each volume that can die.
-    fn mortals(&self) -> BTreeMap<(Id, (u32, u32)), Arc<OsStr>> {
+    fn mortals(&self) -> BTreeMap<(VolumeId, (u32, u32)), Arc<OsStr>> {
         let mortal = self.points.iter().filter(|(_, point)| point.mortal == Some(true) && !point.reported);
         mortal.map(|(path, point)| ((point.volume, point.device), path.clone())).collect()
     }
@@ -159,12 +159,12 @@ impl Watcher {
         Self(Arc::new(Shared { list, sink, liveness_probe: LivenessProbe::default(), bell, pulsing }))
     }
 
-    pub fn watch(&self, volume: Id, consumer: &Name, watched: Watched) -> Tried {
+    pub fn watch(&self, volume: VolumeId, consumer: &ConsumerName, watched: Watched) -> Tried {
         self.0.list.lock().add(volume, consumer, watched);
         self.wake().map_err(|error| HostError::Passing(format!("cannot watch {TABLE}: {error}")))
     }
 
-    pub fn forget(&self, volume: Id, consumer: &Name) -> Option<Watched> {
+    pub fn forget(&self, volume: VolumeId, consumer: &ConsumerName) -> Option<Watched> {
         self.0.list.lock().remove(volume, consumer)
     }
 
@@ -268,7 +268,7 @@ mod tests {
     fn claim(list: &mut List, consumer: &str, covered: bool) {
         let point = |name: &str| Some(OsStr::new(&format!("/{name}")).into());
         let watched = Watched { bind: point(consumer), covered, target: point("target") };
-        list.add(Id(7), &consumer.parse().unwrap(), watched);
+        list.add(RecordId(7), &consumer.parse().unwrap(), watched);
     }
 
     /// Whether a table of these points and sources raises suspicion.
@@ -292,11 +292,11 @@ mod tests {
         let mut list = List::default();
         claim(&mut list, "a", false);
         claim(&mut list, "b", false);
-        list.remove(Id(7), &"a".parse().unwrap());
+        list.remove(RecordId(7), &"a".parse().unwrap());
         assert!(!alarms(&mut list, &[("/target", ""), ("/b", "")]));
         assert!(alarms(&mut list, &[("/b", "")]));
         assert!(!alarms(&mut list, &[("/b", "")]));
-        list.remove(Id(7), &"b".parse().unwrap());
+        list.remove(RecordId(7), &"b".parse().unwrap());
         assert!(list.points.is_empty() && list.claims.is_empty());
     }
 

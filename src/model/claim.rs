@@ -7,13 +7,13 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::words::{as_text, words};
-use super::{Id, Invalid, Name, Unknown, is_default};
+use super::{ConsumerName, GroupName, Invalid, NodeName, RecordId, Serial, Unknown, VolumeId, VolumeName, is_default};
 
 /// A volume, or any usable member of a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Source {
-    Volume(Name),
-    Group(Name),
+    Volume(VolumeName),
+    Group(GroupName),
 }
 
 impl FromStr for Source {
@@ -49,7 +49,7 @@ pub struct MountSpec {
     pub at: Option<PathBuf>,
     /// The member that a group gave before. A consumer that moves takes its data along.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub member: Option<Id>,
+    pub member: Option<VolumeId>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -84,7 +84,7 @@ pub enum ClaimOwner {
     /// Until `unmount`; it was applied from a manifest, so a failure does not undo it.
     Applied,
     /// While the `volumes_dir` of this node declares it.
-    Declared(Name),
+    Declared(NodeName),
     /// While this process runs.
     Process(Process),
 }
@@ -109,14 +109,14 @@ words! {
 /// One consumer's use of one volume on one node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Claim {
-    pub consumer: Name,
-    pub node: Name,
+    pub consumer: ConsumerName,
+    pub node: NodeName,
     #[serde(rename = "want")]
     pub mount_spec: MountSpec,
     /// Renewed with each change of intent, so that a report about an earlier one is never taken for news.
-    pub serial: Id,
+    pub serial: Serial,
     /// The request that made it. Its claims stand or fall together.
-    pub batch: Id,
+    pub batch: RecordId,
     /// A request for less than its whole batch has asked for it too, so it does not fall with the others.
     #[serde(default, skip_serializing_if = "is_default")]
     pub stands_alone: bool,
@@ -149,10 +149,10 @@ pub struct Claim {
 /// A consumer's request for claims, granted whole or not at all.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountRequest {
-    pub consumer: Name,
+    pub consumer: ConsumerName,
     /// `None` lets the scheduler choose, now and after a drain or fence.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub node: Option<Name>,
+    pub node: Option<NodeName>,
     #[serde(rename = "wants")]
     pub mount_specs: Vec<MountSpec>,
     #[serde(rename = "tenure", default, skip_serializing_if = "is_default")]
@@ -165,7 +165,7 @@ pub struct MountRequest {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Queued {
     /// Becomes the batch of its claims.
-    pub id: Id,
+    pub id: RecordId,
     /// Lower goes first.
     pub position: u64,
     #[serde(rename = "demand")]

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, Name, Unknown, is_default};
+use super::{Id, NodeName, OpId, Unknown, is_default};
 
 /// Which call to make. The rest of the request is in the record that holds the order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -11,8 +11,8 @@ pub enum OpKind {
     /// Creates a volume or snapshot, or validates a volume that is being registered.
     Create,
     Delete,
-    Attach(Name),
-    Detach(Name),
+    Attach(NodeName),
+    Detach(NodeName),
     /// Carries out the pending change with this id.
     Expand(Id),
     Modify(Id),
@@ -33,10 +33,10 @@ impl OpKind {
 /// The sender repeats the call by itself until it is done, refused or withdrawn, so retries write nothing.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ControllerOp {
-    pub id: Id,
+    pub id: OpId,
     #[serde(rename = "errand")]
     pub op_kind: OpKind,
-    pub sender: Name,
+    pub sender: NodeName,
     /// For how many milliseconds a call can still be under way after its sender has fallen silent.
     pub timeout_ms: u64,
     /// No longer wanted. It stays, and holds back any opposite call, until its sender is known to have stopped.

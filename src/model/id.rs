@@ -69,7 +69,7 @@ pub type PluginName = Name;
 pub type NodeName = Name;
 
 /// A volume, a snapshot or a queued mount request.
-pub type RecordId = Id;
+pub use Id as RecordId;
 pub type VolumeId = Id;
 /// Drawn anew for each change of a claim, an attachment or a node expansion.
 pub type Serial = Id;

@@ -2,12 +2,12 @@
 
 use std::collections::BTreeMap;
 
-use super::{MountSpec, Name, VolumeSpec};
+use super::{ConsumerName, MountSpec, VolumeName, VolumeSpec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
-    pub volumes: BTreeMap<Name, VolumeSpec>,
-    pub consumers: BTreeMap<Name, DeclaredConsumer>,
+    pub volumes: BTreeMap<VolumeName, VolumeSpec>,
+    pub consumers: BTreeMap<ConsumerName, DeclaredConsumer>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

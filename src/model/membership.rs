@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::words::words;
-use super::{Id, Name, PluginStatus, Unknown, is_default};
+use super::{Id, NodeName, PluginName, PluginStatus, SecretName, Unknown, is_default};
 
 words! {
     #[derive(Default)]
@@ -22,7 +22,7 @@ words! {
 /// What the operator has said about a node.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeRecord {
-    pub name: Name,
+    pub name: NodeName,
     #[serde(default, skip_serializing_if = "is_default")]
     pub standing: Standing,
     /// Its drain does not wait for consumers.
@@ -33,13 +33,13 @@ pub struct NodeRecord {
     pub fence: Option<Id>,
     /// The plugins whose controller it served at their last handshake. Its absence must not read as their having none.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub controllers: BTreeSet<Name>,
+    pub controllers: BTreeSet<NodeName>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
 impl NodeRecord {
-    pub fn new(name: Name) -> Self {
+    pub fn new(name: NodeName) -> Self {
         let (controllers, unknown) = (BTreeSet::new(), Unknown::new());
         Self { name, standing: Standing::Active, forced: false, fence: None, controllers, unknown }
     }
@@ -52,12 +52,12 @@ impl NodeRecord {
 /// What a running node says about itself. It lapses with the node's lease.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Presence {
-    pub name: Name,
+    pub name: NodeName,
     /// Tells apart two machines that were given one name.
     pub machine: Id,
     /// New with each start of the agent. Reports from an earlier one say nothing of what is mounted now.
     pub session: Id,
-    pub plugins: BTreeMap<Name, PluginStatus>,
+    pub plugins: BTreeMap<PluginName, PluginStatus>,
     /// It has the right to mount.
     pub can_bind: bool,
     /// It is taking its volumes down for a power-off.
@@ -65,13 +65,13 @@ pub struct Presence {
     /// The fence whose leftovers it has torn down.
     pub cleaned: Option<Id>,
     /// Secrets that records refer to and that it lacks.
-    pub missing_secrets: Vec<Name>,
+    pub missing_secrets: Vec<SecretName>,
 }
 
 /// What an agent remembers about itself.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Identity {
-    pub node: Name,
+    pub node: NodeName,
     pub machine: Id,
     /// The kernel's boot id at the last start.
     pub boot: String,
@@ -88,6 +88,6 @@ pub struct Identity {
 /// A secret as it is kept in etcd.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SealedSecret {
-    pub name: Name,
+    pub name: SecretName,
     pub sealed: String,
 }

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ExternalId, Id, Name, Unknown, is_default};
+use super::{ConsumerName, ExternalId, Id, PluginName, Unknown, VolumeId, VolumeName, is_default};
 
 /// One place, as we see it and as the plugin does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -35,7 +35,7 @@ pub struct Target {
 /// Where a consumer finds the volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Bind {
-    pub consumer: Name,
+    pub consumer: ConsumerName,
     pub path: PathBuf,
     #[serde(default, skip_serializing_if = "is_default")]
     pub read_only: bool,
@@ -56,9 +56,9 @@ pub struct Bind {
 /// has come is not stored, since after a crash only the mount table could be believed anyway.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct MountRecord {
-    pub volume: Id,
-    pub name: Name,
-    pub plugin: Name,
+    pub volume: VolumeId,
+    pub name: VolumeName,
+    pub plugin: PluginName,
     #[serde(default, skip_serializing_if = "is_default")]
     pub external_id: Option<ExternalId>,
     /// The attachment that the staging and target paths were made under.
@@ -77,8 +77,8 @@ pub struct MountRecord {
 /// A consumer whose `start` hook has succeeded for these volumes. It is void once one of them is not mounted.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Started {
-    pub consumer: Name,
-    pub volumes: Vec<Id>,
+    pub consumer: ConsumerName,
+    pub volumes: Vec<VolumeId>,
     /// It is void in any other boot too, even if a failing disk has kept it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub boot: Option<String>,

@@ -5,8 +5,8 @@ use std::path::{Component, Path, PathBuf};
 use std::str::FromStr;
 
 use super::{
-    AccessType, Capability, Invalid, Map, MountFlags, MountOptions, MountSpec, Name, Origin, SecretRefs, SizeRange,
-    Source, Unknown, VolumeSpec, is_unprintable, parse_size, quoted,
+    AccessType, Capability, Invalid, Map, MountFlags, MountOptions, MountSpec, Name, Origin, PluginName, SecretRefs,
+    SizeRange, Source, Unknown, VolumeSpec, is_unprintable, parse_size, quoted,
 };
 use crate::limits;
 
@@ -85,7 +85,7 @@ impl VolumeOptions {
             labels: self.labels,
             topology_required,
             topology_preferred,
-            ..VolumeSpec::on(parse_option("plugin", &self.plugin)?.unwrap_or_else(Name::local))
+            ..VolumeSpec::on(parse_option("plugin", &self.plugin)?.unwrap_or_else(PluginName::local))
         })
     }
 

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::words::words;
-use super::{CsiNodeId, Map, Name};
+use super::{CsiNodeId, Map, PluginName};
 
 words! {
     /// A CSI capability. Both the controller and the node can advertise some of them, so those exist twice.
@@ -106,7 +106,7 @@ pub struct PluginStatus {
 /// One `[plugins.NAME]` table, checked and with its defaults filled in. It has at least one socket.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PluginConfig {
-    pub name: Name,
+    pub name: PluginName,
     pub controller_socket: Option<PathBuf>,
     pub node_socket: Option<PathBuf>,
     /// For each try of each call.

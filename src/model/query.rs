@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContentSource, Map, Name, Provision, SecretRefs, SnapshotInfo};
+use super::{ContentSource, Map, PluginName, Provision, SecretRefs, SnapshotInfo, SnapshotName, VolumeName};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
@@ -15,23 +15,23 @@ pub struct Page {
 #[serde(rename_all = "snake_case")]
 pub enum Query {
     /// NodeGetVolumeStats, on a node that has the volume mounted. Gives [`Finding::Usage`].
-    Usage(Name),
+    Usage(VolumeName),
     /// ControllerGetVolume. Gives [`Finding::Volumes`] with one entry.
-    Volume(Name),
+    Volume(VolumeName),
     /// GetSnapshot or GetVolumeGroupSnapshot. Gives [`Finding::Snapshots`].
-    Snapshot(Name),
+    Snapshot(SnapshotName),
     Volumes {
-        plugin: Name,
+        plugin: PluginName,
         page: Page,
     },
     Snapshots {
-        plugin: Name,
+        plugin: PluginName,
         page: Page,
-        volume: Option<Name>,
+        volume: Option<VolumeName>,
         secrets: SecretRefs,
     },
     Capacity {
-        plugin: Name,
+        plugin: PluginName,
         params: Map,
         topology: Map,
     },

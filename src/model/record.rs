@@ -8,8 +8,8 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Accepted, Finding, Id, Identity, Invalid, MountRecord, Name, NodeRecord, Notice, Presence, Query, Queued, Refusal,
-    Report, Request, SealedSecret, Snapshot, Started, Volume, quoted,
+    Accepted, ConsumerName, Finding, Id, Identity, Invalid, MountRecord, NodeName, NodeRecord, Notice, Presence, Query,
+    Queued, RecordId, Refusal, Report, Request, SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId, quoted,
 };
 
 /// The format of record bodies. New optional fields and new kinds of key do not change it.
@@ -19,28 +19,28 @@ pub const STATE_FORMAT: u32 = 1;
 pub enum Key {
     // In the node's own database.
     Identity,
-    MountRecord(Id),
-    Started(Name),
+    MountRecord(VolumeId),
+    Started(ConsumerName),
     // The manager's: in that database too, or in etcd.
-    Volume(Id),
-    Snapshot(Id),
-    Queued(Id),
-    Node(Name),
+    Volume(VolumeId),
+    Snapshot(RecordId),
+    Queued(RecordId),
+    Node(NodeName),
     // In etcd only.
-    Secret(Name),
+    Secret(SecretName),
     Cluster,
     Leader,
     Bulletin,
-    Presence(Name),
-    Report(Id, Name),
+    Presence(NodeName),
+    Report(RecordId, NodeName),
     ForwardedRequest(Id),
-    Finding(Name),
+    Finding(NodeName),
 }
 
 /// The holder of the leader's key.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Leader {
-    pub node: Name,
+    pub node: NodeName,
     /// New with each election. Every write of the leader's is guarded by it.
     pub term: Id,
 }
@@ -57,7 +57,7 @@ pub struct Bulletin {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ForwardedRequest {
     pub id: Id,
-    pub from: Name,
+    pub from: NodeName,
     /// Orders the forwarded requests of one sender.
     pub number: u64,
     pub content: Content,
@@ -69,7 +69,7 @@ pub enum Content {
     /// For the leader.
     Request(Request),
     Query {
-        to: Name,
+        to: NodeName,
         query: Query,
     },
 }
@@ -77,7 +77,7 @@ pub enum Content {
 /// A node's answer to the latest query that was sent to it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Found {
-    pub node: Name,
+    pub node: NodeName,
     #[serde(rename = "letter")]
     pub forwarded: Id,
     pub finding: Result<Finding, Refusal>,

@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Effect, Id, Name, Op, Reply, RetryStatus};
+use super::{Effect, Id, NodeName, Op, OpId, RecordId, Reply, RetryStatus, Serial};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -21,7 +21,7 @@ pub enum ClaimProgress {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ClaimReport {
-    pub serial: Id,
+    pub serial: Serial,
     pub progress: ClaimProgress,
     pub path: Option<PathBuf>,
 }
@@ -40,7 +40,7 @@ pub enum OpProgress {
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct OpReport {
     #[serde(rename = "order")]
-    pub controller_op: Id,
+    pub controller_op: OpId,
     pub progress: OpProgress,
     /// Of all tries together.
     pub effect: Effect,
@@ -48,8 +48,8 @@ pub struct OpReport {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Report {
-    pub node: Name,
-    pub subject: Id,
+    pub node: NodeName,
+    pub subject: RecordId,
     pub session: Id,
     /// The record's count of retries, as last seen. Failures from before a retry are old news.
     pub retries: u32,
@@ -57,9 +57,9 @@ pub struct Report {
     #[serde(rename = "orders")]
     pub controller_ops: Vec<OpReport>,
     /// The serial of the attachment whose node half is wholly undone.
-    pub torn_down: Option<Id>,
+    pub torn_down: Option<Serial>,
     /// The serial of the node expansion that is done here.
-    pub expanded: Option<Id>,
+    pub expanded: Option<Serial>,
     pub expansion_refused: Option<Box<RetryStatus>>,
     #[serde(rename = "trouble")]
     pub retry_status: Option<Box<RetryStatus>>,
@@ -68,11 +68,11 @@ pub struct Report {
 }
 
 impl Report {
-    pub fn claim(&self, serial: Id) -> Option<&ClaimReport> {
+    pub fn claim(&self, serial: Serial) -> Option<&ClaimReport> {
         self.claims.iter().find(|claim| claim.serial == serial)
     }
 
-    pub fn controller_op(&self, controller_op: Id) -> Option<&OpReport> {
+    pub fn controller_op(&self, controller_op: OpId) -> Option<&OpReport> {
         self.controller_ops.iter().find(|report| report.controller_op == controller_op)
     }
 

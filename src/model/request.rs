@@ -5,8 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Availability, Finding, Id, Manifest, Map, MountRequest, Name, Query, RetryStatus, SealedSecret, SecretRefs,
-    SizeRange, VolumeSpec, is_default,
+    Availability, ConsumerName, Finding, GroupName, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId,
+    RetryStatus, SealedSecret, SecretName, SecretRefs, Serial, SizeRange, SnapshotName, VolumeId, VolumeName,
+    VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -15,33 +16,33 @@ use super::{
 pub enum Request {
     /// Creates or registers, as the spec's origin says.
     CreateVolume {
-        name: Name,
+        name: VolumeName,
         spec: Box<VolumeSpec>,
     },
     DeleteVolume {
-        name: Name,
+        name: VolumeName,
     },
     Deregister {
-        name: Name,
+        name: VolumeName,
         force: bool,
     },
     Expand {
-        name: Name,
+        name: VolumeName,
         size: SizeRange,
     },
     Modify {
-        name: Name,
+        name: VolumeName,
         params: Map,
     },
     Update {
-        name: Name,
+        name: VolumeName,
         update: Update,
     },
     Retry {
-        name: Name,
+        name: VolumeName,
     },
     Remount {
-        name: Name,
+        name: VolumeName,
     },
     Mount {
         #[serde(rename = "demand")]
@@ -50,17 +51,17 @@ pub enum Request {
     },
     /// With no volumes, everything that the consumer has or waits for.
     Unmount {
-        consumer: Name,
-        node: Name,
-        volumes: Vec<Name>,
+        consumer: ConsumerName,
+        node: NodeName,
+        volumes: Vec<VolumeName>,
         assume_gone: bool,
     },
     /// Takes a mount request out of the line.
-    Dequeue(Id),
+    Dequeue(RecordId),
     /// With no `secrets`, the snapshot takes its volumes'.
     CreateSnapshot {
-        name: Name,
-        volumes: Vec<Name>,
+        name: SnapshotName,
+        volumes: Vec<VolumeName>,
         is_group: bool,
         params: Map,
         secrets: SecretRefs,
@@ -71,11 +72,11 @@ pub enum Request {
         forget: bool,
     },
     Node {
-        name: Name,
+        name: NodeName,
         verb: NodeVerb,
     },
     PutSecret(SealedSecret),
-    DeleteSecret(Name),
+    DeleteSecret(SecretName),
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -84,8 +85,8 @@ pub struct Update {
     pub force: bool,
     /// `None` removes the label, or the reference.
     pub labels: Vec<(String, Option<String>)>,
-    pub secrets: Vec<(String, Option<Name>)>,
-    pub group: Option<Option<Name>>,
+    pub secrets: Vec<(String, Option<VolumeName>)>,
+    pub group: Option<Option<GroupName>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -102,11 +103,11 @@ pub enum NodeVerb {
 #[serde(rename_all = "snake_case")]
 pub enum Goal {
     /// A volume or snapshot is ready.
-    Ready(Id),
-    Gone(Id),
+    Ready(RecordId),
+    Gone(RecordId),
     /// The pending change with this id is carried out.
     Granted {
-        volume: Id,
+        volume: VolumeId,
         #[serde(rename = "wish")]
         pending: Id,
         /// What the record must then show. A pending change that was refused is gone too, and its notice ends with the agent.
@@ -116,30 +117,30 @@ pub enum Goal {
         params: Map,
     },
     /// Nothing is left to do for the volume.
-    Settled(Id),
-    Drained(Id),
+    Settled(RecordId),
+    Drained(RecordId),
     /// A notice about one of the batches tells why not.
     Mounted {
         #[serde(rename = "demand")]
         mount_request: MountRequest,
-        batches: Vec<Id>,
+        batches: Vec<RecordId>,
     },
     /// Every claim that the consumer has or waits for is mounted, and there is one.
     ConsumerUp {
-        consumer: Name,
-        node: Name,
+        consumer: ConsumerName,
+        node: NodeName,
     },
     /// These claims are gone: each a volume and the serial of its release.
-    Released(Vec<(Id, Id)>),
-    NodeEmpty(Name),
-    NodeActive(Name),
-    NodeHalted(Name),
+    Released(Vec<(VolumeId, Serial)>),
+    NodeEmpty(NodeName),
+    NodeActive(NodeName),
+    NodeHalted(NodeName),
 }
 
 /// Why accepted work was dropped. It reaches those who wait, since no record is left to tell them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
-    pub subject: Id,
+    pub subject: RecordId,
     pub reason: String,
 }
 

@@ -2,7 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ExternalId, Feature, Id, Lifecycle, Map, Name, SecretRefs, Unknown, is_default};
+use super::{
+    ExternalId, Feature, Lifecycle, Map, PluginName, RecordId, SecretRefs, SnapshotName, Unknown, VolumeId, VolumeName,
+    is_default,
+};
 
 /// What the plugin said of one snapshot.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -23,8 +26,8 @@ pub struct SnapshotInfo {
 /// The part of a snapshot that is of one volume. It outlives that volume.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct SnapshotMember {
-    pub volume: Id,
-    pub volume_name: Name,
+    pub volume: VolumeId,
+    pub volume_name: VolumeName,
     /// The plugin's id for the volume, settled before the first call.
     #[serde(default, skip_serializing_if = "is_default")]
     pub source: Option<ExternalId>,
@@ -39,9 +42,9 @@ pub struct SnapshotMember {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Snapshot {
-    pub id: Id,
-    pub name: Name,
-    pub plugin: Name,
+    pub id: RecordId,
+    pub name: SnapshotName,
+    pub plugin: PluginName,
     #[serde(rename = "life")]
     pub lifecycle: Lifecycle,
     #[serde(default, skip_serializing_if = "is_default")]

@@ -6,7 +6,7 @@ use std::fmt;
 use serde::{Deserialize, Serialize};
 
 use super::words::words;
-use super::{ExternalId, Map, Name, Unknown, is_default};
+use super::{ExternalId, GroupName, Map, PluginName, SecretName, Unknown, VolumeName, is_default};
 
 words! {
     /// On how many nodes a volume may be up at once.
@@ -96,7 +96,7 @@ pub struct SizeRange {
 }
 
 /// The name of the secret to send under each CSI key. Values never enter a record.
-pub type SecretRefs = BTreeMap<String, Name>;
+pub type SecretRefs = BTreeMap<String, SecretName>;
 
 /// Where a volume's first contents come from.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
@@ -106,7 +106,7 @@ pub enum Origin {
     Empty,
     /// A snapshot, or `GROUP.VOLUME` for a member of a group snapshot.
     Snapshot(String),
-    Volume(Name),
+    Volume(VolumeName),
     /// A snapshot or volume that only the plugin knows, as Nomad's volume files name them.
     External(ContentSource),
     /// The volume exists already; it is validated instead of created.
@@ -128,7 +128,7 @@ pub enum ContentSource {
 /// A volume as asked for, already checked against every limit.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct VolumeSpec {
-    pub plugin: Name,
+    pub plugin: PluginName,
     /// Sent to the plugin as it is, in place of a name of our making.
     #[serde(default, skip_serializing_if = "is_default")]
     pub csi_name: Option<String>,
@@ -157,7 +157,7 @@ pub struct VolumeSpec {
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: SecretRefs,
     #[serde(default, skip_serializing_if = "is_default")]
-    pub group: Option<Name>,
+    pub group: Option<GroupName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: Map,
     /// If there are any, they include every preferred entry.
@@ -171,7 +171,7 @@ pub struct VolumeSpec {
 
 impl VolumeSpec {
     /// An empty volume with every default.
-    pub fn on(plugin: Name) -> Self {
+    pub fn on(plugin: PluginName) -> Self {
         Self {
             plugin,
             csi_name: None,

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 use super::words::words;
-use super::{Goal, Name, PluginConfig, PluginStatus, Queued, RetryStatus, Snapshot, Standing, Volume};
+use super::{
+    ConsumerName, Goal, NodeName, PluginConfig, PluginName, PluginStatus, Queued, RetryStatus, SecretName, Snapshot,
+    Standing, Volume, VolumeName,
+};
 
 words! {
     pub enum ClaimState {
@@ -18,9 +21,9 @@ words! {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct ClaimStatus {
-    pub volume: Name,
-    pub consumer: Name,
-    pub node: Name,
+    pub volume: VolumeName,
+    pub consumer: ConsumerName,
+    pub node: NodeName,
     pub read_only: bool,
     pub state: ClaimState,
     /// Where it is or will be mounted, once its node has said.
@@ -45,7 +48,7 @@ words! {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct NodeStatus {
-    pub name: Name,
+    pub name: NodeName,
     pub state: NodeState,
     pub standing: Standing,
     pub leader: bool,
@@ -72,7 +75,7 @@ impl Problem {
 /// Figures for metrics.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Load {
-    pub plugin: Option<Name>,
+    pub plugin: Option<PluginName>,
     /// Steps that are ready and wait for a thread.
     pub queued: usize,
     pub in_flight: usize,
@@ -93,8 +96,8 @@ pub struct Event {
 /// A look at the engine's state, lent to a client's handler on the engine thread.
 pub trait View {
     /// This node.
-    fn node(&self) -> &Name;
-    fn volume(&self, name: &Name) -> Option<&Arc<Volume>>;
+    fn node(&self) -> &NodeName;
+    fn volume(&self, name: &VolumeName) -> Option<&Arc<Volume>>;
     /// In the order of their names, ignoring case, and only those after `after`.
     fn volumes(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Volume>> + '_>;
     fn volume_activity(&self, volume: &Volume) -> Activity;
@@ -115,5 +118,5 @@ pub trait View {
     /// One entry for each plugin, and one without a plugin for mounts and hooks.
     fn load(&self) -> Vec<Load>;
     /// The records that refer to a secret, such as `volume db`.
-    fn secret_users(&self, secret: &Name) -> Vec<String>;
+    fn secret_users(&self, secret: &SecretName) -> Vec<String>;
 }

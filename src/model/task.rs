@@ -7,8 +7,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AccessType, Bind, Capability, ContentSource, CsiNodeId, ExternalId, Failure, Finding, Id, Map, MountOptions, Name,
-    Op, Page, PluginInfo, PluginName, Process, Provision, SecretRefs, SharedPath, SizeRange, SnapshotInfo, Volume,
+    AccessType, Bind, Capability, ConsumerName, ContentSource, CsiNodeId, ExternalId, Failure, Finding, Map,
+    MountOptions, NodeName, Op, Page, PluginInfo, PluginName, Process, Provision, SecretRefs, SharedPath, SizeRange,
+    SnapshotInfo, Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -20,13 +21,13 @@ pub struct Task {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Work {
     /// Connects afresh and asks everything. Gives [`Reply::PluginInfo`].
-    Handshake(Name),
-    Probe(Name),
+    Handshake(PluginName),
+    Probe(PluginName),
     Call(Box<PluginCall>),
     Host(HostWork),
     Hook(Hook),
     /// Runs the fence command for this node.
-    Fence(Name),
+    Fence(NodeName),
 }
 
 impl Work {
@@ -50,7 +51,7 @@ impl Work {
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct PluginCall {
-    pub plugin: Name,
+    pub plugin: PluginName,
     pub call: Call,
     /// Resolved just before the call; sent if the call takes secrets, and scrubbed from any error.
     pub secrets: SecretRefs,
@@ -240,22 +241,22 @@ impl Call {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum HostWork {
     /// Lays an empty read-only mount over the bind's path, which must be empty or absent.
-    Cover { volume: Id, bind: Bind },
+    Cover { volume: VolumeId, bind: Bind },
     /// Removes this bind's cover, and nothing else that is mounted there.
-    Uncover { volume: Id, bind: Bind },
+    Uncover { volume: VolumeId, bind: Bind },
     /// Shows `target` at the bind's path, in place of any stale bind, and watches both from then on.
     /// Fails as a [`Cause::BadReply`](super::Cause) of the publish if the plugin has put nothing at `target`.
-    Bind { volume: Id, bind: Bind, target: PathBuf, access: AccessType },
+    Bind { volume: VolumeId, bind: Bind, target: PathBuf, access: AccessType },
     /// Fails as [`Self::Bind`] would if the plugin has put nothing at `target`.
     Inspect { target: PathBuf, access: AccessType },
     /// A plain `umount`, which fails while the consumer has files open. The cover stays.
     /// With `check`, it then gives [`Reply::InUse`] if the kernel shows that somebody has the volume in another way.
-    Unbind { volume: Id, bind: Bind, check: Option<UseCheck> },
+    Unbind { volume: VolumeId, bind: Bind, check: Option<UseCheck> },
     /// Removes a target or staging path, and its parent, if they are empty. Fails as a bad reply of `after` if
     /// something is still mounted at or under it.
     RemoveDir { path: PathBuf, after: Op },
     /// Gives [`Reply::Lost`] with the consumers whose bind or target has vanished or died.
-    Verify { volume: Id, binds: Vec<(Bind, PathBuf)> },
+    Verify { volume: VolumeId, binds: Vec<(Bind, PathBuf)> },
     /// Gives [`Reply::Ended`] if the process is gone or a zombie. Otherwise sends it SIGTERM, if asked to.
     CheckProcess { process: Process, terminate: bool },
 }
@@ -271,11 +272,11 @@ pub struct UseCheck {
 /// One run of a consumer's hook. Gives [`Reply::NoHook`] if it has none.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hook {
-    pub consumer: Name,
+    pub consumer: ConsumerName,
     /// [`Op::StartHook`] or [`Op::StopHook`].
     pub op: Op,
     /// The consumer's volumes and their paths, in the order it asked for them.
-    pub mounts: Vec<(Name, PathBuf)>,
+    pub mounts: Vec<(VolumeName, PathBuf)>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -296,7 +297,7 @@ pub enum Reply {
     #[serde(skip)]
     Found(Box<Finding>),
     #[serde(skip)]
-    Lost(Vec<(Name, String)>),
+    Lost(Vec<(ConsumerName, String)>),
     /// The bind is gone, and the volume is still in use. It says by whom.
     #[serde(skip)]
     InUse(String),
@@ -321,9 +322,9 @@ pub enum WorkEvent {
     /// Exactly once for each task.
     Finished { task: u64, outcome: Outcome },
     /// The connection that the last handshake checked has closed.
-    Disconnected(Name),
+    Disconnected(PluginName),
     /// A watched mount of this volume may have vanished or died.
-    Suspect(Id),
+    Suspect(VolumeId),
 }
 
 /// What the machine looks like when the agent starts.

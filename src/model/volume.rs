@@ -5,7 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::words::words;
 use super::{
     AccessMode, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect, ExternalId, Failure,
-    Id, Map, Name, RetryStatus, SizeRange, Unknown, VolumeSpec, is_default,
+    Id, Map, NodeName, RecordId, RetryStatus, Serial, SizeRange, Unknown, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 words! {
@@ -80,10 +80,10 @@ pub struct Provision {
 pub struct Attachment {
     /// What a node staged under one attachment is never used under the next.
     pub id: Id,
-    pub node: Name,
+    pub node: NodeName,
     pub state: AttachmentState,
     /// Renewed with each state, so that a report about an earlier teardown cannot end a later one.
-    pub serial: Id,
+    pub serial: Serial,
     /// Kept from the first attach on, since the node may be gone when it is time to detach.
     #[serde(default, skip_serializing_if = "is_default")]
     pub csi_node: Option<CsiNodeId>,
@@ -103,7 +103,7 @@ pub struct Attachment {
 /// The node half of an expansion, owed until a node that has the volume up has done it.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct NodeExpansion {
-    pub serial: Id,
+    pub serial: Serial,
     pub size: SizeRange,
     #[serde(flatten)]
     pub unknown: Unknown,
@@ -138,7 +138,7 @@ pub struct Lifecycle {
     pub failure: Option<Box<RetryStatus>>,
     /// The one node whose instance of the plugin has the data, if the plugin is node-local.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub home: Option<Name>,
+    pub home: Option<NodeName>,
     #[serde(rename = "orders", default, skip_serializing_if = "is_default")]
     pub controller_ops: Vec<ControllerOp>,
     /// Counts the requests that were worth another try; a change ends every pause and refusal.
@@ -153,7 +153,7 @@ pub struct Lifecycle {
 }
 
 impl Lifecycle {
-    pub fn new(csi_name: String, home: Option<Name>) -> Self {
+    pub fn new(csi_name: String, home: Option<NodeName>) -> Self {
         Self {
             phase: Phase::Creating,
             csi_name,
@@ -195,8 +195,8 @@ impl Lifecycle {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Volume {
-    pub id: Id,
-    pub name: Name,
+    pub id: VolumeId,
+    pub name: VolumeName,
     #[serde(rename = "life")]
     pub lifecycle: Lifecycle,
     /// As it stands, after every expansion, modification and update.
@@ -206,7 +206,7 @@ pub struct Volume {
     pub first_spec: Option<Box<VolumeSpec>>,
     /// The snapshot or volume of ours that it is copied from.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub parent: Option<Id>,
+    pub parent: Option<RecordId>,
     /// The mode and source are settled before the first call, so that every repeat is the same.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Option<AccessMode>,
@@ -234,7 +234,7 @@ pub struct Volume {
 }
 
 impl Volume {
-    pub fn new(id: Id, name: Name, spec: VolumeSpec, lifecycle: Lifecycle) -> Self {
+    pub fn new(id: VolumeId, name: VolumeName, spec: VolumeSpec, lifecycle: Lifecycle) -> Self {
         Self {
             id,
             name,
@@ -280,11 +280,11 @@ impl Volume {
         self.provision.as_ref().map_or(0, |provision| provision.size)
     }
 
-    pub fn attachment(&self, node: &Name) -> Option<&Attachment> {
+    pub fn attachment(&self, node: &NodeName) -> Option<&Attachment> {
         self.attachments.iter().find(|attachment| attachment.node == *node)
     }
 
-    pub fn claims_on<'a>(&'a self, node: &'a Name) -> impl Iterator<Item = &'a Claim> + Clone {
+    pub fn claims_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Claim> + Clone {
         self.claims.iter().filter(move |claim| claim.node == *node)
     }
 
@@ -298,7 +298,7 @@ impl Volume {
     }
 
     /// Whether `node` has anything to do for this volume.
-    pub fn concerns(&self, node: &Name) -> bool {
+    pub fn concerns(&self, node: &NodeName) -> bool {
         self.claims_on(node).next().is_some()
             || self.attachment(node).is_some()
             || self.lifecycle.controller_ops.iter().any(|controller_op| controller_op.sender == *node)

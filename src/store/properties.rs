@@ -10,7 +10,7 @@ use tempfile::TempDir;
 
 use super::files::{PAGE_BYTES, checksum};
 use super::tests::{contents, open, volume, whole};
-use crate::model::{Change, Id, Key, Random, Record, Store};
+use crate::model::{Change, Key, Random, Record, RecordId, Store};
 
 const HISTORIES: u64 = 24;
 const DAMAGES_PER_HISTORY: u64 = 50;
@@ -54,8 +54,8 @@ impl History {
         for _ in 0..=self.below(3) {
             let number = self.below(30) as u64;
             if self.below(4) == 0 {
-                self.acknowledged.remove(&Key::Volume(Id(number)));
-                changes.push(Change::Delete(Key::Volume(Id(number))));
+                self.acknowledged.remove(&Key::Volume(RecordId(number)));
+                changes.push(Change::Delete(Key::Volume(RecordId(number))));
             } else {
                 let record = volume(number, self.below(2500));
                 self.acknowledged.insert(record.key(), record.clone());

@@ -12,11 +12,11 @@ use tempfile::{TempDir, tempdir};
 
 use super::files::checksum;
 use super::{Contents, Database, Locked, Loss, check};
-use crate::model::{Change, Id, Key, Lifecycle, Name, Record, Store, Volume, VolumeSpec};
+use crate::model::{Change, Key, Lifecycle, PluginName, Record, RecordId, Store, Volume, VolumeSpec};
 
 pub fn volume(number: u64, padding: usize) -> Record {
     let (name, lifecycle) = (format!("v{number}").parse().unwrap(), Lifecycle::new("x".repeat(padding), None));
-    Record::Volume(Arc::new(Volume::new(Id(number), name, VolumeSpec::on(Name::local()), lifecycle)))
+    Record::Volume(Arc::new(Volume::new(RecordId(number), name, VolumeSpec::on(PluginName::local()), lifecycle)))
 }
 
 fn volumes(count: u64) -> Vec<Record> {
@@ -87,7 +87,7 @@ fn commits_outlast_a_crash() {
     let dir = state(true);
     let (mut database, records) = open(dir.path()).unwrap();
     assert_eq!(records, volumes(21));
-    let mut changes: Vec<_> = (1..30).map(|number| Change::Delete(Key::Volume(Id(number)))).collect();
+    let mut changes: Vec<_> = (1..30).map(|number| Change::Delete(Key::Volume(RecordId(number)))).collect();
     changes.push(Change::Put(volume(0, 5000)));
     database.commit(&changes).unwrap();
     drop(database);

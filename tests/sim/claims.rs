@@ -1,7 +1,7 @@
 //! What a consumer may count on: a claim that reads `mounted` is, and its mount is not taken away unasked.
 
 use crate::ledger::lun_of;
-use crate::model::{Ask, ClaimState, Id, Intent, Name, NodeVerb, Request, View};
+use crate::model::{Ask, ClaimState, ConsumerName, Intent, NodeVerb, Request, View, VolumeId, VolumeName};
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::OWNER;
 use crate::promises::Promised;
@@ -20,7 +20,7 @@ impl World {
     }
 
     /// The array's volume, the consumer and the claim's serial of each that is sound.
-    fn reported_mounts(&self, node: usize) -> Vec<(usize, Name, Id)> {
+    fn reported_mounts(&self, node: usize) -> Vec<(usize, ConsumerName, VolumeId)> {
         let view = self.view(node);
         let mut found = Vec::new();
         for volume in view.volumes("").filter(|volume| volume.claims_on(view.node()).next().is_some()) {
@@ -49,7 +49,7 @@ impl World {
     }
 
     /// Called as a bind is about to be unmounted, whether it works or not.
-    pub fn check_let_go(&self, bind: &Mount, lun: usize, consumer: &Name) {
+    pub fn check_let_go(&self, bind: &Mount, lun: usize, consumer: &ConsumerName) {
         let machine = &self.machines[bind.node];
         if !self.watchful || machine.fenced || self.is_abandoned(lun) {
             return;
@@ -85,7 +85,7 @@ impl World {
     }
 
     /// Whether a drain with `--force` has reached this bind.
-    fn is_forced(&self, bind: &Mount, volume: &Name) -> bool {
+    fn is_forced(&self, bind: &Mount, volume: &VolumeName) -> bool {
         self.requests_since(bind.since).any(|request| match request {
             Request::Update { name, update } => name == volume && update.force,
             Request::Node { name, verb: NodeVerb::Drain { force } } => *force && self.node_named(name) == bind.node,
@@ -94,7 +94,7 @@ impl World {
     }
 
     /// Whether a `remount` or a `shutdown` has reached this bind.
-    fn is_interrupted(&self, bind: &Mount, volume: &Name) -> bool {
+    fn is_interrupted(&self, bind: &Mount, volume: &VolumeName) -> bool {
         self.commands_since(bind.since).any(|command| match command.request() {
             Some(Request::Remount { name }) => name == volume,
             _ => command.ask == Ask::Shutdown && command.to.node == bind.node,

@@ -4,11 +4,11 @@
 
 use crate::array::{number, volume_of};
 use crate::ledger::{lun_of, position};
-use crate::model::{Intent, Name, Phase, Record, Request, View, Volume};
+use crate::model::{ConsumerName, Intent, Phase, Record, Request, View, Volume, VolumeName};
 use crate::world::World;
 
 impl World {
-    fn name_of(&self, lun: usize) -> &Name {
+    fn name_of(&self, lun: usize) -> &VolumeName {
         &self.plan.volumes[self.array.luns[lun].owner].0
     }
 
@@ -59,7 +59,7 @@ impl World {
     /// released are gone, from the records and from what `node` knows of them.
     pub fn is_assumed_gone(&self, lun: usize, node: usize) -> bool {
         let ours = self.name_of(lun);
-        let vouches = |consumer: Option<&Name>, since: u64| {
+        let vouches = |consumer: Option<&ConsumerName>, since: u64| {
             self.requests_since(since).any(|request| {
                 matches!(request, Request::Unmount { consumer: named, volumes, assume_gone: true, .. }
                     if consumer.is_none_or(|it| it == named) && (volumes.is_empty() || volumes.contains(ours)))

@@ -3,7 +3,7 @@
 use std::collections::{BTreeMap, BTreeSet};
 use std::rc::Rc;
 
-use crate::model::{Cause, Code, Failure, Hook, Name, Op, Outcome, Reply};
+use crate::model::{Cause, Code, ConsumerName, Failure, Hook, Op, Outcome, Reply};
 use crate::mounts::text;
 use crate::plan::Fault;
 use crate::world::{Caller, World};
@@ -12,22 +12,22 @@ use crate::world::{Caller, World};
 #[derive(Default)]
 pub struct Hooks {
     /// Hooks that have not ended, and the agents that ran them.
-    children: BTreeMap<Name, (Caller, Hook)>,
+    children: BTreeMap<ConsumerName, (Caller, Hook)>,
     /// Consumers that a hook has started, and the volumes that they use.
-    pub services: BTreeMap<Name, Vec<usize>>,
+    pub services: BTreeMap<ConsumerName, Vec<usize>>,
     /// Consumers that a failing disk still had as started when their agent died. That lasts until a later agent
     /// runs a hook of theirs.
-    pub misremembered: BTreeSet<Name>,
+    pub misremembered: BTreeSet<ConsumerName>,
     /// Paths whose mount has vanished by itself, until they are bound again.
     pub vanished: BTreeSet<Rc<str>>,
 }
 
 impl Hooks {
-    pub fn uses(&self, consumer: &Name, lun: usize) -> bool {
+    pub fn uses(&self, consumer: &ConsumerName, lun: usize) -> bool {
         self.services.get(consumer).is_some_and(|luns| luns.contains(&lun))
     }
 
-    pub fn is_starting(&self, consumer: &Name, path: &str) -> bool {
+    pub fn is_starting(&self, consumer: &ConsumerName, path: &str) -> bool {
         self.children.get(consumer).is_some_and(|(_, hook)| {
             hook.op == Op::StartHook && hook.mounts.iter().any(|(_, given)| text(given) == path)
         })
@@ -35,7 +35,7 @@ impl Hooks {
 }
 
 impl World {
-    pub fn has_hook(&self, consumer: &Name) -> bool {
+    pub fn has_hook(&self, consumer: &ConsumerName) -> bool {
         self.plan.consumers.iter().any(|known| known.name == *consumer && known.has_hook)
     }
 

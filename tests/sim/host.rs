@@ -4,7 +4,7 @@ use std::path::Path;
 use std::time::Duration;
 
 use crate::engine::Input;
-use crate::model::{Bind, Cause, Code, Failure, HostWork, Id, Op, Outcome, Reply, UseCheck, WorkEvent};
+use crate::model::{Bind, Cause, Code, Failure, HostWork, Op, Outcome, Reply, UseCheck, VolumeId, WorkEvent};
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::Fault;
 use crate::world::{Due, World};
@@ -29,7 +29,7 @@ impl World {
             HostWork::Cover { volume, bind } => {
                 let covers = &mut self.machines[node].covers;
                 let overlaps = |other: &str| bind.path.starts_with(other) || Path::new(other).starts_with(&bind.path);
-                let is_other = |path: &str, of: Id| (path, of) != (text(&bind.path), *volume);
+                let is_other = |path: &str, of: VolumeId| (path, of) != (text(&bind.path), *volume);
                 let taken = covers.iter().any(|(path, of)| overlaps(path) && is_other(path, *of));
                 require!(!taken, "two claims at one path: {bind:?}");
                 covers.insert(text(&bind.path).into(), *volume);
@@ -83,7 +83,7 @@ impl World {
         }
     }
 
-    fn bind(&mut self, node: usize, volume: Id, bind: &Bind, target: &Path, informed: u64) -> Outcome {
+    fn bind(&mut self, node: usize, volume: VolumeId, bind: &Bind, target: &Path, informed: u64) -> Outcome {
         let (lun, source) = self.mounts.at(node, text(target)).ok_or_else(hollow)?;
         require!(bind.direct != self.plan.can_bind, "a bind that ignores the right to mount: {bind:?}");
         require!(bind.read_only || !source.read_only, "a writer is given a read-only target");

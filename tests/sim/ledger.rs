@@ -9,7 +9,8 @@ use std::time::Duration;
 use crate::array::number;
 use crate::engine::Input;
 use crate::model::{
-    Answer, Ask, Change, ClaimOwner, ExternalId, Id, Intent, Name, Record, Request, View, Volume, WaitOptions,
+    Answer, Ask, Change, ClaimOwner, ConsumerName, ExternalId, Intent, NodeName, Record, Request, Serial, View, Volume,
+    WaitOptions,
 };
 use crate::promises::Promised;
 use crate::world::{Caller, World};
@@ -69,9 +70,9 @@ pub struct Ledger {
     /// Each with the time of the command that was told so.
     pub promises: Vec<(u64, Promised)>,
     /// Consumers of `exec`.
-    pub execs: Vec<Name>,
+    pub execs: Vec<ConsumerName>,
     /// When each release of a claim was first stored, by its serial.
-    releases: BTreeMap<Id, u64>,
+    releases: BTreeMap<Serial, u64>,
 }
 
 impl Ledger {
@@ -82,7 +83,7 @@ impl Ledger {
         }
     }
 
-    pub fn released(&self, serial: Id) -> u64 {
+    pub fn released(&self, serial: Serial) -> u64 {
         self.releases.get(&serial).copied().unwrap_or_default()
     }
 }
@@ -184,12 +185,12 @@ impl World {
         self.commands_since(time).filter_map(Command::request)
     }
 
-    pub fn node_named(&self, name: &Name) -> usize {
+    pub fn node_named(&self, name: &NodeName) -> usize {
         name.as_str()[1..].parse().unwrap_or_else(|_| violated!("there is no node {name}"))
     }
 
     /// Notes that this consumer's claims last only as long as its command.
-    pub fn start_process(&mut self, node: usize, consumer: Name) -> ClaimOwner {
+    pub fn start_process(&mut self, node: usize, consumer: ConsumerName) -> ClaimOwner {
         let (pid, boot) = (self.serial() as u32, self.machines[node].boots.to_string());
         let process = crate::model::Process { pid, started: 1, boot };
         self.machines[node].processes.push((process.clone(), consumer.clone()));

@@ -8,7 +8,9 @@ use std::time::Duration;
 use crate::disk::{Attempt, Disk, Ending};
 use crate::engine::{Action, ClusterSetup, Engine, Input, Setup};
 use crate::hooks::Hooks;
-use crate::model::{HostWork, Id, Manifest, Name, PluginConfig, Process, Record, Survey, Task, Work, WorkEvent};
+use crate::model::{
+    ConsumerName, HostWork, Manifest, NodeName, PluginConfig, Process, Record, Survey, Task, VolumeId, Work, WorkEvent,
+};
 use crate::mounts::text;
 use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, SECRET, named};
 use crate::plugin::Instance;
@@ -16,7 +18,7 @@ use crate::threads::Threads;
 use crate::world::{Caller, Due, NEVER, World};
 
 pub struct Machine {
-    pub name: Name,
+    pub name: NodeName,
     pub boots: u32,
     pub starts: u32,
     pub agent: Option<Box<Engine>>,
@@ -43,16 +45,16 @@ pub struct Machine {
     /// When the cluster last took it back: zero if it was never fenced.
     pub fenced_until: u64,
     pub was_wiped: bool,
-    pub covers: BTreeMap<Rc<str>, Id>,
+    pub covers: BTreeMap<Rc<str>, VolumeId>,
     /// Staging and target paths that were made and not swept, and the array's volume that each was for.
     pub directories: BTreeMap<Rc<str>, Option<usize>>,
     /// The agent's id for each volume of the array whose mounts the host watches.
-    pub watched: BTreeMap<usize, Id>,
+    pub watched: BTreeMap<usize, VolumeId>,
     /// Volumes that have lost a mount, and that no check has told the agent of.
     pub unsignalled: Vec<usize>,
     pub hooks: Hooks,
     /// The commands of `exec`, and their consumers.
-    pub processes: Vec<(Process, Name)>,
+    pub processes: Vec<(Process, ConsumerName)>,
 }
 
 impl Machine {

@@ -3,7 +3,7 @@
 use std::time::Duration;
 
 use crate::engine::Input;
-use crate::model::{Key, Name, NodeRecord, NodeVerb, Outcome, Record, Reply, Request};
+use crate::model::{Key, NodeName, NodeRecord, NodeVerb, Outcome, Record, Reply, Request};
 use crate::mounts::{Kind, Mount};
 use crate::plan::{Mishap, NODE_TIMEOUT};
 use crate::world::{Due, World};
@@ -164,7 +164,7 @@ impl World {
         }
     }
 
-    pub fn run_fence_command(&mut self, name: &Name) -> Outcome {
+    pub fn run_fence_command(&mut self, name: &NodeName) -> Outcome {
         self.isolate(self.node_named(name), true);
         Ok(Reply::Done)
     }

@@ -4,13 +4,13 @@ use std::collections::BTreeMap;
 use std::path::Path;
 use std::rc::Rc;
 
-use crate::model::{Id, Name};
+use crate::model::{ConsumerName, Serial, VolumeId};
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Kind {
     Staging,
     Target,
-    Bind { consumer: Name, volume: Id, target: Rc<str> },
+    Bind { consumer: ConsumerName, volume: VolumeId, target: Rc<str> },
 }
 
 #[derive(Clone, Debug)]
@@ -28,7 +28,7 @@ pub struct Mount {
     /// Of a bind: when it was ordered, or last read as mounted. Only later requests can excuse its `umount`.
     pub since: u64,
     /// Of a bind: the serial of its claim when that last read as mounted.
-    pub shown: Option<Id>,
+    pub shown: Option<Serial>,
     /// Of a bind: when it died, was hidden, or lost its target.
     pub lost: Option<u64>,
 }
@@ -45,14 +45,14 @@ impl Mount {
     }
 
     /// A bind and its copies have the same.
-    pub fn user(&self) -> (usize, Option<&Name>) {
+    pub fn user(&self) -> (usize, Option<&ConsumerName>) {
         match &self.kind {
             Kind::Bind { consumer, .. } => (self.node, Some(consumer)),
             _ => (self.node, None),
         }
     }
 
-    pub fn is_for(&self, consumer: &Name) -> bool {
+    pub fn is_for(&self, consumer: &ConsumerName) -> bool {
         self.user().1 == Some(consumer)
     }
 

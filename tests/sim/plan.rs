@@ -5,7 +5,10 @@
 
 use std::time::Duration;
 
-use crate::model::{AccessType, Feature, Features, Map, Name, Random, Scope, Sharing, SizeRange, VolumeSpec};
+use crate::model::{
+    AccessType, Feature, Features, Map, Name, NodeName, PluginName, Random, Scope, Sharing, SizeRange, VolumeName,
+    VolumeSpec,
+};
 use crate::user::Verb;
 
 pub struct Dice(pub Random);
@@ -93,7 +96,7 @@ pub enum Mishap {
 /// One storage product, as each node's instance of its plugin describes it.
 #[derive(Clone, Debug)]
 pub struct Product {
-    pub name: Name,
+    pub name: PluginName,
     pub plugin: Vec<Feature>,
     /// `None` if it has no controller at all.
     pub controller: Option<Vec<Feature>>,
@@ -181,7 +184,7 @@ pub const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub struct Consumer {
-    pub name: Name,
+    pub name: NodeName,
     pub has_hook: bool,
 }
 
@@ -197,7 +200,7 @@ pub struct Plan {
     pub encodes: bool,
     pub products: Vec<Product>,
     /// A name always stands for the same spec, so that the array can judge how its volume is shared.
-    pub volumes: Vec<(Name, VolumeSpec)>,
+    pub volumes: Vec<(VolumeName, VolumeSpec)>,
     pub consumers: Vec<Consumer>,
     /// One chance in so many, or zero for never.
     pub odds: [usize; FAULTS],

@@ -6,7 +6,7 @@ use std::time::Duration;
 use crate::array::{host_number, name_of, number, volume_of};
 use crate::engine::Input;
 use crate::model::{
-    Call, Cause, Code, Failure, Feature, Name, NodeService, Op, Outcome, PluginCall, PluginInfo, Reply, WorkEvent,
+    Call, Cause, Code, Failure, Feature, NodeService, Op, Outcome, PluginCall, PluginInfo, PluginName, Reply, WorkEvent,
 };
 use crate::mounts::{Kind, text};
 use crate::plan::{CALL_TIMEOUT, Fault, OWNER, Product, features, zone};
@@ -94,12 +94,12 @@ fn status<T>(op: Op, code: Code) -> Result<T, Failure> {
 }
 
 impl World {
-    pub fn product(&self, plugin: &Name) -> usize {
+    pub fn product(&self, plugin: &PluginName) -> usize {
         let found = self.plan.products.iter().position(|product| product.name == *plugin);
         found.unwrap_or_else(|| violated!("work for a plugin that is not configured: {plugin}"))
     }
 
-    pub fn handshake(&mut self, node: usize, plugin: &Name) -> Outcome {
+    pub fn handshake(&mut self, node: usize, plugin: &PluginName) -> Outcome {
         let index = self.product(plugin);
         let instance = &mut self.machines[node].plugins[index];
         instance.connected = instance.running;
@@ -125,7 +125,7 @@ impl World {
         })))
     }
 
-    pub fn probe(&mut self, node: usize, plugin: &Name) -> Outcome {
+    pub fn probe(&mut self, node: usize, plugin: &PluginName) -> Outcome {
         match self.machines[node].plugins[self.product(plugin)] {
             Instance { connected: false, .. } => {
                 Err(Failure::new(Op::Probe, Code::Unavailable, Cause::Disconnected, ""))

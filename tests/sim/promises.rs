@@ -4,18 +4,18 @@ use std::sync::Arc;
 
 use crate::ledger::{Command, lun_of, position};
 use crate::model::{
-    Answer, Ask, Availability, ClaimState, Feature, Goal, Key, MountRequest, Name, NodeVerb, Phase, Record, Request,
-    Source, View, Volume,
+    Answer, Ask, Availability, ClaimState, ConsumerName, Feature, Goal, Key, MountRequest, NodeName, NodeVerb, Phase,
+    Record, Request, SnapshotName, Source, View, Volume, VolumeName,
 };
 use crate::mounts::Mount;
 use crate::world::World;
 
 #[derive(Clone, Debug)]
 pub enum Promised {
-    Volume { name: Name, lun: usize },
-    Size { name: Name, lun: usize, bytes: u64 },
-    Snapshot { name: Name, shot: usize },
-    Claim { consumer: Name, node: Name, volume: Name },
+    Volume { name: VolumeName, lun: usize },
+    Size { name: VolumeName, lun: usize, bytes: u64 },
+    Snapshot { name: SnapshotName, shot: usize },
+    Claim { consumer: ConsumerName, node: NodeName, volume: VolumeName },
 }
 
 impl World {
@@ -80,7 +80,7 @@ impl World {
             return;
         }
         let view = self.view(node);
-        let lun = |name: &Name| view.volume(name).and_then(|volume| lun_of(volume));
+        let lun = |name: &VolumeName| view.volume(name).and_then(|volume| lun_of(volume));
         let sound = |lun: &usize| *lun < self.array.luns.len() && !self.is_moot(*lun);
         let mounts = |lun: usize| self.mounts.of(lun).iter().filter(|mount| !self.machines[mount.node].fenced);
         match request {
@@ -103,14 +103,14 @@ impl World {
     }
 
     /// A consumer that a `volumes_dir` declares gets its claims back by itself.
-    fn is_declared(&self, consumer: &Name) -> bool {
+    fn is_declared(&self, consumer: &ConsumerName) -> bool {
         let mut manifests = self.machines.iter().flat_map(|machine| &machine.declared);
         manifests.any(|manifest| manifest.consumers.contains_key(consumer))
     }
 
     fn promises_of(&self, node: usize, request: &Request) -> Vec<Promised> {
         let view = self.view(node);
-        let lun = |name: &Name| view.volume(name).and_then(|volume| lun_of(volume)).unwrap_or(usize::MAX);
+        let lun = |name: &VolumeName| view.volume(name).and_then(|volume| lun_of(volume)).unwrap_or(usize::MAX);
         match request {
             Request::CreateVolume { name, .. } => vec![Promised::Volume { name: name.clone(), lun: lun(name) }],
             Request::Expand { name, size } => {
@@ -206,7 +206,7 @@ impl World {
     /// All that was acknowledged, and not taken back, is in the durable records.
     pub fn check_promises(&self) {
         let volumes = self.stored_volumes();
-        let volume = |name: &Name| volumes.iter().find(|volume| volume.name == *name);
+        let volume = |name: &VolumeName| volumes.iter().find(|volume| volume.name == *name);
         for (_, promise) in self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise, false)) {
             let kept = match promise {
                 Promised::Volume { name, lun } => volume(name)

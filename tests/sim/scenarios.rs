@@ -3,8 +3,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    Answer, AttachmentState, Availability, ClaimState, Code, Feature, MountSpec, Name, Op, Phase, PluginState, Request,
-    Scope, Sharing, View,
+    Answer, AttachmentState, Availability, ClaimState, Code, Feature, MountSpec, Op, Phase, PluginState, Request,
+    Scope, Sharing, View, VolumeName,
 };
 use crate::plan::{Consumer, Plan, Product, named};
 use crate::plugin::Fate;
@@ -17,7 +17,7 @@ const DAY: Duration = Duration::from_secs(24 * 3600);
 pub const UP: [Op; 3] = [Op::Attach, Op::Stage, Op::Publish];
 pub const DOWN: [Op; 3] = [Op::Unpublish, Op::Unstage, Op::Detach];
 
-pub fn db() -> Name {
+pub fn db() -> VolumeName {
     named("db")
 }
 

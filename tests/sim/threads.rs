@@ -4,7 +4,7 @@
 use std::collections::VecDeque;
 use std::time::Duration;
 
-use crate::model::{Cause, Code, Failure, Lease, Name, Op, Outcome, PluginCall, PluginConfig, Task, Work};
+use crate::model::{Cause, Code, Failure, Lease, Op, Outcome, PluginCall, PluginConfig, PluginName, Task, Work};
 use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT};
 use crate::plugin::is_query;
 use crate::world::{Caller, Due, World};
@@ -44,7 +44,7 @@ impl Threads {
     }
 }
 
-fn plugin_of(work: &Work) -> &Name {
+fn plugin_of(work: &Work) -> &PluginName {
     match work {
         Work::Call(request) => &request.plugin,
         Work::Handshake(plugin) | Work::Probe(plugin) => plugin,

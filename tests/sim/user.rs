@@ -5,9 +5,9 @@ use std::time::Duration;
 use crate::array::external;
 use crate::engine::Input;
 use crate::model::{
-    Ask, Availability, ClaimOwner, DeclaredConsumer, Manifest, Map, MountRequest, MountSpec, Name, NodeVerb, Origin,
-    Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Unknown, Update, View, VolumeSpec,
-    WaitOptions,
+    Ask, Availability, ClaimOwner, ConsumerName, DeclaredConsumer, Manifest, Map, MountRequest, MountSpec, NodeName,
+    NodeVerb, Origin, Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Unknown, Update, View,
+    VolumeName, VolumeSpec, WaitOptions,
 };
 use crate::plan::named;
 use crate::world::World;
@@ -86,24 +86,24 @@ impl Verb {
 pub const PATIENT: WaitOptions = WaitOptions { timeout: Duration::from_secs(300), until_done: true };
 pub const SNAPSHOTS: [&str; 2] = ["nightly", "all"];
 
-pub fn mount_request(consumer: Name, node: Option<Name>, mount_specs: Vec<MountSpec>) -> MountRequest {
+pub fn mount_request(consumer: ConsumerName, node: Option<NodeName>, mount_specs: Vec<MountSpec>) -> MountRequest {
     MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, unknown: Unknown::new() }
 }
 
-pub fn unmount_all(consumer: Name, node: Name) -> Request {
+pub fn unmount_all(consumer: ConsumerName, node: NodeName) -> Request {
     Request::Unmount { consumer, node, volumes: Vec::new(), assume_gone: false }
 }
 
-pub fn availability(name: Name, availability: Availability, force: bool) -> Request {
+pub fn availability(name: VolumeName, availability: Availability, force: bool) -> Request {
     Request::Update { name, update: Update { availability: Some(availability), force, ..Update::default() } }
 }
 
 impl World {
-    fn any_volume(&mut self) -> Name {
+    fn any_volume(&mut self) -> VolumeName {
         self.plan.volumes[self.dice.below(self.plan.volumes.len())].0.clone()
     }
 
-    fn any_consumer(&mut self) -> Name {
+    fn any_consumer(&mut self) -> ConsumerName {
         self.plan.consumers[self.dice.below(self.plan.consumers.len())].name.clone()
     }
 
@@ -111,13 +111,13 @@ impl World {
         self.dice.below(self.plan.nodes)
     }
 
-    fn any_node_name(&mut self) -> Name {
+    fn any_node_name(&mut self) -> NodeName {
         let node = self.any_node();
         self.machines[node].name.clone()
     }
 
     /// Mostly a consumer that has a claim, and its node: commands that miss test little.
-    fn any_holder(&mut self) -> Option<(Name, Name)> {
+    fn any_holder(&mut self) -> Option<(ConsumerName, NodeName)> {
         let volumes = self.stored_volumes();
         let claims =
             volumes.iter().flat_map(|volume| &volume.claims).filter(|claim| claim.owner == ClaimOwner::Command);
@@ -181,7 +181,7 @@ impl World {
         Request::CreateVolume { name: self.plan.volumes[owner].0.clone(), spec: Box::new(self.spec(owner, verb)) }
     }
 
-    fn manifest(&mut self, consumer: Name) -> Manifest {
+    fn manifest(&mut self, consumer: ConsumerName) -> Manifest {
         let mut manifest = Manifest::default();
         for owner in 0..self.plan.volumes.len() {
             if self.dice.one_in(2) {

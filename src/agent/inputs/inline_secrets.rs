@@ -11,7 +11,7 @@ use zeroize::Zeroizing;
 use crate::api::{Gateway, Proposal};
 use crate::host::Secrets;
 use crate::limits;
-use crate::model::{Ask, Manifest, Name, Phase, View, VolumeSpec, WaitOptions};
+use crate::model::{Ask, Manifest, Phase, SecretName, View, VolumeName, VolumeSpec, WaitOptions};
 
 /// Those that differ from what is stored, and wait for a verdict.
 #[derive(Default)]
@@ -20,8 +20,8 @@ pub struct InlineSecrets(Vec<(Proposal, Declared)>);
 /// A secret, and the volume that it was declared with.
 #[derive(Clone)]
 struct Declared {
-    secret: Name,
-    volume: Name,
+    secret: SecretName,
+    volume: VolumeName,
     spec: Arc<VolumeSpec>,
 }
 
@@ -39,7 +39,7 @@ impl InlineSecrets {
     pub fn propose(
         secrets: &Arc<Secrets>,
         manifest: &Manifest,
-        values: Vec<(Name, Zeroizing<String>)>,
+        values: Vec<(SecretName, Zeroizing<String>)>,
     ) -> Result<Self, String> {
         let mut values = BTreeMap::from_iter(values);
         let mut waiting = Vec::new();

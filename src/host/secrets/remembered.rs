@@ -6,7 +6,7 @@ use std::sync::Arc;
 use zeroize::Zeroizing;
 
 use crate::limits;
-use crate::model::Name;
+use crate::model::SecretName;
 
 /// Values that were replaced, or never had a name. A plugin goes on repeating an old password long after its change.
 const UNNAMED_VALUES: usize = 1024;
@@ -15,7 +15,7 @@ pub type Value = Zeroizing<String>;
 
 pub struct Remembered {
     /// A secret that is removed stays here until the agent ends, since a plugin may still have it.
-    named: BTreeMap<Name, Value>,
+    named: BTreeMap<SecretName, Value>,
     /// Oldest first.
     unnamed: VecDeque<Value>,
     /// Made when it is asked for, and dropped at each change.
@@ -27,11 +27,11 @@ impl Remembered {
         Self { named: BTreeMap::new(), unnamed: VecDeque::new(), sorted: None }
     }
 
-    pub fn knows(&self, name: &Name) -> bool {
+    pub fn knows(&self, name: &SecretName) -> bool {
         self.named.contains_key(name)
     }
 
-    pub fn add(&mut self, name: &Name, value: &str) {
+    pub fn add(&mut self, name: &SecretName, value: &str) {
         if self.named.get(name).is_some_and(|known| **known == value) {
             return;
         }
