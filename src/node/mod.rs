@@ -18,6 +18,7 @@ mod tasks;
 mod volume;
 mod work_queue;
 mod worker;
+mod workers;
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -33,7 +34,8 @@ use step::Step;
 pub use volume::Transition;
 use volume::{BindState, VolumeMounts};
 use work_queue::{InFlight, Lane, WorkQueue};
-use worker::{Finished, Persist, Worker};
+use worker::{Finished, Worker};
+use workers::Workers;
 
 use crate::limits;
 use crate::model::{
@@ -41,7 +43,6 @@ use crate::model::{
     PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey, Task, Unknown,
     VolumeId, VolumeName, Work, WorkEvent,
 };
-use crate::timer::Wheel;
 
 /// A macro, so that the node's other fields can be changed while the view is held.
 macro_rules! view {
@@ -59,20 +60,11 @@ pub struct Node {
     random: Random,
     now: Duration,
     plugins: Plugins,
-    workers: BTreeMap<RecordId, Box<Worker>>,
-    worker_timers: Wheel<RecordId>,
+    workers: Workers,
     consumers: Consumers,
     queue: WorkQueue,
-    /// Workers that must be looked at again.
-    stale: BTreeSet<RecordId>,
-    /// Workers whose step waits for the lease, or for a call on another volume.
-    held_back: BTreeSet<RecordId>,
-    /// Workers whose record has changed since the last commit, or is gone.
-    unconfirmed: BTreeSet<RecordId>,
     /// Calls that touch the storage may start until then: a node whose lease has lapsed may have been fenced.
     trusted_until: Duration,
-    /// Mount records that have changed since the last commit.
-    unsaved: BTreeMap<VolumeId, Persist>,
     missing_secrets: Vec<SecretName>,
     out: Outbox,
 }
@@ -95,15 +87,10 @@ impl Node {
             random: Random(seed),
             now: Duration::ZERO,
             plugins: Plugins::default(),
-            workers: BTreeMap::new(),
-            worker_timers: Wheel::default(),
+            workers: Workers::default(),
             consumers: Consumers::default(),
             queue: WorkQueue::default(),
-            stale: BTreeSet::new(),
-            held_back: BTreeSet::new(),
-            unconfirmed: BTreeSet::new(),
             trusted_until: Duration::ZERO,
-            unsaved: BTreeMap::new(),
             missing_secrets: Vec::new(),
             out: Outbox { presence_changed: true, ..Outbox::default() },
         };
@@ -115,12 +102,12 @@ impl Node {
             for claim in mounts.claims().filter(|claim| is_same_boot || claim.state().is_with_consumer()) {
                 node.consumers.may_be_running(claim.consumer());
             }
-            node.stale.insert(record.volume);
-            node.workers.insert(record.volume, Box::new(Worker::new(record.volume, Some(mounts))));
+            node.workers.mark_stale([record.volume]);
+            node.workers.put(record.volume, Box::new(Worker::new(record.volume, Some(mounts))));
         }
         for record in records {
             let Record::Started(started) = record else { continue };
-            let claim = |volume: &VolumeId| node.mounts(*volume)?.claim(&started.consumer);
+            let claim = |volume: &VolumeId| node.workers.mounts(*volume)?.claim(&started.consumer);
             let is_up = started.volumes.iter().all(|it| claim(it).is_some_and(|it| it.state() == BindState::Bound));
             node.consumers.restore(started, is_up && started.boot.as_ref().is_none_or(|boot| *boot == survey.boot));
         }
@@ -133,13 +120,13 @@ impl Node {
 
     pub fn advance(&mut self, now: Duration) {
         self.now = now;
-        self.stale.extend(self.worker_timers.expire(now));
+        self.workers.advance(now);
         self.consumers.advance(now);
         self.plugins.advance(now);
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        let timers = [self.worker_timers.next_deadline(), self.plugins.next_deadline(), self.consumers.next_deadline()];
+        let timers = [self.workers.next_deadline(), self.plugins.next_deadline(), self.consumers.next_deadline()];
         timers.into_iter().flatten().min()
     }
 
@@ -153,20 +140,18 @@ impl Node {
 
     /// The present record of a volume or snapshot, or `None` if it has none that concerns this node.
     pub fn assign(&mut self, id: RecordId, subject: Option<Subject>) {
-        if subject.is_none() && !self.workers.contains_key(&id) {
+        if subject.is_none() && self.workers.get(id).is_none() {
             return;
         }
-        let worker = self.workers.entry(id).or_insert_with(|| Box::new(Worker::new(id, None)));
-        if worker.assign(subject, &self.machine.name, !self.machine.synced) {
+        if self.workers.change_or_add(id).assign(subject, &self.machine.name, !self.machine.synced) {
             self.wake(id);
         }
-        self.stale.insert(id);
-        self.unconfirmed.insert(id);
+        self.workers.mark_unconfirmed(id);
     }
 
     /// Takes over the controller calls that an earlier agent reported as done.
     pub fn inherit(&mut self, report: &Report) {
-        self.workers.entry(report.subject).and_modify(|worker| worker.inherit(report));
+        self.workers.change(report.subject).into_iter().for_each(|worker| worker.inherit(report));
     }
 
     /// Every assignment has been given. Whatever else this node has up is left over.
@@ -193,7 +178,7 @@ impl Node {
 
     pub fn trust_records_until(&mut self, until: Duration) {
         self.trusted_until = until;
-        self.stale.append(&mut self.held_back);
+        self.workers.release_held_back();
     }
 
     pub fn set_missing_secrets(&mut self, names: Vec<SecretName>) {
@@ -204,14 +189,13 @@ impl Node {
     /// Makes a call that changes nothing, in turn with the other calls on `subject`.
     pub fn ask(&mut self, client: u64, subject: Option<RecordId>, call: PluginCall) {
         let id = subject.unwrap_or_else(|| self.random.id());
-        self.workers.entry(id).or_insert_with(|| Box::new(Worker::new(id, None))).ask(client, call);
-        self.stale.insert(id);
+        self.workers.change_or_add(id).ask(client, call);
     }
 
     /// The client has stopped waiting.
     pub fn forget_question(&mut self, client: u64) {
-        for (id, worker) in &mut self.workers {
-            self.stale.extend(worker.forget_question(client).then_some(id));
+        for id in self.ids_where(Worker::has_questions) {
+            self.workers.change_or_add(id).forget_question(client);
         }
     }
 
@@ -220,20 +204,22 @@ impl Node {
         self.wake_those(|_| true);
     }
 
+    fn ids_where(&self, is_meant: impl Fn(&Worker) -> bool) -> Vec<RecordId> {
+        self.workers.iter().filter(|(_, worker)| is_meant(worker)).map(|(id, _)| id).collect()
+    }
+
     fn wake_those(&mut self, is_meant: impl Fn(&Worker) -> bool) {
-        let meant: Vec<RecordId> = self.workers.iter().filter(|(_, it)| is_meant(it)).map(|(id, _)| *id).collect();
-        meant.into_iter().for_each(|id| self.wake(id));
+        self.ids_where(is_meant).into_iter().for_each(|id| self.wake(id));
     }
 
     fn wake(&mut self, id: RecordId) {
-        let Some(worker) = self.workers.get_mut(&id) else { return };
+        let Some(worker) = self.workers.change(id) else { return };
         worker.wake();
         worker.claims().for_each(|claim| self.consumers.wake(claim.consumer()));
-        self.stale.insert(id);
     }
 
     fn review_everything(&mut self) {
-        self.stale.extend(self.workers.keys());
+        self.workers.mark_all_stale();
         self.out.presence_changed = true;
     }
 
@@ -242,10 +228,10 @@ impl Node {
     /// Brings every worker and consumer up to date with what has happened.
     pub fn settle(&mut self) {
         loop {
-            if let Some(id) = self.stale.pop_first() {
+            if let Some(id) = self.workers.pop_stale() {
                 self.settle_worker(id);
             } else if let Some(volumes) = self.consumers.settle_one(self.now) {
-                self.stale.extend(volumes);
+                self.workers.mark_stale(volumes);
             } else {
                 return;
             }
@@ -254,17 +240,13 @@ impl Node {
 
     /// Whether a worker must be looked at again although nothing more happens.
     pub fn is_unsettled(&self) -> bool {
-        !self.stale.is_empty()
+        self.workers.has_stale()
     }
 
     fn settle_worker(&mut self, id: RecordId) {
-        let Some(mut worker) = self.workers.remove(&id) else { return };
+        let Some(mut worker) = self.workers.take(id) else { return };
         let mut concerned: Vec<ConsumerName> = worker.claims().map(|claim| claim.consumer().clone()).collect();
-        match worker.set_desired(view!(self, worker)) {
-            Persist::Unchanged => {}
-            Persist::Later => drop(self.unsaved.entry(id).or_insert(Persist::Later)),
-            Persist::BeforeNextStep => drop(self.unsaved.insert(id, Persist::BeforeNextStep)),
-        }
+        self.workers.mark_unsaved(id, worker.set_desired(view!(self, worker)));
         concerned.extend(worker.claims().map(|claim| claim.consumer().clone()));
         for consumer in concerned {
             let mount = worker.mounts().and_then(|mounts| consumer_mount(id, mounts, &consumer));
@@ -274,7 +256,7 @@ impl Node {
             self.enqueue(id, &mut worker);
         }
         if !worker.is_assigned() {
-            self.unconfirmed.insert(id);
+            self.workers.mark_unconfirmed(id);
         }
         self.put_back(id, worker);
     }
@@ -283,10 +265,8 @@ impl Node {
     fn enqueue(&mut self, id: RecordId, worker: &mut Worker) {
         let steps = worker.next_steps(view!(self, worker));
         worker.keep_retries_of(&steps);
-        match steps.iter().filter_map(|step| worker.due(step)).filter(|due| *due > self.now).min() {
-            Some(due) => self.worker_timers.set(id, due),
-            None => self.worker_timers.cancel(&id),
-        }
+        let next_due = steps.iter().filter_map(|step| worker.due(step)).filter(|due| *due > self.now).min();
+        self.workers.set_timer(id, next_due);
         let lane = self.choose(id, worker, steps).map(|(_, work)| lane_of(&work));
         if self.queue.set_waiting(id, lane, worker.goes_first()) {
             worker.has_joined_queue();
@@ -295,13 +275,12 @@ impl Node {
 
     /// The first of these steps that can be taken now.
     fn choose(&mut self, id: RecordId, worker: &Worker, steps: Vec<Step>) -> Option<(Step, Work)> {
-        let is_taken = |source: &VolumeId| {
-            self.queue.is_locked(*source) || self.workers.get(source).is_some_and(|other| other.is_busy())
-        };
         for step in steps.into_iter().filter(|step| worker.due(step).is_some_and(|due| due <= self.now)) {
             let lacks_lease = step.needs_lease() && self.now >= self.trusted_until;
+            let is_taken =
+                |id: &RecordId| self.queue.is_locked(*id) || self.workers.get(*id).is_some_and(Worker::is_busy);
             if lacks_lease || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
-                self.held_back.insert(id);
+                self.workers.hold_back(id);
             } else if let Some(work) = worker.work(&step, view!(self, worker)) {
                 return Some((step, work));
             }
@@ -314,7 +293,7 @@ impl Node {
             self.out.reports.insert(id, worker.report().cloned());
         }
         self.out.transitions.extend(worker.take_transitions().into_iter().map(|transition| (id, transition)));
-        self.workers.insert(id, worker);
+        self.workers.put(id, worker);
     }
 
     // Starting tasks
@@ -344,18 +323,18 @@ impl Node {
             let is_stored = !unstored.contains(&id) && !self.is_unsaved(id);
             match self.start_step(id, lane, is_stored) {
                 Some(task) => tasks.push(task),
-                None => drop(self.stale.insert(id)),
+                None => self.workers.mark_stale([id]),
             }
         }
     }
 
     fn start_step(&mut self, id: RecordId, lane: &Lane, is_stored: bool) -> Option<Task> {
-        let mut worker = self.workers.remove(&id)?;
+        let mut worker = self.workers.take(id)?;
         let mut steps = worker.next_steps(view!(self, worker));
         // A shutdown goes on without the state disk: the stored mount record names all that it takes down.
         steps.retain(|step| is_stored || (self.machine.halting && step.is_teardown()));
         let Some((step, mut work)) = self.choose(id, &worker, steps).filter(|(_, work)| lane_of(work) == *lane) else {
-            self.workers.insert(id, worker);
+            self.workers.put(id, worker);
             return None;
         };
         if let Work::Call(call) = &mut work {
@@ -388,8 +367,7 @@ impl Node {
                 self.handle_plugin_failure(&plugin, &failure);
             }
             WorkEvent::Suspect(volume) => {
-                self.workers.entry(volume).and_modify(|worker| worker.verify_soon());
-                self.stale.extend(self.mounts(volume).map(|_| volume));
+                self.workers.change(volume).into_iter().for_each(Worker::verify_soon);
             }
         }
     }
@@ -410,12 +388,11 @@ impl Node {
     }
 
     fn finish_step(&mut self, id: RecordId, lane: &Lane, outcome: Outcome) {
-        self.stale.append(&mut self.held_back);
-        self.stale.insert(id);
+        self.workers.release_held_back();
         if let (Lane::Plugin(plugin), Err(failure)) = (lane, &outcome) {
             self.handle_plugin_failure(plugin, failure);
         }
-        match self.workers.get_mut(&id).and_then(|worker| worker.finish(outcome, self.now, &mut self.random)) {
+        match self.workers.change(id).and_then(|worker| worker.finish(outcome, self.now, &mut self.random)) {
             Some(Finished::Answer(client, outcome)) => self.out.answers.push((client, outcome)),
             Some(Finished::Events(mut events)) => self.out.events.append(&mut events),
             None => {}
@@ -423,7 +400,7 @@ impl Node {
     }
 
     fn finish_hook(&mut self, consumer: ConsumerName, op: Op, volumes: Vec<VolumeId>, outcome: Outcome) {
-        self.stale.extend(self.consumers.get(&consumer).into_iter().flat_map(|consumer| consumer.volumes()));
+        self.workers.mark_stale(self.consumers.get(&consumer).into_iter().flat_map(|consumer| consumer.volumes()));
         let told = Started { consumer, volumes, boot: Some(self.machine.boot.clone()), unknown: Unknown::new() };
         self.out.events.extend(self.consumers.finish_hook(op, told, outcome, self.now, &mut self.random));
     }
@@ -432,53 +409,37 @@ impl Node {
 
     /// Whether anything waits for a commit.
     pub fn has_unsaved(&self) -> bool {
-        self.unsaved.values().any(|when| *when == Persist::BeforeNextStep) || self.consumers.unsaved().next().is_some()
+        self.workers.must_save_any() || self.consumers.unsaved().next().is_some()
     }
 
     pub fn is_unsaved(&self, volume: RecordId) -> bool {
-        self.unsaved.get(&volume) == Some(&Persist::BeforeNextStep)
+        self.workers.must_save(volume)
     }
 
     pub fn changes(&self) -> Vec<Change> {
-        let of_mounts = self.unsaved.keys().map(|id| match self.mounts(*id).and_then(VolumeMounts::record) {
-            Some(record) => Change::Put(Record::MountRecord(Arc::new(record))),
-            None => Change::Delete(Key::MountRecord(*id)),
-        });
         let of_consumers = self.consumers.unsaved().map(|(name, started)| match started {
             Some(started) => Change::Put(Record::Started(started)),
             None => Change::Delete(Key::Started(name.clone())),
         });
-        of_mounts.chain(of_consumers).collect()
+        self.workers.changes().chain(of_consumers).collect()
     }
 
     /// [`Self::changes`] have been stored.
     pub fn saved(&mut self) {
-        self.unsaved.clear();
+        self.workers.saved();
         self.consumers.saved();
     }
 
     /// The records that were assigned are stored, so what they no longer name can be forgotten.
     pub fn prune(&mut self) {
-        for id in std::mem::take(&mut self.unconfirmed) {
-            let Some(worker) = self.workers.get_mut(&id) else { continue };
-            if worker.confirm(&self.machine.name) {
-                self.stale.insert(id);
-            } else if worker.prune() {
-                self.workers.remove(&id);
-                self.worker_timers.cancel(&id);
-                self.queue.set_waiting(id, None, false);
-            }
+        for id in self.workers.confirm(&self.machine.name) {
+            self.queue.set_waiting(id, None, false);
         }
     }
 
     /// What was assigned since the last [`Self::prune`] could not be stored, and the earlier records are back.
     pub fn cancel_repairs(&mut self) {
-        for id in &self.unconfirmed {
-            if let Some(worker) = self.workers.get_mut(id) {
-                worker.cancel_repairs();
-                self.stale.insert(*id);
-            }
-        }
+        self.workers.cancel_repairs();
     }
 
     // What the node has to say
@@ -516,35 +477,31 @@ impl Node {
     }
 
     pub fn report(&self, subject: RecordId) -> Option<&Arc<Report>> {
-        self.workers.get(&subject)?.report()
+        self.workers.get(subject)?.report()
     }
 
     pub fn reports(&self) -> impl Iterator<Item = &Arc<Report>> {
-        self.workers.values().filter_map(|worker| worker.report())
-    }
-
-    fn mounts(&self, volume: VolumeId) -> Option<&VolumeMounts> {
-        self.workers.get(&volume)?.mounts()
+        self.workers.iter().filter_map(|(_, worker)| worker.report())
     }
 
     /// A volume that is still staged, published or bound here, and its name.
     pub fn still_up(&self) -> Option<(VolumeId, &VolumeName)> {
-        self.workers.iter().find_map(|(id, worker)| Some((*id, worker.mounts().filter(|it| it.is_up())?.name())))
+        self.workers.iter().find_map(|(id, worker)| Some((id, worker.mounts().filter(|it| it.is_up())?.name())))
     }
 
     /// Whether a plugin may have staged or published anything here.
     pub fn has_plugin_paths(&self) -> bool {
-        self.workers.values().any(|worker| worker.mounts().is_some_and(VolumeMounts::has_plugin_paths))
+        self.workers.iter().any(|(_, worker)| worker.mounts().is_some_and(VolumeMounts::has_plugin_paths))
     }
 
     /// The name that a volume had when it came up here. Its record may be gone.
     pub fn name_of(&self, volume: VolumeId) -> Option<&VolumeName> {
-        self.mounts(volume).map(VolumeMounts::name)
+        self.workers.mounts(volume).map(VolumeMounts::name)
     }
 
     /// `None` unless the volume is published here, and its plugin is ready.
     pub fn stats_call(&self, volume: VolumeId) -> Option<PluginCall> {
-        let worker = self.workers.get(&volume)?;
+        let worker = self.workers.get(volume)?;
         worker.tasks(view!(self, worker))?.stats_call()
     }
 

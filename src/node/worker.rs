@@ -153,11 +153,12 @@ impl Worker {
         self.queries.push_back((client, call));
     }
 
-    /// True if it had any question.
-    pub fn forget_question(&mut self, client: u64) -> bool {
-        let had_any = !self.queries.is_empty();
+    pub fn has_questions(&self) -> bool {
+        !self.queries.is_empty()
+    }
+
+    pub fn forget_question(&mut self, client: u64) {
         self.queries.retain(|(asker, _)| *asker != client);
-        had_any
     }
 
     /// Works out from the record what should be mounted.

@@ -6,8 +6,8 @@ use std::time::Duration;
 use crate::array::number;
 use crate::ledger::lun_of;
 use crate::model::{
-    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, Member, NodeVerb, Phase,
-    Record, Request, Standing, View, Volume, WaitOptions,
+    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, NodeVerb, Phase, Record,
+    Request, SnapshotMember, Standing, View, Volume, WaitOptions,
 };
 use crate::plan::{BUSY_PROBING, Mishap, RARE_PROBING, zone};
 use crate::plugin::Instance;
@@ -373,7 +373,7 @@ impl World {
             let removal = |record: &Record| match record {
                 Record::Snapshot(snapshot) => {
                     // A create whose source was destroyed cannot be replayed, and `--forget` is the way out.
-                    let is_lost = |member: &Member| member.source.as_ref().is_some_and(|id| self.is_gone(id));
+                    let is_lost = |member: &SnapshotMember| member.source.as_ref().is_some_and(|id| self.is_gone(id));
                     let is_stuck = snapshot.lifecycle.phase == Phase::Deleting && snapshot.members.iter().any(is_lost);
                     Some(Request::DeleteSnapshot { name: snapshot.name.to_string(), forget: is_stuck })
                 }

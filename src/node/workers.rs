@@ -1,0 +1,154 @@
+//! All of this node's workers, and which of them wait for a look, a timer or a commit.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::sync::Arc;
+use std::time::Duration;
+
+use super::volume::VolumeMounts;
+use super::worker::{Persist, Worker};
+use crate::model::{Change, Key, NodeName, Record, RecordId, VolumeId};
+use crate::timer::Wheel;
+
+#[derive(Default)]
+pub struct Workers {
+    all: BTreeMap<RecordId, Box<Worker>>,
+    timers: Wheel<RecordId>,
+    /// They must be looked at again.
+    stale: BTreeSet<RecordId>,
+    /// Their step waits for the lease, or for a call on another volume.
+    held_back: BTreeSet<RecordId>,
+    /// Their record has changed since the last commit, or is gone.
+    unconfirmed: BTreeSet<RecordId>,
+    /// Their mount record has changed since the last commit.
+    unsaved: BTreeMap<VolumeId, Persist>,
+}
+
+impl Workers {
+    pub fn get(&self, id: RecordId) -> Option<&Worker> {
+        self.all.get(&id).map(Box::as_ref)
+    }
+
+    pub fn iter(&self) -> impl Iterator<Item = (RecordId, &Worker)> {
+        self.all.iter().map(|(id, worker)| (*id, worker.as_ref()))
+    }
+
+    pub fn mounts(&self, volume: VolumeId) -> Option<&VolumeMounts> {
+        self.get(volume)?.mounts()
+    }
+
+    /// A worker that is changed is looked at again.
+    pub fn change(&mut self, id: RecordId) -> Option<&mut Worker> {
+        let worker = self.all.get_mut(&id)?;
+        self.stale.insert(id);
+        Some(worker)
+    }
+
+    pub fn change_or_add(&mut self, id: RecordId) -> &mut Worker {
+        self.stale.insert(id);
+        self.all.entry(id).or_insert_with(|| Box::new(Worker::new(id, None)))
+    }
+
+    /// Takes a worker out, so that it can be changed while the rest of the node is read.
+    pub fn take(&mut self, id: RecordId) -> Option<Box<Worker>> {
+        self.all.remove(&id)
+    }
+
+    pub fn put(&mut self, id: RecordId, worker: Box<Worker>) {
+        self.all.insert(id, worker);
+    }
+
+    pub fn mark_stale(&mut self, ids: impl IntoIterator<Item = RecordId>) {
+        self.stale.extend(ids);
+    }
+
+    pub fn mark_all_stale(&mut self) {
+        self.stale.extend(self.all.keys());
+    }
+
+    pub fn pop_stale(&mut self) -> Option<RecordId> {
+        self.stale.pop_first()
+    }
+
+    pub fn has_stale(&self) -> bool {
+        !self.stale.is_empty()
+    }
+
+    pub fn hold_back(&mut self, id: RecordId) {
+        self.held_back.insert(id);
+    }
+
+    pub fn release_held_back(&mut self) {
+        self.stale.append(&mut self.held_back);
+    }
+
+    pub fn set_timer(&mut self, id: RecordId, due: Option<Duration>) {
+        match due {
+            Some(due) => self.timers.set(id, due),
+            None => self.timers.cancel(&id),
+        }
+    }
+
+    pub fn advance(&mut self, now: Duration) {
+        self.stale.extend(self.timers.expire(now));
+    }
+
+    pub fn next_deadline(&self) -> Option<Duration> {
+        self.timers.next_deadline()
+    }
+
+    pub fn mark_unsaved(&mut self, id: VolumeId, when: Persist) {
+        if when != Persist::Unchanged && !self.must_save(id) {
+            self.unsaved.insert(id, when);
+        }
+    }
+
+    /// Whether its next step waits for a commit.
+    pub fn must_save(&self, id: VolumeId) -> bool {
+        self.unsaved.get(&id) == Some(&Persist::BeforeNextStep)
+    }
+
+    pub fn must_save_any(&self) -> bool {
+        self.unsaved.values().any(|when| *when == Persist::BeforeNextStep)
+    }
+
+    pub fn changes(&self) -> impl Iterator<Item = Change> {
+        self.unsaved.keys().map(|id| match self.mounts(*id).and_then(VolumeMounts::record) {
+            Some(record) => Change::Put(Record::MountRecord(Arc::new(record))),
+            None => Change::Delete(Key::MountRecord(*id)),
+        })
+    }
+
+    pub fn saved(&mut self) {
+        self.unsaved.clear();
+    }
+
+    pub fn mark_unconfirmed(&mut self, id: RecordId) {
+        self.unconfirmed.insert(id);
+    }
+
+    /// The assigned records are stored. Drops the workers that have nothing left, and gives their ids.
+    pub fn confirm(&mut self, node: &NodeName) -> Vec<RecordId> {
+        let mut dropped = Vec::new();
+        for id in std::mem::take(&mut self.unconfirmed) {
+            let Some(worker) = self.all.get_mut(&id) else { continue };
+            if worker.confirm(node) {
+                self.stale.insert(id);
+            } else if worker.prune() {
+                self.all.remove(&id);
+                self.timers.cancel(&id);
+                dropped.push(id);
+            }
+        }
+        dropped
+    }
+
+    /// The assigned records could not be stored.
+    pub fn cancel_repairs(&mut self) {
+        for id in &self.unconfirmed {
+            if let Some(worker) = self.all.get_mut(id) {
+                worker.cancel_repairs();
+                self.stale.insert(*id);
+            }
+        }
+    }
+}
