@@ -5,7 +5,7 @@ use std::path::{Path, PathBuf};
 
 use crate::config::Config;
 use crate::host::mount_table::{self, Mount};
-use crate::model::{Bind, MountRecord, Record, RecordId, VolumeId};
+use crate::model::{Bind, MountRecord, Record, VolumeId};
 
 /// A consumer's mount of a volume.
 struct LiveBind {
@@ -124,6 +124,7 @@ mod tests {
     use serde_json::json;
 
     use super::*;
+    use crate::model::RecordId;
 
     fn mount(point: &str, device: u32, source: &str) -> Mount {
         let fs_type = if source.starts_with("berth:") { "tmpfs" } else { "ext4" }.into();

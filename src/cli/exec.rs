@@ -24,6 +24,7 @@ use super::output::{self, Progress};
 use super::{Invocation, Outcome, Stop};
 use crate::api::{Error, WORK_GOES_ON, Waiting, rpc};
 use crate::host;
+use crate::model::VolumeName;
 use crate::proto::berth as pb;
 
 const COMMAND: Param = Param::rest("COMMAND", "The command and its arguments");

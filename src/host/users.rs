@@ -15,7 +15,7 @@ use super::binds::Unbound;
 use super::fault::Tried;
 use super::mount_table::{self, Mount};
 use super::{mounts, paths};
-use crate::model::{RecordId, UseCheck, VolumeId};
+use crate::model::{UseCheck, VolumeId};
 
 type Device = (u32, u32);
 
@@ -225,6 +225,7 @@ fn entries(dir: &Path) -> impl Iterator<Item = PathBuf> + use<> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::RecordId;
 
     const STAGE: &str = "/run/berth/san/0000000000000007/stage";
 

@@ -22,7 +22,7 @@ use super::liveness_probe::{self, LivenessProbe};
 use super::mount_table::{self, Mount};
 use super::{Sink, covers, pool};
 use crate::limits;
-use crate::model::{ConsumerName, RecordId, VolumeId, WorkEvent};
+use crate::model::{ConsumerName, VolumeId, WorkEvent};
 
 const TABLE: &str = "/proc/self/mountinfo";
 
@@ -264,6 +264,7 @@ fn take_pulses(shared: &Weak<Shared>) {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::RecordId;
 
     fn claim(list: &mut List, consumer: &str, covered: bool) {
         let point = |name: &str| Some(OsStr::new(&format!("/{name}")).into());
