@@ -275,11 +275,12 @@ impl Node {
 
     /// The first of these steps that can be taken now.
     fn choose(&mut self, id: RecordId, worker: &Worker, steps: Vec<Step>) -> Option<(Step, Work)> {
+        let has_leftover = worker.volume().is_some_and(|volume| self.workers.has_leftover_of(volume));
         for step in steps.into_iter().filter(|step| worker.due(step).is_some_and(|due| due <= self.now)) {
-            let lacks_lease = step.needs_lease() && self.now >= self.trusted_until;
+            let must_wait = step.needs_lease() && (self.now >= self.trusted_until || has_leftover);
             let is_taken =
                 |id: &RecordId| self.queue.is_locked(*id) || self.workers.get(*id).is_some_and(Worker::is_busy);
-            if lacks_lease || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
+            if must_wait || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
                 self.workers.hold_back(id);
             } else if let Some(work) = worker.work(&step, view!(self, worker)) {
                 return Some((step, work));

@@ -66,7 +66,7 @@ impl Worker {
         }
     }
 
-    fn volume(&self) -> Option<&Volume> {
+    pub fn volume(&self) -> Option<&Volume> {
         self.subject.as_ref()?.volume()
     }
 

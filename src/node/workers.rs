@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::volume::VolumeMounts;
 use super::worker::{Persist, Worker};
-use crate::model::{Change, Key, NodeName, Record, RecordId, VolumeId};
+use crate::model::{Change, ExternalId, Key, NodeName, Record, RecordId, Volume, VolumeId};
 use crate::timer::Wheel;
 
 #[derive(Default)]
@@ -15,12 +15,14 @@ pub struct Workers {
     timers: Wheel<RecordId>,
     /// They must be looked at again.
     stale: BTreeSet<RecordId>,
-    /// Their step waits for the lease, or for a call on another volume.
+    /// Their step waits for the lease, for a call on another volume, or for a leftover to go.
     held_back: BTreeSet<RecordId>,
     /// Their record has changed since the last commit, or is gone.
     unconfirmed: BTreeSet<RecordId>,
     /// Their mount record has changed since the last commit.
     unsaved: BTreeMap<VolumeId, Persist>,
+    /// They still have a volume up whose record has gone, by the plugin's id for it.
+    leftovers: BTreeSet<(ExternalId, RecordId)>,
 }
 
 impl Workers {
@@ -54,7 +56,25 @@ impl Workers {
     }
 
     pub fn put(&mut self, id: RecordId, worker: Box<Worker>) {
+        if let Some(mounts) = worker.mounts()
+            && let Some(external_id) = mounts.external_id()
+        {
+            let entry = (external_id.clone(), id);
+            if !worker.is_assigned() && mounts.has_plugin_paths() {
+                self.leftovers.insert(entry);
+            } else if self.leftovers.remove(&entry) {
+                self.release_held_back();
+            }
+        }
         self.all.insert(id, worker);
+    }
+
+    /// Whether this volume is still up under an earlier record, as when it was registered anew while the node was away.
+    pub fn has_leftover_of(&self, volume: &Volume) -> bool {
+        let Some(external_id) = volume.external_id() else { return false };
+        let mut same_id =
+            self.leftovers.range((external_id.clone(), RecordId::MIN)..=(external_id.clone(), RecordId::MAX));
+        same_id.any(|(_, id)| self.get(*id).is_some_and(|other| other.plugin() == Some(&volume.spec.plugin)))
     }
 
     pub fn mark_stale(&mut self, ids: impl IntoIterator<Item = RecordId>) {

@@ -282,3 +282,33 @@ fn a_call_that_waits_behind_a_hung_probe_does_not_leave_after_the_lease() {
         assert_eq!(world.take_calls(), UP);
     });
 }
+
+#[cfg(feature = "cluster")]
+#[test]
+fn a_volume_that_is_registered_anew_waits_for_what_a_removed_node_still_has_of_it() {
+    use crate::model::NodeVerb;
+    tell(plan(2), |world| {
+        world.succeed(mount("db", "pg", "n1", false));
+        world.isolate(1, true);
+        world.revoke_leases(1);
+        world.succeed(Request::Node { name: named("n1"), verb: NodeVerb::Fence });
+        world.run_for(SECOND);
+        world.succeed(Request::Node { name: named("n1"), verb: NodeVerb::Remove });
+        world.array.luns[0].kept = true;
+        let register = world.create(0, Verb::Register);
+        world.succeed(Request::Deregister { name: db(), force: false });
+        world.succeed(register);
+        world.take_calls();
+
+        world.fail_from_now_on(Op::Unstage, Code::Internal);
+        world.rejoin(1);
+        world.run_for(SECOND);
+        world.begin(mount("db", "pg", "n1", false));
+        world.run_for(SECOND * 60);
+        assert!(!world.take_calls().contains(&Op::Stage));
+
+        world.script.clear();
+        world.run_for(LULL);
+        assert_eq!(world.state_of("pg"), Some(ClaimState::Mounted));
+    });
+}

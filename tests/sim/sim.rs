@@ -57,6 +57,7 @@ mod scenarios;
 mod stage;
 mod threads;
 mod trace;
+mod transitions;
 mod trials;
 mod user;
 mod world;
@@ -68,6 +69,7 @@ use std::time::Instant;
 
 use model::Random;
 use plan::{Dice, Plan};
+use transitions::TransitionCounts;
 use world::{Tally, World};
 
 const USAGE: &str = "usage: sim single|cluster FIRST COUNT [--keep-going] | trace single|cluster SEED | \
@@ -110,12 +112,18 @@ fn story(clustered: bool, seed: u64) -> String {
 }
 
 /// Stops at the first failure and gives its story. With `keep_going`, gives the shortest run of each kind.
-fn run_seeds(clustered: bool, seeds: std::ops::Range<u64>, keep_going: bool) -> Result<Tally, String> {
+fn run_seeds(
+    clustered: bool,
+    seeds: std::ops::Range<u64>,
+    keep_going: bool,
+) -> Result<(Tally, TransitionCounts), String> {
     let (mut total, mut kinds) = (Tally::default(), BTreeMap::new());
+    let mut transitions = TransitionCounts::default();
     let count = seeds.end - seeds.start;
     for seed in seeds {
         let (world, verdict) = run_seed(clustered, seed, false);
         total += world.tally;
+        transitions.merge(&world.transitions);
         if let Err(broken) = verdict {
             if !keep_going {
                 return Err(story(clustered, seed));
@@ -127,10 +135,10 @@ fn run_seeds(clustered: bool, seeds: std::ops::Range<u64>, keep_going: bool) -> 
     }
     let line = |(kind, (count, (turns, seed)))| format!("{count:7} times, as in seed {seed} ({turns} turns): {kind}");
     if kinds.is_empty() {
-        return Ok(total);
+        return Ok((total, transitions));
     }
     let lines: Vec<_> = kinds.into_iter().map(line).collect();
-    Err(format!("{}\n{}", lines.join("\n"), total.averages(count)))
+    Err(format!("{transitions}{}\n{}", lines.join("\n"), total.averages(count)))
 }
 
 fn obey(arguments: &[&str]) -> Result<String, String> {
@@ -143,9 +151,10 @@ fn obey(arguments: &[&str]) -> Result<String, String> {
         }
         [kind @ ("single" | "cluster"), first, count, rest @ ..] if matches!(rest, [] | ["--keep-going"]) => {
             let (first, count, began) = (number(first)?, number(count)?, Instant::now());
-            let tally = run_seeds(*kind == "cluster", first..first.saturating_add(count), !rest.is_empty())?;
+            let (tally, transitions) =
+                run_seeds(*kind == "cluster", first..first.saturating_add(count), !rest.is_empty())?;
             Ok(format!(
-                "{count} seeds from {first} pass in {:.1?}: {tally}\n{}",
+                "{transitions}{count} seeds from {first} pass in {:.1?}: {tally}\n{}",
                 began.elapsed(),
                 tally.averages(count)
             ))
@@ -174,7 +183,7 @@ mod tests {
 
     #[test]
     fn one_machine_lives_through_the_first_seeds() {
-        let tally = run_seeds(false, 0..600, false).unwrap_or_else(|story| panic!("{story}"));
+        let (tally, _) = run_seeds(false, 0..600, false).unwrap_or_else(|story| panic!("{story}"));
         assert!(tally.mounts > 4000 && tally.crashes > 1000, "the seeds exercise too little: {tally}");
         assert_eq!(tally.codes.count_ones() as usize, model::Code::ALL.len() - 1, "a code never comes back");
         assert!(tally.ops.count_ones() >= 20, "too few kinds of call are sent: {tally}");
@@ -183,7 +192,7 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_the_first_seeds() {
-        let tally = run_seeds(true, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
+        let (tally, _) = run_seeds(true, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
         assert!(
             tally.mounts > 900 && tally.fences > 100 && tally.moves > 300,
             "the seeds exercise too little: {tally}"

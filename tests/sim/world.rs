@@ -15,6 +15,7 @@ use crate::model::{Op, Outcome, Task, WorkEvent};
 use crate::mounts::Mounts;
 use crate::plan::{Dice, Fault, Mishap, Plan};
 use crate::plugin::{Fate, Flight};
+use crate::transitions::TransitionCounts;
 
 pub const NEVER: Duration = Duration::MAX;
 
@@ -136,6 +137,7 @@ pub struct World {
     /// Every call that reached a plugin, if a scenario wants to know.
     pub calls: Option<Vec<(Duration, Op)>>,
     pub tally: Tally,
+    pub transitions: TransitionCounts,
     pub trace: Option<Vec<String>>,
     pub hash: Option<u64>,
 }
@@ -162,6 +164,7 @@ impl World {
             commit_ending: None,
             calls: None,
             tally: Tally::default(),
+            transitions: TransitionCounts::default(),
             trace: None,
             hash: None,
             plan,
