@@ -1,6 +1,6 @@
 //! The node's call that mounts a volume's filesystem. Block volumes and directories have none.
 
-use std::mem;
+use std::{fs, mem};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 
@@ -40,6 +40,9 @@ pub fn stage(plugin: &Plugin, request: NodeStageVolumeRequest) -> Result<NodeSta
         plugin.freezer.thaw_leftover(id, &device)?;
         if !targets::is_read_only(staging)? {
             settle_debts(&mut item, filesystem, staging, &device)?;
+            if filesystem == Filesystem::Ext4 {
+                remove_lone_lost_and_found(staging);
+            }
             admit_group(staging, &access)?;
         }
     }
@@ -135,6 +138,14 @@ fn settle_debts(item: &mut Item, filesystem: Filesystem, staging: &Path, device:
         item.tolerate(grown);
     }
     Ok(())
+}
+
+/// Container engines fill only a volume that has no entry, and some databases insist on one. e2fsck makes the directory
+/// again when it checks the filesystem.
+fn remove_lone_lost_and_found(top: &Path) {
+    if fs::read_dir(top).is_ok_and(|entries| entries.take(2).count() == 1) {
+        let _unless_it_holds_something = fs::remove_dir(top.join("lost+found"));
+    }
 }
 
 /// Opens the top directory to the mount group. What is made below inherits the group.

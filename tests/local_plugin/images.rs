@@ -50,6 +50,17 @@ fn a_restart_finds_its_devices_again_and_teardown_leaves_none() {
 }
 
 #[test]
+fn a_new_volume_is_empty_and_what_a_check_has_found_stays() {
+    let Some(rig) = Rig::as_root("") else { return };
+    let volume = rig.mounted(request("db", "ext4", 16));
+    assert_eq!(fs::read_dir(&volume.target).unwrap().count(), 0);
+    rig.sh("mkdir db/lost+found; touch db/lost+found/12");
+    rig.down(&volume);
+    rig.up(&volume);
+    assert!(volume.target.join("lost+found/12").exists());
+}
+
+#[test]
 fn calls_out_of_order_are_refused() {
     let Some(rig) = Rig::as_root("") else { return };
     let volume = rig.create(request("db", "", 16)).unwrap();
