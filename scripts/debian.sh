@@ -54,6 +54,24 @@ EOF
     return 1
 }
 
+# usage: unpack_root DIR PACKAGE... A root file system of these packages and all that they depend on, unless DIR is that
+# already. No package's script is run, so no service starts.
+unpack_root() {
+    local part=$1.part archive directory
+    [ "$(cat "$1/.packages" 2>/dev/null)" != "${*:2}" ] || return 0
+    refresh_package_lists && rm -rf "$1" "$part" && mkdir -p "$part/archives/partial" || return
+    # With an empty status file, apt fetches every dependency too.
+    private_apt apt-get install --yes --download-only --no-install-recommends \
+        -o Dir::State::status=/dev/null -o Dir::Cache::archives="$part/archives" "${@:2}" || return
+    for directory in bin sbin lib lib64; do
+        mkdir -p "$part/usr/$directory" && ln -s "usr/$directory" "$part/$directory" || return
+    done
+    for archive in "$part"/archives/*.deb; do
+        dpkg-deb --fsys-tarfile "$archive" | tar -x --keep-directory-symlink -C "$part" || return
+    done
+    echo "${*:2}" >"$part/.packages" && rm -r "$part/archives" && mv "$part" "$1"
+}
+
 # usage: unpack_kernel RELEASE METAPACKAGE DIR. The x86-64 kernel of any release of Debian, from DEBIAN_MIRROR or else
 # from the mirror that this system uses.
 unpack_kernel() {
