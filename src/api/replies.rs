@@ -4,12 +4,13 @@ use std::path::Path;
 
 use super::events::Entry;
 use super::requests;
+use crate::config::volume_keys::topologies;
+use crate::config::volume_spec::{self, secret_names};
 use crate::csi::{REDACTED, Scrubber};
 use crate::host::Secrets;
 use crate::model::{
-    AccessType, Answer, Capability, ClaimStatus, ContentSource, Features, Finding, ListedVolume, Map, NodeStatus,
-    Origin, Phase, PluginConfig, PluginStatus, RetryStatus, SecretRefs, Snapshot, SnapshotInfo, SnapshotMember, View,
-    Volume, VolumeSpec, format_timestamp,
+    Answer, ClaimStatus, ContentSource, Features, Finding, ListedVolume, Map, NodeStatus, Origin, Phase, PluginConfig,
+    PluginStatus, RetryStatus, Snapshot, SnapshotInfo, SnapshotMember, View, Volume, VolumeSpec, format_timestamp,
 };
 use crate::proto::berth as pb;
 
@@ -36,14 +37,6 @@ fn path(path: Option<&Path>) -> Option<String> {
 
 fn count(number: usize) -> u32 {
     number.try_into().unwrap_or(u32::MAX)
-}
-
-fn secret_names(secrets: &SecretRefs) -> Map {
-    secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect()
-}
-
-fn topologies(list: impl IntoIterator<Item = Map>) -> Vec<pb::Topology> {
-    list.into_iter().map(|segments| pb::Topology { segments, ..Default::default() }).collect()
 }
 
 fn scrubbed_topologies(list: &[Map], scrubber: &Scrubber) -> Vec<pb::Topology> {
@@ -130,33 +123,15 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
     }
 }
 
-/// All but the mount flags.
 fn spec(spec: &VolumeSpec, scrubber: &Scrubber) -> pb::VolumeSpec {
-    let mut shown = pb::VolumeSpec {
-        plugin: Some(spec.plugin.to_string()),
-        size_bytes: Some(spec.size.min).filter(|bytes| *bytes > 0),
-        max_size_bytes: Some(spec.size.max).filter(|bytes| *bytes > 0),
-        scope: Some(spec.scope.to_string()),
-        sharing: Some(spec.sharing.to_string()),
-        block: spec.access == AccessType::Block,
-        fs_type: unless_empty(&spec.mount.fs_type),
-        mount_group: unless_empty(&spec.mount.group),
-        capabilities: spec.capabilities.iter().map(|Capability(mode, access)| format!("{mode}:{access}")).collect(),
-        params: spec.params.clone(),
-        mutable_params: spec.mutable_params.clone(),
-        secrets: secret_names(&spec.secrets),
-        group: text(spec.group.as_ref()),
-        labels: spec.labels.clone(),
-        topology_required: topologies(spec.topology_required.clone()),
-        topology_preferred: topologies(spec.topology_preferred.clone()),
-        ..Default::default()
-    };
+    let mut shown = volume_spec::show(spec.clone());
     match &spec.origin {
-        Origin::Empty => {}
+        Origin::Empty | Origin::Volume(_) => {}
         Origin::Snapshot(name) => shown.from_snapshot = Some(scrubber.sentence(name)),
-        Origin::Volume(name) => shown.from_volume = Some(name.to_string()),
-        Origin::External(ContentSource::Snapshot(id)) => shown.from_snapshot = Some(scrubber.text(id.as_str())),
-        Origin::External(ContentSource::Volume(id)) => shown.from_volume = Some(scrubber.text(id.as_str())),
+        Origin::External(_) => {
+            shown.from_snapshot = id(shown.from_snapshot.as_ref(), scrubber);
+            shown.from_volume = id(shown.from_volume.as_ref(), scrubber);
+        }
         Origin::Registered { external_id, context: given, topology } => {
             shown.external_id = id(Some(external_id), scrubber);
             shown.context = context(given, spec, scrubber);

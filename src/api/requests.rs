@@ -2,11 +2,11 @@
 
 use std::collections::BTreeSet;
 
+use crate::config::volume_spec;
 use crate::limits;
 use crate::model::{
-    Availability, ClaimOwner, Goal, Invalid, Map, MountRequest, MountSpec, Name, NodeName, Request, SizeRange, Unknown,
-    Update, VolumeName, VolumeOptions, check_at, check_map, check_mount_specs, check_secret_refs, check_size_range,
-    check_snapshot_name, quoted,
+    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, Name, NodeName, Request, SizeRange, Unknown, VolumeName,
+    check_at, check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
 };
 use crate::proto::berth as pb;
 
@@ -31,43 +31,13 @@ fn volume_names(texts: &[String], limit: usize) -> Checked<Vec<VolumeName>> {
     texts.iter().map(|text| name("volume", text)).collect()
 }
 
-/// A bound of zero is open.
-fn bound(bytes: u64) -> Option<String> {
-    (bytes > 0).then(|| bytes.to_string())
-}
-
 pub fn create_volume(request: &pb::CreateVolumeRequest) -> Checked<Request> {
-    let segments = |list: Vec<pb::Topology>| list.into_iter().map(|topology| topology.segments).collect::<Vec<Map>>();
-    let spec = request.spec.get_or_default().clone();
-    let options = VolumeOptions {
-        plugin: spec.plugin,
-        size: spec.size_bytes.and_then(bound),
-        max_size: spec.max_size_bytes.and_then(bound),
-        scope: spec.scope,
-        sharing: spec.sharing,
-        block: spec.block,
-        fs_type: spec.fs_type,
-        mount_flags: spec.mount_flags,
-        mount_group: spec.mount_group,
-        capabilities: spec.capabilities,
-        params: spec.params,
-        mutable_params: spec.mutable_params,
-        secrets: spec.secrets,
-        group: spec.group,
-        labels: spec.labels,
-        topology_required: segments(spec.topology_required),
-        topology_preferred: segments(spec.topology_preferred),
-        from_snapshot: spec.from_snapshot,
-        from_volume: spec.from_volume,
-        external_id: spec.external_id,
-        context: spec.context,
-        topology: segments(spec.topology),
-    };
-    Ok(Request::CreateVolume { name: name("volume", &request.name)?, spec: Box::new(options.check()?) })
+    let name = name("volume", &request.name)?;
+    Ok(Request::CreateVolume { name, spec: Box::new(volume_spec::check(request.spec.get_or_default().clone())?) })
 }
 
 pub fn expand(request: &pb::ExpandVolumeRequest) -> Checked<Request> {
-    match check_size_range(bound(request.size_bytes).as_deref(), bound(request.max_size_bytes).as_deref())? {
+    match check_size_range(request.size_bytes, request.max_size_bytes)? {
         SizeRange { min: 0, .. } => invalid("give the size to expand to"),
         size => Ok(Request::Expand { name: name("volume", &request.name)?, size }),
     }
@@ -82,36 +52,7 @@ pub fn modify(request: &pb::ModifyVolumeRequest) -> Checked<Request> {
 }
 
 pub fn update(request: &pb::UpdateVolumeRequest) -> Checked<Request> {
-    let availability = request.availability.as_deref().map(str::parse).transpose();
-    let availability = availability.map_err(|invalid: Invalid| invalid.within("availability"))?;
-    if request.force && availability != Some(Availability::Drain) {
-        return invalid("force goes only with the availability drain");
-    }
-    check_map("labels", &request.labels)?;
-    let mut update = Update {
-        availability,
-        force: request.force,
-        labels: request.labels.iter().map(|(key, value)| (key.clone(), Some(value.clone()))).collect(),
-        secrets: check_secret_refs(&request.secrets)?.into_iter().map(|(key, name)| (key, Some(name))).collect(),
-        group: match request.group.as_deref() {
-            Some("") => Some(None),
-            _ => optional_name("group", &request.group)?.map(Some),
-        },
-    };
-    update.labels.extend(removals("labels", &request.remove_labels, &request.labels)?.map(|key| (key, None)));
-    update.secrets.extend(removals("secrets", &request.remove_secrets, &request.secrets)?.map(|key| (key, None)));
-    if update == Update::default() {
-        return invalid("nothing to update: give an availability, a label, a secret or a group");
-    }
-    Ok(Request::Update { name: name("volume", &request.name)?, update })
-}
-
-fn removals(what: &str, keys: &[String], set: &Map) -> Checked<impl Iterator<Item = String>> {
-    if let Some(key) = keys.iter().find(|key| set.contains_key(*key)) {
-        return Err(Invalid(format!("{what}: the key {} is both set and removed", quoted(key))));
-    }
-    let removed: Map = keys.iter().map(|key| (key.clone(), String::new())).collect();
-    check_map(what, &removed).map(|()| removed.into_keys())
+    Ok(Request::Update { name: name("volume", &request.name)?, update: volume_spec::check_update(request.clone())? })
 }
 
 /// Held until `unmount`, and for the node that the request names or else `here`.
@@ -180,6 +121,7 @@ pub fn goals(token: &[u8]) -> Checked<Vec<Goal>> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::model::Update;
 
     #[test]
     fn an_update_sets_removes_and_leaves_alone() {

@@ -104,6 +104,8 @@ pub struct Verb {
     about: &'static str,
     /// In lists, so that commands can share some.
     params: &'static [&'static [Param]],
+    /// Those that follow from a table elsewhere. They come first.
+    flags: fn() -> Vec<Param>,
     help: &'static str,
     members: &'static [Verb],
     action: Option<Action>,
@@ -115,11 +117,15 @@ impl Verb {
     }
 
     pub const fn family(name: &'static str, about: &'static str, members: &'static [Verb]) -> Self {
-        Self { name, about, params: &[], help: "", members, action: None }
+        Self { name, about, params: &[], flags: Vec::new, help: "", members, action: None }
     }
 
     pub const fn params(self, params: &'static [&'static [Param]]) -> Self {
         Self { params, ..self }
+    }
+
+    pub const fn flags(self, flags: fn() -> Vec<Param>) -> Self {
+        Self { flags, ..self }
     }
 
     /// Rules and examples, shown after the parameters.
@@ -141,7 +147,7 @@ impl Verb {
             _ => command,
         };
         command
-            .args(self.params.iter().copied().flatten().map(Param::arg))
+            .args((self.flags)().iter().chain(self.params.iter().copied().flatten()).map(Param::arg))
             .subcommands(self.members.iter().map(Self::command))
     }
 

@@ -3,7 +3,8 @@
 use serde::Serialize;
 
 use super::{Invocation, Outcome, output};
-use crate::model::{Map, format_size, printable};
+pub use crate::config::volume_keys::{show_pairs as pairs, show_topologies as topologies};
+use crate::model::{format_size, printable};
 use crate::proto::berth as pb;
 
 /// Longer cells push their row out of line, instead of widening every row.
@@ -102,14 +103,6 @@ pub fn size(bytes: u64) -> String {
 
 pub fn yes_no(truth: bool) -> &'static str {
     if truth { "yes" } else { "no" }
-}
-
-pub fn pairs(map: &Map) -> String {
-    map.iter().map(|(key, value)| format!("{key}={value}")).collect::<Vec<_>>().join(", ")
-}
-
-pub fn topologies(list: &[pb::Topology]) -> String {
-    list.iter().map(|topology| pairs(&topology.segments)).collect::<Vec<_>>().join("; ")
 }
 
 pub fn error(error: Option<&pb::Error>) -> String {

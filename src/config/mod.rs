@@ -13,6 +13,8 @@ mod settings;
 mod syntax;
 #[cfg(test)]
 mod tests;
+pub mod volume_keys;
+pub mod volume_spec;
 
 pub use cluster::{ClusterConfig, TlsConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};

@@ -2,75 +2,60 @@
 
 use super::fields::Fields;
 use super::syntax::{FileError, Node};
+use super::volume_keys::{self, Given, Key};
+use super::volume_spec;
 use crate::model::{
-    DeclaredConsumer, Map, MountSpec, VolumeOptions, VolumeSpec, check_at, check_mount_specs, parse_segments,
+    DeclaredConsumer, Invalid, Map, MountSpec, VolumeSpec, check_at, check_mount_specs, parse_segments,
 };
-
-const VOLUME_KEYS: &[&str] = &[
-    "plugin",
-    "size",
-    "max_size",
-    "scope",
-    "sharing",
-    "block",
-    "fs_type",
-    "mount_flags",
-    "mount_group",
-    "capabilities",
-    "params",
-    "mutable_params",
-    "secrets",
-    "group",
-    "labels",
-    "topology_required",
-    "topology_preferred",
-    "from_snapshot",
-    "from_volume",
-    "external_id",
-    "context",
-    "topology",
-];
+use crate::proto::berth as pb;
 
 pub fn volume(table: &Node) -> Result<VolumeSpec, FileError> {
-    let fields = table.fields(VOLUME_KEYS)?;
-    let invalid = match options(fields)?.check() {
+    let known: Vec<_> = volume_keys::of_spec(&mut Default::default()).iter().map(|(key, _)| key.name).collect();
+    let read = |fields| {
+        let mut spec = pb::VolumeSpec::default();
+        volume_keys::read(volume_keys::of_spec(&mut spec), &VolumeTable { table, fields }).map(|()| spec)
+    };
+    let invalid = match volume_spec::check(read(table.fields(&known)?)?) {
         Ok(spec) => return Ok(spec),
         Err(invalid) => invalid,
     };
     // If one key alone earns the same complaint, its line is the one to show.
-    let is_culprit = |entry: &&Node| {
-        options(Fields::only(entry)).is_ok_and(|alone| alone.check().is_err_and(|complaint| complaint == invalid))
-    };
-    let line = table.entries()?.iter().find(is_culprit).unwrap_or(table).line;
-    Err(FileError { line, ..table.fault(&invalid.0) })
+    let earns_it = |alone| volume_spec::check(alone).is_err_and(|complaint| complaint == invalid);
+    let culprit = table.entries()?.iter().find(|entry| read(Fields::only(entry)).is_ok_and(earns_it));
+    Err(FileError { line: culprit.unwrap_or(table).line, ..table.fault(&invalid.0) })
 }
 
-fn options(fields: Fields) -> Result<VolumeOptions, FileError> {
-    let topologies = |key| fields.get(key).map_or(&[][..], Node::items).iter().map(topology).collect::<Result<_, _>>();
-    Ok(VolumeOptions {
-        plugin: fields.text("plugin")?,
-        size: fields.text("size")?,
-        max_size: fields.text("max_size")?,
-        scope: fields.text("scope")?,
-        sharing: fields.text("sharing")?,
-        block: fields.flag("block", false)?,
-        fs_type: fields.text("fs_type")?,
-        mount_flags: fields.texts("mount_flags")?,
-        mount_group: fields.text("mount_group")?,
-        capabilities: fields.texts("capabilities")?,
-        params: fields.map("params")?,
-        mutable_params: fields.map("mutable_params")?,
-        secrets: fields.map("secrets")?,
-        group: fields.text("group")?,
-        labels: fields.map("labels")?,
-        topology_required: topologies("topology_required")?,
-        topology_preferred: topologies("topology_preferred")?,
-        from_snapshot: fields.text("from_snapshot")?,
-        from_volume: fields.text("from_volume")?,
-        external_id: fields.text("external_id")?,
-        context: fields.map("context")?,
-        topology: topologies("topology")?,
-    })
+struct VolumeTable<'a> {
+    table: &'a Node,
+    fields: Fields<'a>,
+}
+
+impl Given for VolumeTable<'_> {
+    type Error = FileError;
+
+    fn switch(&self, key: &Key) -> Result<bool, FileError> {
+        self.fields.flag(key.name, false)
+    }
+
+    fn text(&self, key: &Key) -> Result<Option<String>, FileError> {
+        self.fields.text(key.name)
+    }
+
+    fn list(&self, key: &Key) -> Result<Vec<String>, FileError> {
+        self.fields.texts(key.name)
+    }
+
+    fn pairs(&self, key: &Key) -> Result<Map, FileError> {
+        self.fields.map(key.name)
+    }
+
+    fn topologies(&self, key: &Key) -> Result<Vec<Map>, FileError> {
+        self.fields.get(key.name).map_or(&[][..], Node::items).iter().map(topology).collect()
+    }
+
+    fn blame(&self, key: &Key, invalid: Invalid) -> FileError {
+        FileError { line: self.fields.get(key.name).unwrap_or(self.table).line, ..self.table.fault(&invalid.0) }
+    }
 }
 
 /// A table, or `K=V,K=V` as on the command line.

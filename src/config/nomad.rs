@@ -4,11 +4,13 @@ use zeroize::Zeroizing;
 
 use super::block::Block;
 use super::syntax::{FileError, Node};
+use super::{volume_keys, volume_spec};
 use crate::limits;
 use crate::model::{
     AccessMode, AccessType, Capability, ContentSource, Invalid, Map, Name, Origin, Scope, SecretName, Sharing,
-    VolumeName, VolumeOptions, VolumeSpec, check_map, check_secret_refs, parse_size, quoted,
+    VolumeName, VolumeSpec, check_map, check_secret_refs, parse_size, quoted,
 };
+use crate::proto::berth as pb;
 
 const KEYS: &[&str] = &[
     "id",
@@ -49,14 +51,14 @@ pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
     let (scope, sharing) = sharing_of(mode);
 
     // Each part is checked as it is added, so that a complaint gets that part's line.
-    let mut options = VolumeOptions::default();
-    let mut add = |key, part: &dyn Fn(&mut VolumeOptions) -> Result<(), FileError>| {
+    let mut options = pb::VolumeSpec::default();
+    let mut add = |key, part: &dyn Fn(&mut pb::VolumeSpec) -> Result<(), FileError>| {
         part(&mut options)?;
-        options.clone().check().map_err(|invalid| FileError::new(file.line_of(key), invalid.0))
+        volume_spec::check(options.clone()).map_err(|invalid| FileError::new(file.line_of(key), invalid.0))
     };
     add("external_id", &|options| file.text("external_id").map(|id| options.external_id = id))?;
-    add("capacity_min", &|options| capacity(&file, "capacity_min").map(|size| options.size = size))?;
-    add("capacity_max", &|options| capacity(&file, "capacity_max").map(|size| options.max_size = size))?;
+    add("capacity_min", &|options| capacity(&file, "capacity_min").map(|size| options.size_bytes = size))?;
+    add("capacity_max", &|options| capacity(&file, "capacity_max").map(|size| options.max_size_bytes = size))?;
     add("parameters", &|options| file.map("parameters").map(|params| options.params = params))?;
     add("topology_request", &|options| add_topology(&file, options))?;
     add("mount_options", &|options| add_mount_options(&file, options))?;
@@ -160,12 +162,12 @@ fn sharing_of(mode: AccessMode) -> (Scope, Sharing) {
 
 /// Nomad's units are ours, but zero means unset, and it skips commas. Only those between thousands are skipped here,
 /// since it takes `1,5GB` for fifteen.
-fn capacity(file: &Block, key: &str) -> Result<Option<String>, FileError> {
+fn capacity(file: &Block, key: &str) -> Result<Option<u64>, FileError> {
     let Some(node) = file.scalar(key)? else { return Ok(None) };
     let text = node.text()?;
     let grouped = text.split(',').skip(1).all(|group| group.bytes().take_while(u8::is_ascii_digit).count() == 3);
     let bytes = node.blame(parse_size(&if grouped { text.replace(',', "") } else { text.into() }))?;
-    Ok((bytes > 0).then(|| bytes.to_string()))
+    Ok((bytes > 0).then_some(bytes))
 }
 
 fn source(file: &Block) -> Result<Origin, FileError> {
@@ -177,7 +179,7 @@ fn source(file: &Block) -> Result<Origin, FileError> {
     })
 }
 
-fn add_mount_options(file: &Block, options: &mut VolumeOptions) -> Result<(), FileError> {
+fn add_mount_options(file: &Block, options: &mut pb::VolumeSpec) -> Result<(), FileError> {
     let mount = Block::joined(file.blocks("mount_options", &["fs_type", "mount_flags"])?);
     options.fs_type = mount.text("fs_type")?;
     for flags in mount.all("mount_flags") {
@@ -187,7 +189,7 @@ fn add_mount_options(file: &Block, options: &mut VolumeOptions) -> Result<(), Fi
 }
 
 /// A volume that exists already is where it was required to be.
-fn add_topology(file: &Block, options: &mut VolumeOptions) -> Result<(), FileError> {
+fn add_topology(file: &Block, options: &mut pb::VolumeSpec) -> Result<(), FileError> {
     let request = Block::joined(file.blocks("topology_request", &["required", "preferred"])?);
     let (required, preferred) = (topologies(&request, "required")?, topologies(&request, "preferred")?);
     if options.external_id.is_some() {
@@ -198,11 +200,12 @@ fn add_topology(file: &Block, options: &mut VolumeOptions) -> Result<(), FileErr
     Ok(())
 }
 
-fn topologies(request: &Block, key: &str) -> Result<Vec<Map>, FileError> {
+fn topologies(request: &Block, key: &str) -> Result<Vec<pb::Topology>, FileError> {
     let list = Block::joined(request.blocks(key, &["topology"])?);
     let entries = Block::joined(list.blocks("topology", &["segments"])?);
     let maps = entries.all("segments").flat_map(Node::items).map(Node::map);
-    maps.filter(|map| !map.as_ref().is_ok_and(Map::is_empty)).collect()
+    let maps: Vec<Map> = maps.collect::<Result<_, _>>()?;
+    Ok(volume_keys::topologies(maps.into_iter().filter(|map| !map.is_empty())))
 }
 
 /// Takes the values out, and leaves references to them in `spec`.

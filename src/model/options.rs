@@ -2,43 +2,12 @@
 
 use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
-use std::str::FromStr;
 
 use super::{
-    AccessType, Capability, Invalid, Map, MountFlags, MountOptions, MountSpec, Name, Origin, PluginName, SecretRefs,
-    SizeRange, Source, Unknown, VolumeSpec, is_unprintable, parse_size, quoted,
+    Capability, Invalid, Map, MountFlags, MountSpec, Name, SecretRefs, SizeRange, Source, is_unprintable, parse_size,
+    quoted,
 };
 use crate::limits;
-
-/// The flags of `volume create` and `volume register`, as they were typed. No `Debug`: mount flags can hold passwords.
-#[derive(Clone, Default, PartialEq, Eq)]
-pub struct VolumeOptions {
-    pub plugin: Option<String>,
-    pub size: Option<String>,
-    pub max_size: Option<String>,
-    pub scope: Option<String>,
-    pub sharing: Option<String>,
-    pub block: bool,
-    pub fs_type: Option<String>,
-    pub mount_flags: Vec<String>,
-    pub mount_group: Option<String>,
-    /// Each `ACCESS_MODE:mount` or `ACCESS_MODE:block`.
-    pub capabilities: Vec<String>,
-    pub params: Map,
-    pub mutable_params: Map,
-    /// The name of a secret under each CSI key.
-    pub secrets: Map,
-    pub group: Option<String>,
-    pub labels: Map,
-    pub topology_required: Vec<Map>,
-    pub topology_preferred: Vec<Map>,
-    pub from_snapshot: Option<String>,
-    pub from_volume: Option<String>,
-    /// Makes it a registration, which alone may have `context` and `topology`.
-    pub external_id: Option<String>,
-    pub context: Map,
-    pub topology: Vec<Map>,
-}
 
 impl Invalid {
     /// Says what the complaint is about.
@@ -47,99 +16,8 @@ impl Invalid {
     }
 }
 
-fn require(holds: bool, complaint: impl Into<String>) -> Result<(), Invalid> {
+pub fn require(holds: bool, complaint: impl Into<String>) -> Result<(), Invalid> {
     if holds { Ok(()) } else { Err(Invalid(complaint.into())) }
-}
-
-fn parse_option<T: FromStr<Err = Invalid>>(what: &str, text: &Option<String>) -> Result<Option<T>, Invalid> {
-    text.as_deref().map(|text| text.trim().parse().map_err(|invalid: Invalid| invalid.within(what))).transpose()
-}
-
-impl VolumeOptions {
-    pub fn check(self) -> Result<VolumeSpec, Invalid> {
-        let capabilities = check_capabilities(&self.capabilities)?;
-        let mount = self.check_mount(&capabilities)?;
-        let origin = self.check_origin()?;
-        check_map("params", &self.params)?;
-        check_map("mutable params", &self.mutable_params)?;
-        check_map("labels", &self.labels)?;
-        let topology_preferred = check_topologies("preferred topology", &self.topology_preferred)?;
-        let mut topology_required = check_topologies("required topology", &self.topology_required)?;
-        if !topology_required.is_empty() {
-            // CSI wants every preferred entry among the required ones.
-            topology_required.extend_from_slice(&topology_preferred);
-            topology_required = check_topologies("required and preferred topology", &topology_required)?;
-        }
-        Ok(VolumeSpec {
-            origin,
-            size: check_size_range(self.size.as_deref(), self.max_size.as_deref())?,
-            scope: parse_option("scope", &self.scope)?.unwrap_or_default(),
-            sharing: parse_option("sharing", &self.sharing)?.unwrap_or_default(),
-            access: if self.block { AccessType::Block } else { AccessType::Mount },
-            mount,
-            capabilities,
-            params: self.params,
-            mutable_params: self.mutable_params,
-            secrets: check_secret_refs(&self.secrets)?,
-            group: parse_option("group", &self.group)?,
-            labels: self.labels,
-            topology_required,
-            topology_preferred,
-            ..VolumeSpec::on(parse_option("plugin", &self.plugin)?.unwrap_or_else(PluginName::local))
-        })
-    }
-
-    fn check_mount(&self, capabilities: &[Capability]) -> Result<MountOptions, Invalid> {
-        let flags = &self.mount_flags;
-        let bytes = flags.iter().map(String::len).sum::<usize>();
-        let limit = limits::CSI_MAP_BYTES;
-        require(bytes <= limit, format!("the mount flags have {bytes} bytes together; CSI allows {limit}"))?;
-        if let Some(index) = flags.iter().position(|flag| flag.trim().is_empty() || flag.contains(char::is_control)) {
-            return Err(Invalid(format!("mount flag {} is empty or has a control character", index + 1)));
-        }
-        let mount = MountOptions {
-            fs_type: check_word("filesystem type", &self.fs_type)?,
-            flags: MountFlags(flags.clone()),
-            group: check_word("mount group", &self.mount_group)?,
-            unknown: Unknown::new(),
-        };
-        let has_filesystem = !self.block || capabilities.iter().any(|capability| capability.1 == AccessType::Mount);
-        require(
-            has_filesystem || mount == MountOptions::default(),
-            "a block volume has no filesystem type, mount flags or mount group: leave out either those or block",
-        )?;
-        Ok(mount)
-    }
-
-    fn check_origin(&self) -> Result<Origin, Invalid> {
-        if let Some(id) = &self.external_id {
-            require(
-                self.from_snapshot.is_none() && self.from_volume.is_none(),
-                "a volume with an external id exists already, so it cannot be made from a snapshot or volume",
-            )?;
-            require(
-                self.topology_required.is_empty() && self.topology_preferred.is_empty(),
-                "a volume with an external id exists already: give its topology, not a required or preferred one",
-            )?;
-            check_map("context", &self.context)?;
-            return Ok(Origin::Registered {
-                external_id: id.parse().map_err(|invalid: Invalid| invalid.within("external id"))?,
-                context: self.context.clone(),
-                topology: check_topologies("topology", &self.topology)?,
-            });
-        }
-        require(
-            self.context.is_empty() && self.topology.is_empty(),
-            "context and topology describe a volume that exists already: give its external id, or leave them out",
-        )?;
-        match (&self.from_snapshot, parse_option("source volume", &self.from_volume)?) {
-            (Some(_), Some(_)) => Err(Invalid("a volume is made from a snapshot or from a volume, not both".into())),
-            (Some(snapshot), None) => {
-                check_snapshot_name(snapshot.trim()).map(|()| Origin::Snapshot(snapshot.trim().into()))
-            }
-            (None, volume) => Ok(volume.map_or(Origin::Empty, Origin::Volume)),
-        }
-    }
 }
 
 /// A snapshot's name, or `GROUP.VOLUME` for a member of a group snapshot.
@@ -152,7 +30,17 @@ pub fn check_snapshot_name(text: &str) -> Result<(), Invalid> {
     text.parse::<Name>().map(drop).map_err(|invalid| invalid.within("snapshot"))
 }
 
-fn check_word(what: &str, text: &Option<String>) -> Result<String, Invalid> {
+pub fn check_mount_flags(flags: Vec<String>) -> Result<MountFlags, Invalid> {
+    let bytes = flags.iter().map(String::len).sum::<usize>();
+    let limit = limits::CSI_MAP_BYTES;
+    require(bytes <= limit, format!("the mount flags have {bytes} bytes together; CSI allows {limit}"))?;
+    if let Some(index) = flags.iter().position(|flag| flag.trim().is_empty() || flag.contains(char::is_control)) {
+        return Err(Invalid(format!("mount flag {} is empty or has a control character", index + 1)));
+    }
+    Ok(MountFlags(flags))
+}
+
+pub fn check_word(what: &str, text: &Option<String>) -> Result<String, Invalid> {
     let word = text.as_deref().unwrap_or_default().trim();
     let limit = limits::CSI_STRING_BYTES;
     let valid = word.len() <= limit && !word.contains(|next: char| next.is_whitespace() || is_unprintable(next));
@@ -160,7 +48,7 @@ fn check_word(what: &str, text: &Option<String>) -> Result<String, Invalid> {
     Ok(word.into())
 }
 
-fn check_capabilities(texts: &[String]) -> Result<Vec<Capability>, Invalid> {
+pub fn check_capabilities(texts: &[String]) -> Result<Vec<Capability>, Invalid> {
     let parse = |text: &str| {
         let form = || Invalid(format!("{} is not ACCESS_MODE:mount or ACCESS_MODE:block", quoted(text)));
         let (mode, access) = text.split_once(':').ok_or_else(form)?;
@@ -217,19 +105,19 @@ pub fn check_secret_refs(secrets: &Map) -> Result<SecretRefs, Invalid> {
     secrets.iter().map(check).collect()
 }
 
-pub fn check_size_range(min: Option<&str>, max: Option<&str>) -> Result<SizeRange, Invalid> {
-    let bound = |what, text: Option<&str>| match text.map(parse_size) {
-        None => Ok(0),
-        Some(Ok(0)) => Err(Invalid(format!("{what}: zero bytes is no size; leave it out to let the plugin choose"))),
-        Some(parsed) => parsed.map_err(|invalid| invalid.within(what)),
-    };
-    let SizeRange { min, max } = SizeRange { min: bound("size", min)?, max: bound("max size", max)? };
+/// One end of a range of sizes.
+pub fn parse_bound(text: &str) -> Result<u64, Invalid> {
+    let bytes = parse_size(text)?;
+    require(bytes > 0, "zero bytes is no size; leave it out to let the plugin choose").map(|()| bytes)
+}
+
+pub fn check_size_range(min: u64, max: u64) -> Result<SizeRange, Invalid> {
     require(max == 0 || min <= max, format!("the max size ({max} bytes) is below the size ({min} bytes)"))?;
     Ok(SizeRange { min, max })
 }
 
 /// The entries in their order, without repeats.
-fn check_topologies(what: &str, list: &[Map]) -> Result<Vec<Map>, Invalid> {
+pub fn check_topologies(what: &str, list: &[Map]) -> Result<Vec<Map>, Invalid> {
     let mut checked = Vec::new();
     for segments in list {
         check_segments(segments).map_err(|invalid| invalid.within(what))?;

@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Availability, ConsumerName, Finding, GroupName, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId,
-    RetryStatus, SealedSecret, SecretName, SecretRefs, Serial, SizeRange, SnapshotName, VolumeId, VolumeName,
-    VolumeSpec, is_default,
+    ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus,
+    SealedSecret, SecretName, SecretRefs, Serial, SizeRange, SnapshotName, Update, VolumeId, VolumeName, VolumeSpec,
+    is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -77,16 +77,6 @@ pub enum Request {
     },
     PutSecret(SealedSecret),
     DeleteSecret(SecretName),
-}
-
-#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Update {
-    pub availability: Option<Availability>,
-    pub force: bool,
-    /// `None` removes the label, or the reference.
-    pub labels: Vec<(String, Option<String>)>,
-    pub secrets: Vec<(String, Option<VolumeName>)>,
-    pub group: Option<Option<GroupName>>,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]

@@ -1,4 +1,7 @@
-//! What a user asks of a volume.
+//! What a user asks of a volume, and how that changes.
+
+// With no `..` in a pattern either, a field that is forgotten does not compile.
+#![deny(unused_variables)]
 
 use std::collections::BTreeMap;
 use std::fmt;
@@ -57,6 +60,17 @@ words! {
         #[default]
         Mount = "mount",
         Block = "block",
+    }
+}
+
+words! {
+    /// Whether a volume takes claims.
+    #[derive(Default)]
+    pub enum Availability {
+        #[default]
+        Active = "active",
+        Pause = "pause",
+        Drain = "drain",
     }
 }
 
@@ -233,38 +247,125 @@ impl VolumeSpec {
         self.registered_id().is_some()
     }
 
+    pub fn has_filesystem(&self) -> bool {
+        self.access == AccessType::Mount || self.capabilities.iter().any(|capability| capability.1 == AccessType::Mount)
+    }
+
     /// The first thing that two specs disagree on, among those that no command can change.
     pub fn lasting_difference(&self, other: &Self) -> Option<&'static str> {
-        let (ours, theirs) = (&self.mount, &other.mount);
-        first_unequal(&[
-            ("plugin", self.plugin == other.plugin),
-            ("name on its plugin", self.csi_name == other.csi_name),
-            ("source", self.origin == other.origin),
-            ("scope", self.scope == other.scope),
-            ("sharing", self.sharing == other.sharing),
-            ("access type", self.access == other.access),
-            ("set of capabilities", (self.mode, &self.capabilities) == (other.mode, &other.capabilities)),
-            ("filesystem type", ours.fs_type == theirs.fs_type),
-            ("set of mount flags", ours.flags == theirs.flags),
-            ("mount group", ours.group == theirs.group),
-            ("set of parameters", self.params == other.params),
-            ("required topology", self.topology_required == other.topology_required),
-            ("preferred topology", self.topology_preferred == other.topology_preferred),
-        ])
+        self.differences(other).find(|(_, mutability)| *mutability == Mutability::Fixed).map(|(field, _)| field)
     }
 
     /// The first thing that two specs disagree on.
     pub fn difference(&self, other: &Self) -> Option<&'static str> {
-        self.lasting_difference(other).or(first_unequal(&[
-            ("size", self.size == other.size),
-            ("set of mutable parameters", self.mutable_params == other.mutable_params),
-            ("set of secrets", self.secrets == other.secrets),
-            ("group", self.group == other.group),
-            ("set of labels", self.labels == other.labels),
-        ]))
+        self.differences(other).next().map(|(field, _)| field)
+    }
+
+    fn differences(&self, other: &Self) -> impl Iterator<Item = (&'static str, Mutability)> {
+        use Mutability::{Changeable, Fixed};
+        let Self {
+            plugin,
+            csi_name,
+            origin,
+            size,
+            scope,
+            sharing,
+            mode,
+            access,
+            mount,
+            capabilities,
+            params,
+            mutable_params,
+            secrets,
+            group,
+            labels,
+            topology_required,
+            topology_preferred,
+            unknown: _,
+        } = self;
+        let fields = [
+            ("plugin", Fixed, *plugin == other.plugin),
+            ("name on its plugin", Fixed, *csi_name == other.csi_name),
+            ("source", Fixed, *origin == other.origin),
+            ("scope", Fixed, *scope == other.scope),
+            ("sharing", Fixed, *sharing == other.sharing),
+            ("access type", Fixed, *access == other.access),
+            ("set of capabilities", Fixed, *mode == other.mode && *capabilities == other.capabilities),
+            ("filesystem type", Fixed, mount.fs_type == other.mount.fs_type),
+            ("set of mount flags", Fixed, mount.flags == other.mount.flags),
+            ("mount group", Fixed, mount.group == other.mount.group),
+            ("set of parameters", Fixed, *params == other.params),
+            ("required topology", Fixed, *topology_required == other.topology_required),
+            ("preferred topology", Fixed, *topology_preferred == other.topology_preferred),
+            ("size", Changeable, *size == other.size),
+            ("set of mutable parameters", Changeable, *mutable_params == other.mutable_params),
+            ("set of secrets", Changeable, *secrets == other.secrets),
+            ("group", Changeable, *group == other.group),
+            ("set of labels", Changeable, *labels == other.labels),
+        ];
+        fields.into_iter().filter(|(.., equal)| !equal).map(|(field, mutability, _)| (field, mutability))
     }
 }
 
-fn first_unequal(fields: &[(&'static str, bool)]) -> Option<&'static str> {
-    fields.iter().find(|(_, equal)| !equal).map(|(field, _)| *field)
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Mutability {
+    Fixed,
+    Changeable,
+}
+
+/// A change that needs no call to the plugin. What is `None` or empty stays as it is.
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Update {
+    pub availability: Option<Availability>,
+    pub force: bool,
+    /// `None` removes the label, or the reference.
+    pub labels: Vec<(String, Option<String>)>,
+    pub secrets: Vec<(String, Option<SecretName>)>,
+    pub group: Option<Option<GroupName>>,
+}
+
+impl Update {
+    /// What a manifest that declares `wanted` changes.
+    pub fn between(present: &VolumeSpec, wanted: &VolumeSpec) -> Self {
+        Self {
+            availability: None,
+            force: false,
+            // Labels that a command added stay. Secrets are replaced whole, since a stray key can fail every call.
+            labels: additions(&present.labels, &wanted.labels).collect(),
+            secrets: replacement(&present.secrets, &wanted.secrets),
+            group: (present.group != wanted.group).then(|| wanted.group.clone()),
+        }
+    }
+
+    /// `spec`, with this change made.
+    pub fn applied_to(&self, spec: &VolumeSpec) -> VolumeSpec {
+        let Self { labels, secrets, group, availability: _, force: _ } = self.clone();
+        let mut spec = spec.clone();
+        edit(&mut spec.labels, labels);
+        edit(&mut spec.secrets, secrets);
+        spec.group = group.unwrap_or(spec.group);
+        spec
+    }
+}
+
+fn additions<T: Clone + PartialEq>(
+    present: &BTreeMap<String, T>,
+    wanted: &BTreeMap<String, T>,
+) -> impl Iterator<Item = (String, Option<T>)> {
+    let changed = wanted.iter().filter(|(key, value)| present.get(*key) != Some(value));
+    changed.map(|(key, value)| (key.clone(), Some(value.clone())))
+}
+
+fn replacement(present: &SecretRefs, wanted: &SecretRefs) -> Vec<(String, Option<SecretName>)> {
+    let removals = present.keys().filter(|key| !wanted.contains_key(*key)).map(|key| (key.clone(), None));
+    additions(present, wanted).chain(removals).collect()
+}
+
+fn edit<T>(map: &mut BTreeMap<String, T>, edits: Vec<(String, Option<T>)>) {
+    for (key, value) in edits {
+        match value {
+            Some(value) => map.insert(key, value),
+            None => map.remove(&key),
+        };
+    }
 }

@@ -4,8 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::words::words;
 use super::{
-    AccessMode, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect, ExternalId, Failure,
-    Id, Map, NodeName, RecordId, RetryStatus, Serial, SizeRange, Unknown, VolumeId, VolumeName, VolumeSpec, is_default,
+    AccessMode, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
+    ExternalId, Failure, Id, Map, NodeName, RecordId, RetryStatus, Serial, SizeRange, Unknown, VolumeId, VolumeName,
+    VolumeSpec, is_default,
 };
 
 words! {
@@ -15,16 +16,6 @@ words! {
         Ready = "ready",
         Failed = "failed",
         Deleting = "deleting",
-    }
-}
-
-words! {
-    #[derive(Default)]
-    pub enum Availability {
-        #[default]
-        Active = "active",
-        Pause = "pause",
-        Drain = "drain",
     }
 }
 

@@ -5,11 +5,12 @@ mod show;
 use super::external::{self, EXTERNAL};
 use super::grammar::{Param, Verb};
 use super::invocation::NO_WAIT;
-use super::spec::{self, GROUP, LABEL, MAX_SIZE, MUTABLE_PARAM, SECRET, SIZE};
+use super::spec::{self, MAX_SIZE, MUTABLE_PARAM, SIZE};
 use super::table::Listing;
 use super::{Invocation, Outcome, output};
 use crate::api::requests;
 use crate::api::rpc::{self, Rpc, Timed};
+use crate::config::volume_keys;
 use crate::model::check_map;
 use crate::proto::berth as pb;
 
@@ -17,10 +18,6 @@ const NAME: Param = Param::operand("NAME", "The volume");
 const OF_PLUGIN: Param = external::PLUGIN;
 const IN_GROUP: Param = Param::value("group", "GROUP", "Only those in this group").excludes(EXTERNAL);
 const LABELLED: Param = Param::value("label", "KEY=VALUE", "Only those with this label").many().excludes(EXTERNAL);
-const AVAILABILITY: Param = Param::value("availability", "STATE", "active, pause (no new claims) or drain (evict all)");
-const FORCE_DRAIN: Param = Param::switch("force", "Drain without waiting for consumers to let go");
-const REMOVE_LABEL: Param = Param::value("remove-label", "KEY", "A label to remove").many();
-const REMOVE_SECRET: Param = Param::value("remove-secret", "KEY", "A secret to stop sending").many();
 const ABANDON: Param = Param::switch("force", "Also abandon a teardown that is stuck");
 
 pub const VOLUME: Verb = Verb::family(
@@ -28,7 +25,8 @@ pub const VOLUME: Verb = Verb::family(
     "Create, change, list and remove volumes",
     &[
         Verb::new("create", "Create a volume", create)
-            .params(&[&[NAME, spec::PLUGIN], spec::COMMON, spec::OF_NEW, &[NO_WAIT]])
+            .flags(spec::create_flags)
+            .params(&[&[NAME, NO_WAIT]])
             .help(
                 "\
 The same request again succeeds; a different one is refused, unless the first has failed.
@@ -39,7 +37,8 @@ Examples:
   berth volume create db-copy --from-snapshot nightly",
             ),
         Verb::new("register", "Take on a volume that a plugin already has", create)
-            .params(&[&[NAME], spec::OF_EXISTING, spec::COMMON, &[NO_WAIT]])
+            .flags(spec::register_flags)
+            .params(&[&[NAME, NO_WAIT]])
             .help("Examples:\n  berth volume register archive --plugin nfs --external-id nas:/archive --context share=/archive"),
         Verb::new("ls", "List volumes", list).params(&[&[OF_PLUGIN, IN_GROUP, LABELLED], external::PARAMS]).help(
             "Examples:\n  berth volume ls --group scratch\n  berth volume ls --external --plugin san",
@@ -57,7 +56,8 @@ Examples:
             .params(&[&[NAME, MUTABLE_PARAM.required(true), NO_WAIT]])
             .help("Examples:\n  berth volume modify db --mutable-param iops=3000"),
         Verb::new("update", "Change a volume's availability, labels, secrets or group", update)
-            .params(&[&[NAME, AVAILABILITY, FORCE_DRAIN, LABEL, REMOVE_LABEL, SECRET, REMOVE_SECRET, GROUP, NO_WAIT]])
+            .flags(spec::update_flags)
+            .params(&[&[NAME, NO_WAIT]])
             .help(
                 "\
 A drain is done when the volume is down. An empty --group takes the volume out of its group.
@@ -94,8 +94,8 @@ fn by_name(given: &Invocation, rpc: Rpc<pb::NameRequest, pb::Operation>) -> Outc
 
 fn create(given: &Invocation) -> Outcome {
     let name = given.name(&NAME)?;
-    let request =
-        pb::CreateVolumeRequest { name: name.clone(), spec: Some(spec::read(given)?).into(), ..Default::default() };
+    let mut request = pb::CreateVolumeRequest { name: name.clone(), ..Default::default() };
+    volume_keys::read(volume_keys::of_spec(request.spec.mut_or_insert_default()), given)?;
     requests::create_volume(&request)?;
     change(given, rpc::CREATE_VOLUME, request)?;
     if given.json { Ok(()) } else { output::print(&(name + "\n")) }
@@ -128,9 +128,13 @@ fn stats(given: &Invocation) -> Outcome {
 }
 
 fn expand(given: &Invocation) -> Outcome {
-    let (name, size) = (given.name(&NAME)?, spec::size_range(given)?);
-    let request =
-        pb::ExpandVolumeRequest { name, size_bytes: size.min, max_size_bytes: size.max, ..Default::default() };
+    let request = pb::ExpandVolumeRequest {
+        name: given.name(&NAME)?,
+        size_bytes: volume_keys::bound(&volume_keys::SIZE, given)?.unwrap_or(0),
+        max_size_bytes: volume_keys::bound(&volume_keys::MAX_SIZE, given)?.unwrap_or(0),
+        ..Default::default()
+    };
+    requests::expand(&request)?;
     change(given, rpc::EXPAND_VOLUME, request)
 }
 
@@ -142,17 +146,8 @@ fn modify(given: &Invocation) -> Outcome {
 }
 
 fn update(given: &Invocation) -> Outcome {
-    let request = pb::UpdateVolumeRequest {
-        name: given.name(&NAME)?,
-        availability: given.text(&AVAILABILITY)?,
-        force: given.has(&FORCE_DRAIN),
-        labels: given.pairs(&LABEL)?,
-        remove_labels: given.texts(&REMOVE_LABEL)?,
-        secrets: given.pairs(&SECRET)?,
-        remove_secrets: given.texts(&REMOVE_SECRET)?,
-        group: given.text(&GROUP)?,
-        ..Default::default()
-    };
+    let mut request = pb::UpdateVolumeRequest { name: given.name(&NAME)?, ..Default::default() };
+    volume_keys::read(volume_keys::of_update(&mut request), given)?;
     requests::update(&request)?;
     change(given, rpc::UPDATE_VOLUME, request)
 }

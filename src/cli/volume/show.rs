@@ -1,6 +1,7 @@
 //! Volumes, as people read them.
 
 use crate::cli::table::{self, Table, pairs, size, text, topologies};
+use crate::config::volume_keys;
 use crate::model::{Availability, ClaimState, format_size};
 use crate::proto::berth as pb;
 
@@ -45,25 +46,17 @@ pub fn describe(volume: &pb::Volume) -> String {
         .field("Size", &size(volume.size_bytes))
         .field("Size asked", asked.trim())
         .field("Availability", &volume.availability)
-        .field("Scope", text(&spec.scope))
-        .field("Sharing", text(&spec.sharing))
-        .field("Access", &format!("{}:{}", volume.access_mode, if spec.block { "block" } else { "mount" }))
-        .field("Also capable of", &spec.capabilities.join(", "))
-        .field("Filesystem", text(&spec.fs_type))
+        .field("Access", &format!("{}:{}", volume.access_mode, if spec.block { "block" } else { "mount" }));
+    for (key, setting) in volume_keys::of_spec(&mut spec.clone()) {
+        if let Some(label) = key.label {
+            fields.field(label, &setting.show());
+        }
+    }
+    fields
         .field("Mount flags", &flags)
-        .field("Mount group", text(&spec.mount_group))
-        .field("From snapshot", text(&spec.from_snapshot))
-        .field("From volume", text(&spec.from_volume))
-        .field("Group", text(&volume.group))
-        .field("Labels", &pairs(&volume.labels))
-        .field("Params", &pairs(&spec.params))
-        .field("Mutable params", &pairs(&spec.mutable_params))
-        .field("Secrets", &pairs(&spec.secrets))
         .field("Context", &pairs(&volume.context))
         .field("Stored on", text(&volume.node))
-        .field("Topology", &topologies(&volume.topology))
-        .field("Required in", &topologies(&spec.topology_required))
-        .field("Preferred in", &topologies(&spec.topology_preferred));
+        .field("Topology", &topologies(&volume.topology));
     let mut claims = Table::with_header(&["CONSUMER", "NODE", "MODE", "STATE", "PATH"]);
     for claim in &volume.claims {
         let mode = if claim.read_only { "ro" } else { "rw" };
