@@ -17,6 +17,7 @@ mod host;
 mod limits;
 mod local;
 mod manager;
+mod messages;
 mod model;
 mod node;
 mod proto;

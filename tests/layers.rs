@@ -5,13 +5,13 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may use those before it.
-const LAYERS: [&str; 16] = [
+const LAYERS: [&str; 17] = [
     "limits", "proto", "model", "timer", "config", "manager", "node", "store", "host", "csi", "local", "engine",
-    "cluster", "api", "agent", "cli",
+    "messages", "cluster", "api", "agent", "cli",
 ];
 
 /// What the simulator replays from a seed.
-const PURE: [&str; 6] = ["limits", "model", "timer", "manager", "node", "engine"];
+const PURE: [&str; 7] = ["limits", "model", "timer", "manager", "node", "engine", "messages"];
 
 /// All that pure code may take from outside the crate. A list of what is forbidden would never be complete.
 const HARMLESS: &[&str] = &[

@@ -157,6 +157,7 @@ impl Agent {
                     log::log!(event.level, "{} {}: {}", event.kind, event.name, event.message);
                     self.events.push(event);
                 }
+                Action::Transition(volume, transition) => log::debug!("{volume}: {transition}"),
                 Action::SealedSecrets(sealed) => {
                     self.secrets.set_sealed(sealed);
                     self.inputs.secrets_changed();

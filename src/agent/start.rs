@@ -43,7 +43,7 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
     let news = inbox.clone();
     let sink: Sink = Arc::new(move |work| news.tell(Input::Work(work)));
     let host = Host::new(host_options(&config), sink.clone());
-    let engine = Engine::new(setup(&config, &host, records)?)?;
+    let engine = Engine::new(setup(&config, &host, records)?).map_err(|error| error.to_string())?;
     let mut plugins = Plugins::new(grpc.clone(), secrets.clone(), calls.clone(), sink);
     plugins.configure(&config.plugins);
     let built_in = BuiltIn::new(grpc.clone(), config.local.clone(), inbox.clone());

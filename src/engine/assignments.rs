@@ -1,29 +1,29 @@
-//! Hands the node those records that concern it.
+//! Gives the node those records that concern it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::manager::Catalog;
-use crate::model::{Id, Key, Name, Standing};
+use crate::model::{ConsumerName, Key, NodeName, RecordId, Standing};
 use crate::node::{Node, Subject};
 
 #[derive(Default)]
 pub struct Assignments {
     /// The consumer of each queued mount request, which must still be known once its record is gone.
-    in_line: BTreeMap<Id, Name>,
+    in_line: BTreeMap<RecordId, ConsumerName>,
 }
 
 impl Assignments {
     /// The first reading. Whatever the node has up beyond these records is left over.
-    pub fn hand_over_all(&mut self, catalog: &Catalog, node: &mut Node) {
+    pub fn assign_all(&mut self, catalog: &Catalog, node: &mut Node) {
         let records = catalog.unfinished().map(Key::Volume).chain(catalog.line(0).map(|it| Key::Queued(it.id)));
         for key in records.chain([Key::Node(node.machine().name.clone())]) {
-            self.hand_over(catalog, node, &key);
+            self.assign(catalog, node, &key);
         }
         node.mark_synced();
     }
 
-    pub fn hand_over(&mut self, catalog: &Catalog, node: &mut Node, key: &Key) {
+    pub fn assign(&mut self, catalog: &Catalog, node: &mut Node, key: &Key) {
         let here = &node.machine().name;
         match key {
             Key::Volume(id) | Key::Snapshot(id) => node.assign(*id, subject(catalog, *id, here)),
@@ -53,7 +53,7 @@ impl Assignments {
     }
 }
 
-fn subject(catalog: &Catalog, id: Id, node: &Name) -> Option<Subject> {
+fn subject(catalog: &Catalog, id: RecordId, node: &NodeName) -> Option<Subject> {
     match (catalog.volume(id), catalog.snapshot(id)) {
         (Some(volume), _) => volume.concerns(node).then(|| Subject::Volume(Arc::clone(volume))),
         (_, Some(snapshot)) => snapshot

@@ -1,13 +1,14 @@
 //! Settles who this agent is, and refuses a config that would orphan what its state holds.
 
-use super::Setup;
+use super::input::Setup;
+use super::reasons::StartError;
 use crate::model::{Identity, Random, Record, Unknown};
 
 pub fn stored(records: &[Record]) -> Option<&Identity> {
     records.iter().find_map(|record| if let Record::Identity(identity) = record { Some(&**identity) } else { None })
 }
 
-pub fn renew(stored: Option<&Identity>, setup: &Setup, random: &mut Random) -> Result<Identity, String> {
+pub fn renew(stored: Option<&Identity>, setup: &Setup, random: &mut Random) -> Result<Identity, StartError> {
     let mut identity = stored.cloned().unwrap_or_else(|| Identity {
         node: setup.node.clone().unwrap_or_else(|| setup.host_name.clone()),
         machine: random.id(),
@@ -19,26 +20,15 @@ pub fn renew(stored: Option<&Identity>, setup: &Setup, random: &mut Random) -> R
     let holds = |kind: fn(&Record) -> bool| setup.records.iter().any(kind);
     if let Some(name) = setup.node.as_ref().filter(|name| **name != identity.node) {
         if holds(is_claim) {
-            return Err(format!(
-                "the config names this node {name}, but its claims were made as {old}; set node = \"{old}\", or start \
-                 it so and unmount everything before you rename it",
-                old = identity.node
-            ));
+            return Err(StartError::Renamed { old: identity.node, new: name.clone() });
         }
         identity.node = name.clone();
     }
     if setup.cluster.is_some() && holds(is_managed) {
-        return Err(
-            "this machine has volumes of its own, which a cluster would not know; start it without [cluster], \
-                    note each external id and `berth volume deregister` it, `berth snapshot rm` its snapshots, and \
-                    `berth volume register` the volumes once it has joined"
-                .into(),
-        );
+        return Err(StartError::HasOwnVolumes);
     }
     if setup.cluster.is_none() && identity.cluster.take().is_some() && holds(is_up) {
-        return Err("this machine has a cluster's volumes up, and its config has no [cluster]; put that back, and \
-                    `berth node drain` the node before it leaves"
-            .into());
+        return Err(StartError::HasClusterVolumes);
     }
     identity.boot.clone_from(&setup.survey.boot);
     Ok(identity)

@@ -3,16 +3,18 @@
 use std::path::PathBuf;
 use std::time::Duration;
 
+use crate::manager::Title;
 use crate::model::{
-    Answer, Ask, Event, FromEtcd, Manifest, Name, PluginConfig, Record, SealedSecret, Survey, Task, ToEtcd,
-    WaitOptions, WorkEvent,
+    Answer, Ask, Event, FromEtcd, Manifest, NodeName, PluginConfig, Record, SealedSecret, SecretName, Survey, Task,
+    ToEtcd, WaitOptions, WorkEvent,
 };
+use crate::node::Transition;
 
 /// All that an engine starts from.
 pub struct Setup {
     /// From the config. Without it the node keeps the name it has, or takes `host_name`.
-    pub node: Option<Name>,
-    pub host_name: Name,
+    pub node: Option<NodeName>,
+    pub host_name: NodeName,
     pub name_prefix: Option<String>,
     /// Holds the stable path of each claim, `VOLUME/CONSUMER`.
     pub claims_dir: PathBuf,
@@ -48,7 +50,7 @@ pub enum Input {
     /// A secret was set or removed.
     SecretsChanged,
     /// The answer to [`Action::CheckSecrets`].
-    SecretsMissing(Vec<Name>),
+    SecretsMissing(Vec<SecretName>),
     /// The built-in plugin has its data directory, with this marker in it.
     DataMarker(String),
 }
@@ -62,10 +64,12 @@ pub enum Action {
     },
     Etcd(ToEtcd),
     Tell(Event),
+    /// A move of a volume's state machine, for the debug log.
+    Transition(Title, Transition),
     /// All of the cluster's sealed secrets, whenever one has changed.
     SealedSecrets(Vec<SealedSecret>),
     /// Asks which of these secrets this node lacks.
-    CheckSecrets(Vec<Name>),
+    CheckSecrets(Vec<SecretName>),
     /// A shutdown is complete.
     Exit,
 }

@@ -2,101 +2,90 @@
 
 use log::Level;
 
-use super::answers::lines;
-use super::clients::{Asker, Stage, Tally};
-use super::{Engine, Now};
+use super::input::Now;
+use super::reasons::RequestError;
+use super::updates::Updates;
 use crate::limits;
-use crate::manager::{Manager, Progress};
-use crate::model::{Accepted, Answer, Ask, ClaimOwner, Goal, Manifest, Refusal, Request};
+use crate::manager::{Catalog, Conflict, Manager, Plan, Progress, goals, plan};
+use crate::model::{Accepted, ClaimOwner, Goal, Manifest, NodeName};
 
 /// Where `volumes_dir` stands.
 #[derive(Default)]
 pub struct Manifests {
-    /// Kept until each of its requests has been judged.
+    /// Kept until the manager has decided on each of its requests.
     unapplied: Option<Manifest>,
     due: Option<Now>,
     is_under_way: bool,
     /// Why the files were last refused. What they declared before still stands.
     unreadable: Option<String>,
-    refusals: Vec<Refusal>,
+    refusals: Vec<String>,
     /// The volumes that were asked for. One that its plugin cannot make leaves no record to show that.
     volumes: Vec<Goal>,
 }
 
 impl Manifests {
+    /// The directory was read.
+    pub fn declare(&mut self, manifest: Result<Manifest, String>, updates: &mut Updates, now: Now) {
+        self.unreadable = manifest.as_ref().err().cloned();
+        match manifest {
+            Ok(manifest) => {
+                self.unapplied = Some(manifest);
+                self.due = Some(now);
+            }
+            Err(fault) => updates.log(Level::Error, "manifests", fault),
+        }
+    }
+
     pub fn next_deadline(&self) -> Option<Now> {
         self.due.filter(|_| !self.is_under_way)
     }
-}
 
-impl Engine {
-    pub(super) fn declare(&mut self, manifest: Result<Manifest, String>) {
-        self.manifests.unreadable = manifest.as_ref().err().cloned();
-        match manifest {
-            Ok(manifest) => (self.manifests.unapplied, self.manifests.due) = (Some(manifest), Some(self.now)),
-            Err(fault) => self.tell(Level::Error, "manifests", fault),
-        }
+    /// What is to be applied now. [`Self::conclude`] must follow.
+    pub fn take_due(&mut self, now: Now) -> Option<Manifest> {
+        self.next_deadline().filter(|due| *due <= now)?;
+        self.due = None;
+        self.is_under_way = self.unapplied.is_some();
+        self.unapplied.clone()
     }
 
-    pub(super) fn reconcile_manifests(&mut self) {
-        if self.manifests.next_deadline().is_some_and(|due| due <= self.now) {
-            self.manifests.due = None;
-            if let Some(manifest) = self.manifests.unapplied.clone() {
-                self.manifests.is_under_way = true;
-                self.clients.arrive(Asker::Manifests, Ask::Apply { manifest, dry_run: false }, None, self.now);
-            }
+    pub fn conclude(
+        &mut self,
+        outcome: Result<(Accepted, Vec<String>), RequestError>,
+        updates: &mut Updates,
+        now: Now,
+    ) {
+        self.is_under_way = false;
+        let Ok((accepted, refusals)) = outcome else {
+            self.due.get_or_insert(now.saturating_add(limits::COMMIT_PAUSE_CAP));
+            return;
+        };
+        if !refusals.is_empty() {
+            updates.log(Level::Error, "manifests", RequestError::Refused(refusals.clone()));
         }
-    }
-
-    pub(super) fn apply_declared(&mut self, number: u64, manifest: &Manifest) -> Stage {
-        let node = &self.identity.node;
-        let plan = self.role.catalog().plan(manifest, node, &ClaimOwner::Declared(node.clone()));
-        self.submit(number, plan.requests, Tally { refusals: plan.conflicts, ..Tally::default() })
-    }
-
-    pub(super) fn conclude_declared(&mut self, mut tally: Tally) -> Stage {
-        self.manifests.is_under_way = false;
-        if tally.mishap.is_some() {
-            self.manifests.due.get_or_insert(self.now.saturating_add(limits::COMMIT_PAUSE_CAP));
-        } else {
-            if !tally.refusals.is_empty() {
-                self.tell(Level::Error, "manifests", lines(&tally.refusals));
-            }
-            tally.accepted.goals.retain(|goal| matches!(goal, Goal::Ready(_) | Goal::Granted { .. }));
-            tally.accepted.goals.shrink_to_fit();
-            (self.manifests.refusals, self.manifests.volumes) = (tally.refusals, tally.accepted.goals);
-            self.manifests.unapplied.take_if(|_| self.manifests.due.is_none());
-        }
-        Stage::finished(Answer::Done(Accepted::default()))
+        self.refusals = refusals;
+        self.volumes = accepted.goals;
+        self.volumes.retain(|goal| matches!(goal, Goal::Ready(_) | Goal::Granted { .. }));
+        self.volumes.shrink_to_fit();
+        self.unapplied.take_if(|_| self.due.is_none());
     }
 
     /// What `volumes_dir` declares and has not got.
-    pub(super) fn manifest_faults(&self) -> impl Iterator<Item = String> {
-        let catalog = self.role.catalog();
-        let dropped = self.manifests.volumes.iter().filter_map(move |goal| match (goal, catalog.progress(goal)) {
-            (Goal::Ready(id) | Goal::Granted { pending: id, .. }, Progress::Failed(_)) => catalog.notice(*id),
+    pub fn faults<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
+        let dropped = self.volumes.iter().filter_map(|goal| match (goal, goals::progress(catalog, goal)) {
+            (Goal::Ready(id), Progress::Failed(_)) => catalog.notice(*id),
+            (Goal::Granted { pending, .. }, Progress::Failed(_)) => catalog.notice(*pending),
             _ => None,
         });
-        self.manifests.unreadable.iter().chain(&self.manifests.refusals).cloned().chain(dropped.map(str::to_owned))
+        self.unreadable.iter().chain(&self.refusals).map(String::as_str).chain(dropped)
     }
+}
 
-    pub(super) fn apply(&mut self, number: u64, manifest: &Manifest, dry_run: bool) -> Stage {
-        let mut plan = self.role.catalog().plan(manifest, &self.identity.node, &ClaimOwner::Applied);
-        plan.conflicts.append(&mut self.rehearse(&plan.requests));
-        if !plan.conflicts.is_empty() {
-            return Stage::finished(Answer::Refused(format!("{}\nNothing was changed.", lines(&plan.conflicts))));
-        }
-        if dry_run {
-            return Stage::finished(Answer::Done(Accepted { goals: Vec::new(), notes: plan.changes }));
-        }
-        let accepted = Accepted { goals: plan.goals, notes: plan.changes };
-        self.submit(number, plan.requests, Tally { accepted, ..Tally::default() })
+/// The plan for `berth apply`, if a manager accepts all of it. `trial` runs on a copy of the records, to find out.
+pub fn plan_whole(mut trial: Manager, manifest: &Manifest, here: &NodeName) -> Result<Plan, RequestError> {
+    let plan = plan::plan(trial.catalog(), manifest, here, &ClaimOwner::Applied);
+    let mut reasons: Vec<String> = plan.conflicts.iter().map(Conflict::to_string).collect();
+    for request in &plan.requests {
+        reasons.extend(trial.handle_request(here, request.clone()).err().map(|refusal| refusal.to_string()));
     }
-
-    /// What a manager would refuse, found out on a copy of the records.
-    fn rehearse(&mut self, requests: &[Request]) -> Vec<Refusal> {
-        let (node, catalog) = (&self.identity.node, self.role.catalog().clone());
-        let mut manager = Manager::new(catalog, node.clone(), self.name_prefix.clone(), self.random.number(), self.now);
-        requests.iter().filter_map(|request| manager.request(node, request.clone()).err()).collect()
-    }
+    if reasons.is_empty() { Ok(plan) } else { Err(RequestError::NotApplied(reasons)) }
 }

@@ -1,162 +1,108 @@
-//! Everything that is stuck or wrong, each with its way out.
+//! Finds everything that is stuck or wrong.
 
 use std::collections::BTreeSet;
 
-use super::Engine;
+use super::manifests::Manifests;
+use super::reasons::ProblemKind;
+use super::role::Role;
+use super::state_disk::StateDisk;
 use crate::limits;
-use crate::manager::{Catalog, listing};
-use crate::model::{Code, Intent, Name, NodeRecord, Op, Phase, PluginState, Problem, RetryStatus, Snapshot, Volume};
+use crate::manager::{Catalog, Title, status};
+use crate::model::{Intent, NodeRecord, Phase, PluginName, PluginState, Report, Snapshot, Volume};
+use crate::node::{Node, Transition};
 
-impl Engine {
-    /// Causes come before their effects, so that the limit cuts only the latter.
-    pub(super) fn list_problems(&self) -> Vec<Problem> {
-        let catalog = self.role.catalog();
-        let disk = self.disk_fault.iter().map(|fault| {
-            Problem::new("state", &fault.reason, "free space there or mend the disk; work then goes on by itself")
-        });
-        let mend_files = "mend that, and send the agent SIGHUP";
-        let config = self.config_fault.iter().map(|fault| Problem::new("config", fault, mend_files));
-        let manifests = self.manifest_faults().map(|fault| Problem::new("manifests", fault, mend_files));
-        let plugins =
-            self.node.plugins().filter(|(_, status)| status.state != PluginState::Ready).map(|(config, it)| {
-                let advice = "start or mend the plugin; its work then goes on by itself";
-                Problem::new(format!("plugin {}", config.name), format!("{}: {}", it.state, it.reason), advice)
-            });
-        let problems = disk
-            .chain(self.role.outage())
-            .chain(config)
-            .chain(plugins)
-            .chain(unconfigured_plugins(catalog))
-            .chain(catalog.nodes().filter_map(|node| self.node_problem(node)))
-            .chain(manifests)
+/// Keeps those problems that nothing else has a record of.
+#[derive(Default)]
+pub struct Problems {
+    config_fault: Option<String>,
+    /// The first of each volume. They are bugs, so they stay until the agent is restarted.
+    impossible: Vec<(Title, Transition)>,
+}
+
+impl Problems {
+    pub fn set_config_fault(&mut self, fault: Option<String>) {
+        self.config_fault = fault;
+    }
+
+    pub fn handle_transition(&mut self, volume: &Title, transition: Transition) {
+        let is_new = || self.impossible.iter().all(|(known, _)| known != volume);
+        if !transition.is_possible() && self.impossible.len() < limits::PROBLEMS && is_new() {
+            self.impossible.push((volume.clone(), transition));
+        }
+    }
+
+    /// Causes come before their effects, so that a limit cuts only the latter.
+    pub fn list<'a>(
+        &'a self,
+        role: &'a dyn Role,
+        node: &'a Node,
+        disk: &'a StateDisk,
+        manifests: &'a Manifests,
+    ) -> impl Iterator<Item = ProblemKind<'a>> {
+        let catalog = role.catalog();
+        let unready = node.plugins().filter(|(_, status)| status.state != PluginState::Ready);
+        (disk.fault().map(ProblemKind::StateDisk).into_iter())
+            .chain(role.outage().map(ProblemKind::Etcd))
+            .chain(self.config_fault.as_deref().map(ProblemKind::Config))
+            .chain(unready.map(|(config, status)| ProblemKind::PluginNotReady(&config.name, status)))
+            .chain(unconfigured_plugins(catalog).map(ProblemKind::PluginNotConfigured))
+            .chain(catalog.nodes().filter_map(|record| node_problem(role, record)))
+            .chain(manifests.faults(catalog).map(ProblemKind::Manifests))
+            .chain(self.impossible.iter().map(|(volume, it)| ProblemKind::ImpossibleTransition(volume, *it)))
             .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
             .chain(catalog.snapshots_after("").filter_map(|snapshot| snapshot_problem(catalog, snapshot)))
-            .chain(self.leftover_problems());
-        problems.take(limits::PROBLEMS).collect()
-    }
-
-    fn node_problem(&self, node: &NodeRecord) -> Option<Problem> {
-        let (catalog, name) = (self.role.catalog(), &node.name);
-        let (reason, advice) = match (catalog.presence(name), catalog.count_on(name, None)) {
-            (Some(_), _) if node.is_fenced() => (
-                "it is fenced, and running again".to_owned(),
-                format!("`berth node activate {name}` lets it back in once it has cleaned up"),
-            ),
-            (Some(presence), _) if !presence.missing_secrets.is_empty() => (
-                format!("it lacks the secrets {}", listing(&presence.missing_secrets)),
-                "store each there with `berth secret set NAME`".to_owned(),
-            ),
-            (Some(_), _) => return None,
-            (None, _) if node.is_fenced() => return None,
-            (None, 0) => ("it is down".to_owned(), format!("start its agent, or `berth node rm {name}`")),
-            (None, count) => {
-                let failure = self.role.fence_failure(name).map(|why| format!(" ({why})")).unwrap_or_default();
-                (
-                    format!("it is down, and its volumes ({count}) wait for its return or a fence{failure}"),
-                    format!("start it; or, once it is off or cut from the storage, `berth node fence {name}`"),
-                )
-            }
-        };
-        Some(Problem::new(format!("node {name}"), reason, advice))
-    }
-
-    /// Teardowns here that no record speaks of any more, as after a fence.
-    fn leftover_problems(&self) -> impl Iterator<Item = Problem> {
-        self.node.reports().filter_map(|report| {
-            let retry_status = report.retry_status.as_ref()?;
-            let has_record = self.role.catalog().volume(report.subject).is_some_and(|it| it.concerns(&report.node));
-            let name = self.node.name_of(report.subject).filter(|_| !has_record)?;
-            let advice = "stop what still uses it, mend the plugin, or reboot; its teardown is tried again by itself";
-            Some(Problem::new(format!("volume {name}"), format!("left over on this node: {retry_status}"), advice))
-        })
+            .chain(node.reports().filter_map(|report| leftover(catalog, node, report)))
     }
 }
 
 /// Plugins that have volumes, and that no node has in its config. A node that is down may have any.
-fn unconfigured_plugins(catalog: &Catalog) -> impl Iterator<Item = Problem> {
+fn unconfigured_plugins(catalog: &Catalog) -> impl Iterator<Item = &PluginName> {
     let all_are_up = catalog.nodes().all(|node| catalog.presence(&node.name).is_some());
-    let used: BTreeSet<&Name> = catalog.volumes_after("").map(|volume| &volume.spec.plugin).collect();
-    let is_missing =
-        move |plugin: &&Name| all_are_up && catalog.presences().all(|node| !node.plugins.contains_key(*plugin));
-    used.into_iter().filter(is_missing).map(|plugin| {
-        let advice = "put it back and send the agent SIGHUP, or `berth volume deregister` them";
-        Problem::new(format!("plugin {plugin}"), "it has volumes, and is not in the config", advice)
-    })
+    let used: BTreeSet<&PluginName> = catalog.volumes_after("").map(|volume| &volume.spec.plugin).collect();
+    used.into_iter().filter(move |plugin| all_are_up && catalog.presences().all(|it| !it.plugins.contains_key(*plugin)))
 }
 
-fn volume_problem(catalog: &Catalog, volume: &Volume) -> Option<Problem> {
+fn node_problem<'a>(role: &'a dyn Role, record: &'a NodeRecord) -> Option<ProblemKind<'a>> {
+    let (catalog, node) = (role.catalog(), &record.name);
+    match (catalog.presence(node), record.is_fenced()) {
+        (Some(_), true) => Some(ProblemKind::FencedNodeRuns(node)),
+        (Some(presence), false) if presence.missing_secrets.is_empty() => None,
+        (Some(presence), false) => Some(ProblemKind::MissingSecrets(node, &presence.missing_secrets)),
+        (None, true) => None,
+        (None, false) => {
+            let volumes = catalog.count_on(node, None);
+            Some(ProblemKind::NodeDown { node, volumes, fence_failure: role.fence_failure(node) })
+        }
+    }
+}
+
+fn volume_problem<'a>(catalog: &Catalog, volume: &'a Volume) -> Option<ProblemKind<'a>> {
     if volume.is_idle() && volume.lifecycle.phase == Phase::Ready {
         return None;
     }
-    let (name, activity) = (&volume.name, catalog.volume_activity(volume));
-    let evicted = volume.claims.iter().find(|claim| claim.intent == Intent::Evict);
-    let (reason, advice) = match (activity.retry_status, activity.step, evicted) {
-        (Some(retry_status), ..) => (retry_status.to_string(), way_out(volume, &retry_status)),
-        (None, Some(step), Some(claim)) => {
-            (step, format!("`berth unmount {name} --for {}`, or drain again with --force", claim.consumer))
-        }
-        (None, Some(_), None) => {
-            let claims = volume.claims.iter().map(|claim| &claim.node);
-            let mut nodes = claims.chain(volume.attachments.iter().map(|attachment| &attachment.node));
-            (catalog.hindrance(&volume.spec.plugin, &volume.lifecycle, &mut nodes)?, GOES_ON.to_owned())
-        }
-        (None, None, _) => return None,
-    };
-    Some(Problem::new(format!("volume {name}"), reason, advice))
-}
-
-const GOES_ON: &str = "bring that back; the work then goes on by itself";
-
-fn way_out(volume: &Volume, retry_status: &RetryStatus) -> String {
-    let name = &volume.name;
-    let releasing = volume.claims.iter().find(|claim| claim.intent == Intent::Release).map(|claim| &claim.consumer);
-    match (retry_status.failure.op, retry_status.failure.code, releasing) {
-        _ if volume.lifecycle.phase == Phase::Failed => {
-            format!("mend the cause and `berth volume retry {name}`, or `berth volume rm {name}`")
-        }
-        _ if volume.lifecycle.phase == Phase::Deleting => {
-            format!("mend the cause; or `berth volume deregister {name} --force` forgets it, and may leave its data")
-        }
-        (Op::CheckMount, ..) => format!("`berth volume remount {name}` takes it down and up again"),
-        (Op::NodeExpand, ..) if retry_status.given_up => {
-            format!("`berth volume remount {name}` lets it finish growing")
-        }
-        (Op::Unbind, ..) => {
-            "close the files that are open in it, or stop what has it; it is then released by itself".to_owned()
-        }
-        (Op::StopHook, ..) => format!("mend the hook, or `berth volume update {name} --availability drain --force`"),
-        (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, Some(consumer)) => {
-            format!("if it is gone for good, `berth unmount {name} --for {consumer} --assume-gone`")
-        }
-        (Op::Detach, Code::NotFound, None) if volume.claims.is_empty() => {
-            format!("if it is gone for good, `berth volume deregister {name} --force`")
-        }
-        _ => retry_advice(name, retry_status),
+    if let Some(failure) = status::volume_failure(catalog, volume) {
+        return Some(ProblemKind::VolumeFails(volume, failure));
     }
-}
-
-fn retry_advice(name: &Name, retry_status: &RetryStatus) -> String {
-    if retry_status.given_up {
-        format!("mend the cause, then `berth volume retry {name}`")
-    } else {
-        format!("mend the cause; it is tried again by itself, or now by `berth volume retry {name}`")
+    let waiting = status::volume_waiting(catalog, volume)?;
+    if let Some(claim) = volume.claims.iter().find(|claim| claim.intent == Intent::Evict) {
+        return Some(ProblemKind::Evicting(&volume.name, &claim.consumer, waiting));
     }
+    let away = status::unavailable(catalog, &volume.spec.plugin, &volume.lifecycle, status::nodes_of(volume))?;
+    Some(ProblemKind::Blocked(Title::Volume(volume.name.clone()), away))
 }
 
-fn snapshot_problem(catalog: &Catalog, snapshot: &Snapshot) -> Option<Problem> {
-    let (name, activity) = (&snapshot.name, catalog.snapshot_activity(snapshot));
-    let (reason, advice) = match (activity.retry_status, snapshot.lifecycle.phase) {
-        (Some(retry_status), Phase::Deleting) => (
-            retry_status.to_string(),
-            format!("mend the cause; or `berth snapshot rm {name} --forget` leaves its data"),
-        ),
-        (Some(retry_status), _) => {
-            (retry_status.to_string(), format!("mend the cause and repeat the command, or `berth snapshot rm {name}`"))
-        }
-        (None, _) => {
-            activity.step?;
-            (catalog.hindrance(&snapshot.plugin, &snapshot.lifecycle, &mut std::iter::empty())?, GOES_ON.to_owned())
-        }
-    };
-    Some(Problem::new(format!("snapshot {name}"), reason, advice))
+fn snapshot_problem<'a>(catalog: &'a Catalog, snapshot: &'a Snapshot) -> Option<ProblemKind<'a>> {
+    if let Some(failure) = status::failure(catalog, snapshot.id) {
+        return Some(ProblemKind::SnapshotFails(snapshot, failure));
+    }
+    status::snapshot_waiting(catalog, snapshot)?;
+    let away = status::unavailable(catalog, &snapshot.plugin, &snapshot.lifecycle, [])?;
+    Some(ProblemKind::Blocked(Title::Snapshot(snapshot.name.clone()), away))
+}
+
+fn leftover<'a>(catalog: &Catalog, node: &'a Node, report: &'a Report) -> Option<ProblemKind<'a>> {
+    let failure = report.retry_status.as_ref()?;
+    let has_record = catalog.volume(report.subject).is_some_and(|volume| volume.concerns(&report.node));
+    let name = node.name_of(report.subject).filter(|_| !has_record)?;
+    Some(ProblemKind::Leftover(name, failure))
 }

@@ -1,208 +1,157 @@
 //! Finds the plugin that can answer a query, on this node or another.
 
-use super::Engine;
-use super::clients::{Asker, Stage};
-use crate::manager::{Catalog, lacks, no_such_volume};
-use crate::model::{
-    Answer, Call, Cause, ClaimState, ExternalId, Feature, Id, Intent, Lifecycle, MountOptions, Name, PluginCall, Query,
-    Refusal, Reply, SecretRefs, Volume,
-};
+use std::fmt::Display;
 
-enum Route {
+use super::reasons::{Delay, QueryError};
+use crate::manager::{Catalog, Purpose, Refusal, capabilities, status};
+use crate::model::{
+    Call, ClaimState, ExternalId, Feature, Intent, Lifecycle, MountOptions, NodeName, PluginCall, PluginName, Query,
+    RecordId, SecretRefs, Volume, VolumeName,
+};
+use crate::node::Node;
+
+pub enum Route {
     /// In turn with the other calls on this volume or snapshot.
-    Here(Option<Id>, Box<PluginCall>),
-    Peer(Name),
-    /// With what it waits for.
-    Later(String),
+    Here(Option<RecordId>, Box<PluginCall>),
+    Peer(NodeName),
+    Later(Delay),
 }
 
 /// A query as a call to a controller.
-struct Inquiry<'a> {
-    plugin: &'a Name,
-    subject: Option<(Id, &'a Lifecycle)>,
+struct ControllerQuery<'a> {
+    plugin: &'a PluginName,
+    subject: Option<(RecordId, &'a Lifecycle)>,
     feature: Feature,
-    needed_to: &'static str,
+    purpose: Purpose,
     call: Call,
     secrets: SecretRefs,
 }
 
-impl Engine {
-    pub(super) fn route_queries(&mut self) {
-        let routing = self.clients.waiting.iter().filter_map(|(number, client)| match &client.stage {
-            Stage::Routing(query) => Some((*number, query.clone(), self.route(query, client.asker))),
-            _ => None,
-        });
-        for (number, query, route) in routing.collect::<Vec<_>>() {
-            let stage = match route {
-                Ok(Route::Here(subject, call)) => {
-                    self.node.ask(number, subject, *call);
-                    Stage::Asked(query)
-                }
-                Ok(Route::Peer(peer)) => {
-                    self.role.ask_peer(number, peer, (*query).clone());
-                    Stage::Asked(query)
-                }
-                Ok(Route::Later(_)) => continue,
-                Err(refusal) => Stage::finished(Answer::Refused(refusal)),
+pub fn route(catalog: &Catalog, node: &Node, query: &Query) -> Result<Route, QueryError> {
+    let not_created = Ok(Route::Later(Delay::Creation));
+    let query = match query {
+        Query::Usage(name) => return route_usage(catalog, node, volume(catalog, name)?),
+        Query::Volume(name) => {
+            let volume = volume(catalog, name)?;
+            let Some(id) = external_id(volume.external_id(), name, &volume.lifecycle)? else { return not_created };
+            let query = ControllerQuery::new(
+                &volume.spec.plugin,
+                Feature::GetVolume,
+                Purpose::GetVolume,
+                Call::GetVolume { id },
+            );
+            ControllerQuery { subject: Some((volume.id, &volume.lifecycle)), ..query }
+        }
+        Query::Snapshot(name) => {
+            let snapshot =
+                catalog.snapshot_named(name.as_str()).ok_or_else(|| QueryError::NoSuchSnapshot(name.clone()))?;
+            let Some(id) = external_id(snapshot.external_id(), name, &snapshot.lifecycle)? else { return not_created };
+            let (feature, call) = match snapshot.is_group {
+                true => (Feature::GroupSnapshot, Call::GetGroupSnapshot { id, members: snapshot.member_ids() }),
+                false => (Feature::GetSnapshot, Call::GetSnapshot { id }),
             };
-            self.clients.waiting.entry(number).and_modify(|client| client.stage = stage);
+            let query = ControllerQuery::new(&snapshot.plugin, feature, Purpose::GetSnapshot, call);
+            ControllerQuery {
+                subject: Some((snapshot.id, &snapshot.lifecycle)),
+                secrets: snapshot.secrets.clone(),
+                ..query
+            }
         }
-    }
+        Query::Volumes { plugin, page } => {
+            let call = Call::ListVolumes { page: page.clone() };
+            ControllerQuery::new(plugin, Feature::ListVolumes, Purpose::ListVolumes, call)
+        }
+        Query::Snapshots { plugin, page, volume: name, secrets } => {
+            let mut source = None;
+            if let Some(name) = name {
+                let Volume { spec, lifecycle, provision, .. } = volume(catalog, name)?;
+                if spec.plugin != *plugin {
+                    return Err(QueryError::OnOtherPlugin {
+                        volume: name.clone(),
+                        plugin: spec.plugin.clone(),
+                        asked: plugin.clone(),
+                    });
+                }
+                source = external_id(provision.as_ref().map(|it| &it.external_id), name, lifecycle)?;
+                if source.is_none() {
+                    return not_created;
+                }
+            }
+            let call = Call::ListSnapshots { page: page.clone(), source };
+            let query = ControllerQuery::new(plugin, Feature::ListSnapshots, Purpose::ListSnapshots, call);
+            ControllerQuery { secrets: secrets.clone(), ..query }
+        }
+        Query::Capacity { plugin, params, topology } => {
+            let call = Call::GetCapacity { params: params.clone(), topology: topology.clone() };
+            ControllerQuery::new(plugin, Feature::GetCapacity, Purpose::Capacity, call)
+        }
+    };
+    query.route(catalog, &node.machine().name)
+}
 
-    pub(super) fn handle_findings(&mut self) {
-        for (number, outcome) in self.node.take_answers() {
-            let Some(client) = self.clients.waiting.get_mut(&number) else { continue };
-            let Stage::Asked(query) = &client.stage else { continue };
-            client.stage = match outcome {
-                Ok(Reply::Found(finding)) => Stage::finished(Answer::Found(*finding)),
-                Ok(_) => Stage::finished(Answer::Refused("the plugin's answer does not fit the question".into())),
-                Err(failure) if failure.cause == Cause::Disconnected => Stage::Routing(query.clone()),
-                Err(failure) => Stage::finished(Answer::Refused(failure.to_string())),
-            };
-        }
+fn route_usage(catalog: &Catalog, node: &Node, volume: &Volume) -> Result<Route, QueryError> {
+    let (here, plugin) = (&node.machine().name, &volume.spec.plugin);
+    let profile = capabilities::profile_for(catalog, plugin, &volume.lifecycle);
+    if profile.is_some_and(|profile| profile.node.is_some() && !profile.node_has(Feature::Stats)) {
+        return Err(Refusal::PluginLacks(plugin.clone(), Feature::Stats, Purpose::Usage).into());
     }
-
-    pub(super) fn why_unrouted(&self, query: &Query, asker: Asker) -> String {
-        match self.route(query, asker) {
-            Ok(Route::Later(why)) | Err(why) => why,
-            Ok(_) => "waiting for the plugin".into(),
-        }
-    }
-
-    fn route(&self, query: &Query, asker: Asker) -> Result<Route, Refusal> {
-        let (catalog, here) = (self.role.catalog(), &self.identity.node);
-        let route = match query {
-            Query::Usage(name) => self.route_usage(volume(catalog, name)?)?,
-            _ => match inquiry(catalog, query)? {
-                Some(inquiry) => inquiry.route(catalog, here)?,
-                None => Route::Later("waiting for it to be created".into()),
-            },
-        };
-        Ok(match (route, asker) {
-            (Route::Peer(_), Asker::Peer(_)) => Route::Later(format!("node {here} can no longer answer that")),
-            (route, _) => route,
-        })
-    }
-
-    fn route_usage(&self, volume: &Volume) -> Result<Route, Refusal> {
-        let (catalog, here) = (self.role.catalog(), &self.identity.node);
-        let (name, plugin) = (&volume.name, &volume.spec.plugin);
-        if catalog
-            .profile_for(plugin, &volume.lifecycle)
-            .is_some_and(|it| it.node.is_some() && !it.node_has(Feature::Stats))
-        {
-            return Err(lacks(plugin, Feature::Stats, "tell how full a volume is"));
-        }
-        let claims = || volume.claims.iter().filter(|claim| claim.intent != Intent::Release);
-        let up = || claims().filter(|it| catalog.claim_state(volume, it) != ClaimState::Pending).map(|it| &it.node);
-        let waiting = || {
-            let hindrance = catalog.hindrance(plugin, &volume.lifecycle, &mut claims().map(|claim| &claim.node));
-            Route::Later(hindrance.unwrap_or_else(|| format!("waiting for volume {name} to be mounted")))
-        };
-        match (up().find(|node| *node == here).or_else(|| up().next()), self.node.stats_call(volume.id)) {
-            (Some(node), _) if node != here => Ok(Route::Peer(node.clone())),
-            (Some(_), Some(call)) => Ok(Route::Here(Some(volume.id), Box::new(call))),
-            (Some(_), None) if catalog.plugin_info(here, plugin).is_none() => Ok(waiting()),
-            (Some(_), None) => Err(format!("volume {name} has no working mount; `berth status` says why")),
-            (None, _) if claims().next().is_some() => Ok(waiting()),
-            (None, _) => Err(format!("volume {name} is not mounted, and only a mount can be measured; mount it first")),
-        }
+    let claims = || volume.claims.iter().filter(|claim| claim.intent != Intent::Release);
+    let up =
+        || claims().filter(|it| status::claim_state(catalog, volume, it) != ClaimState::Pending).map(|it| &it.node);
+    let later = || {
+        let waiting = status::unavailable(catalog, plugin, &volume.lifecycle, claims().map(|claim| &claim.node));
+        Ok(Route::Later(waiting.map_or_else(|| Delay::Mount(volume.name.clone()), Delay::Work)))
+    };
+    match (up().find(|on| *on == here).or_else(|| up().next()), node.stats_call(volume.id)) {
+        (Some(on), _) if on != here => Ok(Route::Peer(on.clone())),
+        (Some(_), Some(call)) => Ok(Route::Here(Some(volume.id), Box::new(call))),
+        (Some(_), None) if capabilities::plugin_info(catalog, here, plugin).is_none() => later(),
+        (Some(_), None) => Err(QueryError::NoWorkingMount(volume.name.clone())),
+        (None, _) if claims().next().is_some() => later(),
+        (None, _) => Err(QueryError::NotMounted(volume.name.clone())),
     }
 }
 
-impl Inquiry<'_> {
-    fn route(self, catalog: &Catalog, here: &Name) -> Result<Route, Refusal> {
+impl<'a> ControllerQuery<'a> {
+    fn new(plugin: &'a PluginName, feature: Feature, purpose: Purpose, call: Call) -> Self {
+        Self { plugin, subject: None, feature, purpose, call, secrets: SecretRefs::new() }
+    }
+
+    fn route(self, catalog: &Catalog, here: &NodeName) -> Result<Route, QueryError> {
         let plugin = self.plugin;
-        let unowned;
         let lifecycle = match self.subject {
             Some((_, lifecycle)) => lifecycle,
-            None => {
-                unowned = Lifecycle::new(String::new(), catalog.home_for(plugin, here)?);
-                &unowned
-            }
+            None => &Lifecycle::new(String::new(), capabilities::home_for(catalog, plugin, here)?),
         };
-        if let Some(profile) = catalog.profile_for(plugin, lifecycle) {
-            profile.require(plugin, self.feature, self.needed_to)?;
+        if let Some(profile) = capabilities::profile_for(catalog, plugin, lifecycle) {
+            profile.require(plugin, self.feature, self.purpose)?;
         }
-        Ok(match catalog.controller(plugin, lifecycle.home.as_ref(), Some(self.feature), here) {
+        Ok(match capabilities::controller(catalog, plugin, lifecycle.home.as_ref(), Some(self.feature), here) {
             Some(node) if node == *here => {
                 let (plugin, mount) = (plugin.clone(), MountOptions::default());
                 let call = PluginCall { plugin, call: self.call, secrets: self.secrets, mount, send_by: None };
                 Route::Here(self.subject.map(|(id, _)| id), Box::new(call))
             }
             Some(node) => Route::Peer(node),
-            None => Route::Later(catalog.hindrance(plugin, lifecycle, &mut std::iter::empty()).unwrap_or_default()),
+            None => {
+                Route::Later(status::unavailable(catalog, plugin, lifecycle, []).map_or(Delay::Plugin, Delay::Work))
+            }
         })
     }
 }
 
-fn volume<'a>(catalog: &'a Catalog, name: &Name) -> Result<&'a Volume, Refusal> {
-    catalog.volume_named(name).map(|volume| &**volume).ok_or_else(|| no_such_volume(name))
+fn volume<'a>(catalog: &'a Catalog, name: &VolumeName) -> Result<&'a Volume, Refusal> {
+    catalog.volume_named(name).map(|volume| &**volume).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))
 }
 
 /// `None` while it is still being created.
-fn external_id(id: Option<&ExternalId>, name: &Name, lifecycle: &Lifecycle) -> Result<Option<ExternalId>, Refusal> {
+fn external_id(
+    id: Option<&ExternalId>,
+    name: &impl Display,
+    lifecycle: &Lifecycle,
+) -> Result<Option<ExternalId>, QueryError> {
     match (id, &lifecycle.failure) {
-        (None, Some(retry_status)) => Err(format!("{name} was never created: {}", retry_status.failure)),
+        (None, Some(retry_status)) => Err(QueryError::NeverCreated(name.to_string(), retry_status.failure.clone())),
         (id, _) => Ok(id.cloned()),
     }
-}
-
-/// `None` while the plugin has no id for what the query is about.
-fn inquiry<'a>(catalog: &'a Catalog, query: &'a Query) -> Result<Option<Inquiry<'a>>, Refusal> {
-    let about = |plugin, feature, needed_to, call| Inquiry {
-        plugin,
-        subject: None,
-        feature,
-        needed_to,
-        call,
-        secrets: SecretRefs::new(),
-    };
-    Ok(match query {
-        Query::Usage(name) | Query::Volume(name) => {
-            let volume = volume(catalog, name)?;
-            external_id(volume.external_id(), name, &volume.lifecycle)?.map(|id| Inquiry {
-                subject: Some((volume.id, &volume.lifecycle)),
-                ..about(&volume.spec.plugin, Feature::GetVolume, "describe a volume", Call::GetVolume { id })
-            })
-        }
-        Query::Snapshot(name) => {
-            let missing = || format!("there is no snapshot {name}; `berth snapshot ls` lists them");
-            let snapshot = catalog.snapshot_named(name.as_str()).ok_or_else(missing)?;
-            external_id(snapshot.external_id(), name, &snapshot.lifecycle)?.map(|id| {
-                let (feature, call) = match snapshot.is_group {
-                    true => (Feature::GroupSnapshot, Call::GetGroupSnapshot { id, members: snapshot.member_ids() }),
-                    false => (Feature::GetSnapshot, Call::GetSnapshot { id }),
-                };
-                Inquiry {
-                    subject: Some((snapshot.id, &snapshot.lifecycle)),
-                    secrets: snapshot.secrets.clone(),
-                    ..about(&snapshot.plugin, feature, "describe a snapshot", call)
-                }
-            })
-        }
-        Query::Volumes { plugin, page } => {
-            Some(about(plugin, Feature::ListVolumes, "list its volumes", Call::ListVolumes { page: page.clone() }))
-        }
-        Query::Snapshots { plugin, page, volume: of, secrets } => {
-            let source = match of.as_ref().map(|name| volume(catalog, name)).transpose()? {
-                Some(of) if of.spec.plugin != *plugin => {
-                    return Err(format!("volume {} is on plugin {}, not on {plugin}", of.name, of.spec.plugin));
-                }
-                Some(of) => external_id(of.external_id(), &of.name, &of.lifecycle)?.map(Some),
-                None => Some(None),
-            };
-            source.map(|source| {
-                let call = Call::ListSnapshots { page: page.clone(), source };
-                Inquiry {
-                    secrets: secrets.clone(),
-                    ..about(plugin, Feature::ListSnapshots, "list its snapshots", call)
-                }
-            })
-        }
-        Query::Capacity { plugin, params, topology } => {
-            let call = Call::GetCapacity { params: params.clone(), topology: topology.clone() };
-            Some(about(plugin, Feature::GetCapacity, "tell its capacity", call))
-        }
-    })
 }

@@ -5,30 +5,27 @@ use std::time::Duration;
 
 use crate::limits;
 use crate::manager::Catalog;
-use crate::model::{ClaimOwner, HostWork, Id, Name, Process, Reply, Task, Work, WorkEvent};
+use crate::model::{ClaimOwner, HostWork, NodeName, Process, RecordId, Reply, Task, Work, WorkEvent};
 
 /// Checks one process at a time, round after round.
 #[derive(Default)]
 pub struct QueuedCommands {
     /// By the id of the queued request.
-    processes: BTreeMap<Id, Process>,
+    processes: BTreeMap<RecordId, Process>,
     /// Those that this round has yet to check.
-    round: Vec<Id>,
+    round: Vec<RecordId>,
     next_round: Duration,
     /// The task in flight, and the request that it is about.
-    check: Option<(u64, Id)>,
-    ended: Vec<Id>,
+    check: Option<(u64, RecordId)>,
+    ended: Vec<RecordId>,
 }
 
 impl QueuedCommands {
     /// The records with these ids have changed.
-    pub fn reconcile(&mut self, catalog: &Catalog, changed: impl Iterator<Item = Id>, here: &Name) {
+    pub fn reconcile(&mut self, catalog: &Catalog, changed: impl Iterator<Item = RecordId>, here: &NodeName) {
         for id in changed {
-            let mount_request = catalog.queued(id).map(|queued| &queued.mount_request);
-            match mount_request
-                .filter(|mount_request| mount_request.node.as_ref() == Some(here))
-                .map(|mount_request| &mount_request.owner)
-            {
+            let request = catalog.queued(id).map(|queued| &queued.mount_request);
+            match request.filter(|request| request.node.as_ref() == Some(here)).map(|request| &request.owner) {
                 Some(ClaimOwner::Process(process)) => self.processes.insert(id, process.clone()),
                 _ => self.processes.remove(&id),
             };
@@ -51,8 +48,8 @@ impl QueuedCommands {
         Some(task)
     }
 
-    pub fn handle_news(&mut self, news: &WorkEvent) {
-        if let WorkEvent::Finished { task, outcome } = news
+    pub fn handle_work(&mut self, event: &WorkEvent) {
+        if let WorkEvent::Finished { task, outcome } = event
             && let Some((_, queued)) = self.check.take_if(|(check, _)| check == task)
             && *outcome == Ok(Reply::Ended)
         {
@@ -61,7 +58,7 @@ impl QueuedCommands {
     }
 
     /// The requests to take out of the line. One that stays in it is found again in the next round.
-    pub fn take_ended(&mut self) -> Vec<Id> {
+    pub fn take_ended(&mut self) -> Vec<RecordId> {
         std::mem::take(&mut self.ended)
     }
 

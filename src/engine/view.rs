@@ -2,17 +2,31 @@
 
 use std::sync::Arc;
 
-use super::Engine;
+use super::manifests::Manifests;
+use super::problems::Problems;
+use super::role::Role;
+use super::state_disk::StateDisk;
+use crate::limits;
+use crate::manager::{Title, goals, status};
 use crate::model::{
-    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, Goal, Load, Name, NodeState, NodeStatus, PluginConfig,
-    PluginStatus, Problem, Queued, Snapshot, View, Volume,
+    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, Goal, Load, NodeName, NodeState, NodeStatus, PluginConfig,
+    PluginStatus, Problem, Queued, SecretName, Snapshot, View, Volume, VolumeName,
 };
+use crate::node::Node;
 
-impl Engine {
+pub struct EngineView<'a> {
+    pub role: &'a dyn Role,
+    pub node: &'a Node,
+    pub disk: &'a StateDisk,
+    pub manifests: &'a Manifests,
+    pub problems: &'a Problems,
+}
+
+impl EngineView<'_> {
     /// A node knows of its own lost mounts before etcd does, and while etcd is away.
     fn claim_status(&self, volume: &Volume, claim: &Claim) -> ClaimStatus {
-        let mut status = self.role.catalog().claim_status(volume, claim);
-        if status.state == ClaimState::Mounted && claim.node == self.identity.node {
+        let mut status = status::claim_status(self.role.catalog(), volume, claim);
+        if status.state == ClaimState::Mounted && claim.node == self.node.machine().name {
             let latest = self.node.report(volume.id).and_then(|report| report.claim(claim.serial));
             status.state = match latest.map(|report| &report.progress) {
                 Some(ClaimProgress::Mounted) => ClaimState::Mounted,
@@ -24,12 +38,12 @@ impl Engine {
     }
 }
 
-impl View for &Engine {
-    fn node(&self) -> &Name {
-        &self.identity.node
+impl View for EngineView<'_> {
+    fn node(&self) -> &NodeName {
+        &self.node.machine().name
     }
 
-    fn volume(&self, name: &Name) -> Option<&Arc<Volume>> {
+    fn volume(&self, name: &VolumeName) -> Option<&Arc<Volume>> {
         self.role.catalog().volume_named(name)
     }
 
@@ -38,7 +52,9 @@ impl View for &Engine {
     }
 
     fn volume_activity(&self, volume: &Volume) -> Activity {
-        self.role.catalog().volume_activity(volume)
+        let catalog = self.role.catalog();
+        let step = status::volume_waiting(catalog, volume).map(|waiting| waiting.to_string());
+        Activity { step, retry_status: status::volume_failure(catalog, volume) }
     }
 
     fn claims(&self, volume: &Volume) -> Vec<ClaimStatus> {
@@ -48,8 +64,10 @@ impl View for &Engine {
     fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus> {
         let catalog = self.role.catalog();
         let held = goals.iter().flat_map(|goal| match goal {
-            Goal::Mounted { mount_request, .. } => catalog.claims_for(mount_request).into_iter().flatten().collect(),
-            Goal::ConsumerUp { consumer, node } => catalog.claims_seen_from(node, consumer),
+            Goal::Mounted { mount_request, .. } => {
+                goals::claims_for(catalog, mount_request).into_iter().flatten().collect()
+            }
+            Goal::ConsumerUp { consumer, node } => goals::claims_seen_from(catalog, node, consumer),
             _ => Vec::new(),
         });
         held.map(|(volume, claim)| self.claim_status(volume, claim)).collect()
@@ -64,7 +82,9 @@ impl View for &Engine {
     }
 
     fn snapshot_activity(&self, snapshot: &Snapshot) -> Activity {
-        self.role.catalog().snapshot_activity(snapshot)
+        let catalog = self.role.catalog();
+        let step = status::snapshot_waiting(catalog, snapshot).map(|waiting| waiting.to_string());
+        Activity { step, retry_status: status::failure(catalog, snapshot.id).cloned() }
     }
 
     fn queue(&self) -> Vec<&Queued> {
@@ -92,14 +112,15 @@ impl View for &Engine {
     }
 
     fn problems(&self) -> Vec<Problem> {
-        self.list_problems()
+        let problems = self.problems.list(self.role, self.node, self.disk, self.manifests);
+        problems.take(limits::PROBLEMS).map(Problem::from).collect()
     }
 
     fn load(&self) -> Vec<Load> {
         self.node.load()
     }
 
-    fn secret_users(&self, secret: &Name) -> Vec<String> {
-        self.role.catalog().secret_users(secret)
+    fn secret_users(&self, secret: &SecretName) -> Vec<String> {
+        self.role.catalog().secret_users(secret).iter().map(Title::to_string).collect()
     }
 }

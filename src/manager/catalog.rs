@@ -1,27 +1,30 @@
 //! The manager's records and what the nodes have said, in memory. Every node of a cluster has a copy.
 
 use std::collections::{BTreeMap, VecDeque};
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
-use super::index::Index;
+use super::index::{CLOSED, Index};
+use super::reasons::Title;
 use crate::limits;
 use crate::model::{
-    Change, Claim, Id, Key, Name, NodeRecord, Notice, Presence, Queued, Record, Report, SealedSecret, Snapshot,
-    Standing, Volume,
+    Change, Claim, ConsumerName, ExternalId, GroupName, Id, Key, Lifecycle, NodeName, NodeRecord, Notice, PluginName,
+    Presence, Queued, Record, RecordId, Report, SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId,
+    VolumeName,
 };
 
 #[derive(Clone, Default)]
 pub struct Catalog {
     /// Other nodes may exist, so a plugin may have a controller that cannot be seen just now.
-    pub(super) clustered: bool,
-    pub(super) index: Index,
-    volumes: BTreeMap<Id, Arc<Volume>>,
-    snapshots: BTreeMap<Id, Arc<Snapshot>>,
-    line: BTreeMap<Id, Arc<Queued>>,
-    nodes: BTreeMap<Name, Arc<NodeRecord>>,
-    secrets: BTreeMap<Name, Arc<SealedSecret>>,
-    presences: BTreeMap<Name, Arc<Presence>>,
-    reports: BTreeMap<Id, Vec<Arc<Report>>>,
+    clustered: bool,
+    index: Index,
+    volumes: BTreeMap<VolumeId, Arc<Volume>>,
+    snapshots: BTreeMap<RecordId, Arc<Snapshot>>,
+    line: BTreeMap<RecordId, Arc<Queued>>,
+    nodes: BTreeMap<NodeName, Arc<NodeRecord>>,
+    secrets: BTreeMap<SecretName, Arc<SealedSecret>>,
+    presences: BTreeMap<NodeName, Arc<Presence>>,
+    reports: BTreeMap<RecordId, Vec<Arc<Report>>>,
     notices: VecDeque<Notice>,
 }
 
@@ -107,7 +110,7 @@ impl Catalog {
         }
     }
 
-    pub fn post(&mut self, notices: &[Notice]) {
+    pub fn add_notices(&mut self, notices: &[Notice]) {
         self.notices.extend(notices.iter().cloned());
         self.notices.drain(..self.notices.len().saturating_sub(limits::NOTICES));
     }
@@ -116,17 +119,44 @@ impl Catalog {
         self.notices.iter().rev().find(|notice| notice.subject == subject).map(|notice| notice.reason.as_str())
     }
 
-    pub fn volume(&self, id: Id) -> Option<&Arc<Volume>> {
+    pub fn volume(&self, id: VolumeId) -> Option<&Arc<Volume>> {
         self.volumes.get(&id)
     }
 
-    pub fn volume_named(&self, name: &Name) -> Option<&Arc<Volume>> {
+    pub fn volume_named(&self, name: &VolumeName) -> Option<&Arc<Volume>> {
         self.volume_like(name).filter(|volume| volume.name == *name)
     }
 
     /// The volume whose name differs from this one in case at most.
-    pub fn volume_like(&self, name: &Name) -> Option<&Arc<Volume>> {
+    pub fn volume_like(&self, name: &VolumeName) -> Option<&Arc<Volume>> {
         self.volume(self.index.volume_names.get(&name.as_str().to_ascii_lowercase()).next()?)
+    }
+
+    /// A copy of a volume's record, to change and put back.
+    pub fn copy_of(&self, name: &VolumeName) -> Option<Volume> {
+        self.volume_named(name).map(|volume| Volume::clone(volume))
+    }
+
+    /// The volumes that a plugin, any plugin, knows by this id.
+    pub fn volumes_with_external_id(&self, id: &ExternalId) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
+        self.index.external_ids.get(id).filter_map(|id| self.volume(id))
+    }
+
+    /// The volumes that are created under this name, which does not have our id in it.
+    pub fn volumes_with_csi_name(&self, name: &str) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
+        self.index.fixed_csi_names.get(&name.to_owned()).filter_map(|id| self.volume(id))
+    }
+
+    /// A group's members, and whether each can take a claim at all. The least claimed come first, the closed last.
+    pub fn group_members<'a>(&'a self, group: &GroupName) -> impl Iterator<Item = (&'a Arc<Volume>, bool)> {
+        let members = self.index.groups.from((group.clone(), 0)).take_while(move |((of, _), _)| of == group);
+        members.filter_map(|((_, load), id)| Some((self.volume(*id)?, *load != CLOSED)))
+    }
+
+    /// A claimed path on `node` that is `path`, holds it or lies in it, and its volume.
+    pub fn overlapping_path(&self, node: &NodeName, path: &Path) -> Option<(PathBuf, &Arc<Volume>)> {
+        let (claimed, id) = self.index.overlap(node, path)?;
+        Some((claimed, self.volume(id)?))
     }
 
     pub fn volumes_after(&self, name: &str) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
@@ -138,18 +168,18 @@ impl Catalog {
     }
 
     /// Volumes that are claimed on a node or attached to it.
-    pub fn volumes_on(&self, node: &Name) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
+    pub fn volumes_on(&self, node: &NodeName) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
         self.index.placed.get(node).filter_map(|id| self.volume(id))
     }
 
     /// How many those are, of one plugin or of all.
-    pub fn count_on(&self, node: &Name, plugin: Option<&Name>) -> usize {
+    pub fn count_on(&self, node: &NodeName, plugin: Option<&PluginName>) -> usize {
         let counts = self.index.placed_counts.get(node).into_iter().flatten();
         counts.filter(|(name, _)| plugin.is_none_or(|plugin| plugin == *name)).map(|(_, count)| count).sum()
     }
 
     /// A consumer's claims on every node, in the order it asked for them.
-    pub fn claims_of(&self, consumer: &Name) -> Vec<(&Arc<Volume>, &Claim)> {
+    pub fn claims_of(&self, consumer: &ConsumerName) -> Vec<(&Arc<Volume>, &Claim)> {
         let volumes = self.index.consumers.get(consumer).filter_map(|id| self.volume(id));
         let claims = volumes.flat_map(|volume| volume.claims.iter().map(move |claim| (volume, claim)));
         let mut claims: Vec<_> = claims.filter(|(_, claim)| claim.consumer == *consumer).collect();
@@ -157,7 +187,7 @@ impl Catalog {
         claims
     }
 
-    pub fn snapshot(&self, id: Id) -> Option<&Arc<Snapshot>> {
+    pub fn snapshot(&self, id: RecordId) -> Option<&Arc<Snapshot>> {
         self.snapshots.get(&id)
     }
 
@@ -176,25 +206,30 @@ impl Catalog {
     }
 
     /// Records that are still to be copied or cut from this one.
-    pub fn dependents(&self, id: Id) -> impl Iterator<Item = Id> + use<'_> {
+    pub fn dependents(&self, id: RecordId) -> impl Iterator<Item = RecordId> + use<'_> {
         self.index.dependents.get(&id)
     }
 
     /// Volumes and snapshots that are in use, or have work left.
-    pub fn unfinished(&self) -> impl Iterator<Item = Id> + use<'_> {
+    pub fn unfinished(&self) -> impl Iterator<Item = RecordId> + use<'_> {
         self.index.unfinished.iter().copied()
     }
 
-    /// Such as `volume db`.
-    pub fn title(&self, id: Id) -> String {
+    pub fn lifecycle(&self, id: RecordId) -> Option<&Lifecycle> {
+        self.volume(id)
+            .map(|volume| &volume.lifecycle)
+            .or_else(|| self.snapshot(id).map(|snapshot| &snapshot.lifecycle))
+    }
+
+    pub fn title(&self, id: RecordId) -> Title {
         match (self.volume(id), self.snapshot(id)) {
-            (Some(volume), _) => format!("volume {}", volume.name),
-            (_, Some(snapshot)) => format!("snapshot {}", snapshot.name),
-            _ => format!("record {id}"),
+            (Some(volume), _) => Title::Volume(volume.name.clone()),
+            (_, Some(snapshot)) => Title::Snapshot(snapshot.name.clone()),
+            _ => Title::Gone(id),
         }
     }
 
-    pub fn queued(&self, id: Id) -> Option<&Arc<Queued>> {
+    pub fn queued(&self, id: RecordId) -> Option<&Arc<Queued>> {
         self.line.get(&id)
     }
 
@@ -203,15 +238,19 @@ impl Catalog {
         self.index.line.from(from).filter_map(|(_, id)| self.queued(*id))
     }
 
+    pub fn last_in_line(&self) -> u64 {
+        self.index.last_in_line()
+    }
+
     pub fn line_length(&self) -> usize {
         self.line.len()
     }
 
-    pub fn queued_for(&self, consumer: &Name) -> impl Iterator<Item = &Arc<Queued>> + use<'_> {
+    pub fn queued_for(&self, consumer: &ConsumerName) -> impl Iterator<Item = &Arc<Queued>> + use<'_> {
         self.index.waiting_consumers.get(consumer).filter_map(|id| self.queued(id))
     }
 
-    pub fn node(&self, name: &Name) -> Option<&Arc<NodeRecord>> {
+    pub fn node(&self, name: &NodeName) -> Option<&Arc<NodeRecord>> {
         self.nodes.get(name)
     }
 
@@ -219,16 +258,16 @@ impl Catalog {
         self.nodes.values()
     }
 
-    pub fn standing(&self, name: &Name) -> Standing {
+    pub fn standing(&self, name: &NodeName) -> Standing {
         self.node(name).map_or(Standing::Active, |node| node.standing)
     }
 
-    pub fn is_fenced(&self, name: &Name) -> bool {
+    pub fn is_fenced(&self, name: &NodeName) -> bool {
         self.node(name).is_some_and(|node| node.is_fenced())
     }
 
     /// `None` while the node is down.
-    pub fn presence(&self, name: &Name) -> Option<&Arc<Presence>> {
+    pub fn presence(&self, name: &NodeName) -> Option<&Arc<Presence>> {
         self.presences.get(name)
     }
 
@@ -236,11 +275,11 @@ impl Catalog {
         self.presences.values()
     }
 
-    pub fn reports(&self, subject: Id) -> &[Arc<Report>] {
+    pub fn reports(&self, subject: RecordId) -> &[Arc<Report>] {
         self.reports.get(&subject).map_or(&[], Vec::as_slice)
     }
 
-    pub fn report(&self, subject: Id, node: &Name) -> Option<&Arc<Report>> {
+    pub fn report(&self, subject: RecordId, node: &NodeName) -> Option<&Arc<Report>> {
         self.reports(subject).iter().find(|report| report.node == *node)
     }
 
@@ -258,11 +297,11 @@ impl Catalog {
     }
 
     /// Every secret that a record refers to.
-    pub fn secret_names(&self) -> Vec<Name> {
+    pub fn secret_names(&self) -> Vec<SecretName> {
         self.index.secret_names()
     }
 
-    pub fn secret_users(&self, secret: &Name) -> Vec<String> {
+    pub fn secret_users(&self, secret: &SecretName) -> Vec<Title> {
         self.index.secrets.get(secret).map(|id| self.title(id)).collect()
     }
 }

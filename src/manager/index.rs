@@ -4,11 +4,14 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Bound;
 use std::path::{Path, PathBuf};
 
-use crate::model::{Availability, ExternalId, Id, Lifecycle, Name, Phase, Queued, Sharing, Snapshot, Volume};
+use crate::model::{
+    Availability, ConsumerName, ExternalId, GroupName, Lifecycle, NodeName, Phase, PluginName, Queued, RecordId,
+    SecretName, Sharing, Snapshot, Volume,
+};
 
 /// Pairs of a key and a record's id.
 #[derive(Clone)]
-pub struct Lookup<K>(BTreeSet<(K, Id)>);
+pub struct Lookup<K>(BTreeSet<(K, RecordId)>);
 
 impl<K> Default for Lookup<K> {
     fn default() -> Self {
@@ -18,20 +21,20 @@ impl<K> Default for Lookup<K> {
 
 impl<K: Ord + Clone> Lookup<K> {
     /// True if that changed anything.
-    fn mark(&mut self, key: K, id: Id, present: bool) -> bool {
+    fn mark(&mut self, key: K, id: RecordId, present: bool) -> bool {
         if present { self.0.insert((key, id)) } else { self.0.remove(&(key, id)) }
     }
 
-    pub fn get(&self, key: &K) -> impl Iterator<Item = Id> + use<'_, K> {
-        self.0.range((key.clone(), Id::MIN)..=(key.clone(), Id::MAX)).map(|(_, id)| *id)
+    pub fn get(&self, key: &K) -> impl Iterator<Item = RecordId> + use<'_, K> {
+        self.0.range((key.clone(), RecordId::MIN)..=(key.clone(), RecordId::MAX)).map(|(_, id)| *id)
     }
 
-    pub fn from(&self, key: K) -> impl Iterator<Item = &(K, Id)> {
-        self.0.range((key, Id::MIN)..)
+    pub fn from(&self, key: K) -> impl Iterator<Item = &(K, RecordId)> {
+        self.0.range((key, RecordId::MIN)..)
     }
 
-    pub fn after(&self, key: K) -> impl Iterator<Item = &(K, Id)> {
-        self.0.range((Bound::Excluded((key, Id::MAX)), Bound::Unbounded))
+    pub fn after(&self, key: K) -> impl Iterator<Item = &(K, RecordId)> {
+        self.0.range((Bound::Excluded((key, RecordId::MAX)), Bound::Unbounded))
     }
 }
 
@@ -48,20 +51,20 @@ pub struct Index {
     pub fixed_csi_names: Lookup<String>,
     pub external_ids: Lookup<ExternalId>,
     /// Each group's members, the least claimed first.
-    pub groups: Lookup<(Name, usize)>,
-    pub consumers: Lookup<Name>,
+    pub groups: Lookup<(GroupName, usize)>,
+    pub consumers: Lookup<ConsumerName>,
     /// Volumes that are claimed on a node or attached to it.
-    pub placed: Lookup<Name>,
+    pub placed: Lookup<NodeName>,
     /// Their number, by node and plugin.
-    pub placed_counts: BTreeMap<Name, BTreeMap<Name, usize>>,
-    pub at_paths: Lookup<(Name, PathBuf)>,
+    pub placed_counts: BTreeMap<NodeName, BTreeMap<PluginName, usize>>,
+    pub at_paths: Lookup<(NodeName, PathBuf)>,
     /// Records whose create call names another record, and may yet be sent.
-    pub dependents: Lookup<Id>,
-    pub secrets: Lookup<Name>,
+    pub dependents: Lookup<RecordId>,
+    pub secrets: Lookup<SecretName>,
     /// Records that a change in a node or plugin could give a step to take.
-    pub unfinished: BTreeSet<Id>,
+    pub unfinished: BTreeSet<RecordId>,
     pub line: Lookup<u64>,
-    pub waiting_consumers: Lookup<Name>,
+    pub waiting_consumers: Lookup<ConsumerName>,
 }
 
 impl Index {
@@ -119,15 +122,14 @@ impl Index {
         self.line.0.last().map_or(0, |(position, _)| *position)
     }
 
-    pub fn secret_names(&self) -> Vec<Name> {
+    pub fn secret_names(&self) -> Vec<SecretName> {
         let first = self.secrets.0.first().map(|(name, _)| name);
         std::iter::successors(first, |name| self.secrets.after((*name).clone()).next().map(|(next, _)| next))
             .cloned()
             .collect()
     }
 
-    /// A claimed path on `node` that is `path`, holds it or lies in it, and its volume.
-    pub fn overlap(&self, node: &Name, path: &Path) -> Option<(PathBuf, Id)> {
+    pub fn overlap(&self, node: &NodeName, path: &Path) -> Option<(PathBuf, RecordId)> {
         // Paths sort by component, so whatever lies in `path` comes right after it.
         let next = self.at_paths.from((node.clone(), path.to_owned())).next();
         let inside = next.filter(|((on, other), _)| on == node && other.starts_with(path));
@@ -137,7 +139,13 @@ impl Index {
         })
     }
 
-    fn mark_shared<'a>(&mut self, id: Id, secrets: impl Iterator<Item = &'a Name>, unfinished: bool, present: bool) {
+    fn mark_shared<'a>(
+        &mut self,
+        id: RecordId,
+        secrets: impl Iterator<Item = &'a SecretName>,
+        unfinished: bool,
+        present: bool,
+    ) {
         for secret in secrets {
             self.secrets.mark(secret.clone(), id, present);
         }

@@ -1,118 +1,135 @@
 //! Nodes: joining, draining, fencing, returning and leaving.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
-use std::time::Duration;
 
-use super::wording::listing;
-use super::{Manager, awaiting, nothing_to_do};
+use super::catalog::Catalog;
+use super::journal::Journal;
+use super::reasons::{self, Note, Refusal, Title};
+use super::silent_nodes::SilentNodes;
 use crate::limits;
-use crate::model::{Accepted, Change, Goal, Key, Name, NodeRecord, NodeVerb, Presence, Record, Refusal, Standing};
+use crate::model::{Accepted, Goal, Key, NodeName, NodeRecord, NodeVerb, Record, Standing, VolumeName};
 
-impl Manager {
-    pub(super) fn direct_node(&mut self, name: &Name, verb: NodeVerb) -> Result<Accepted, Refusal> {
-        let mut node = match (self.catalog.node(name), verb) {
-            (Some(node), _) => (**node).clone(),
-            (None, NodeVerb::Remove) => return nothing_to_do(format!("there is no node {name}")),
-            (None, _) => return Err(format!("there is no node {name}; `berth node ls` lists them")),
+/// Keeps the nodes' records.
+#[derive(Default)]
+pub struct Roster {
+    /// Nodes whose record may be behind their presence.
+    unreviewed: BTreeSet<NodeName>,
+    /// Reports of removed nodes.
+    leftovers: Vec<Key>,
+}
+
+impl Roster {
+    pub fn review(&mut self, node: NodeName) {
+        self.unreviewed.insert(node);
+    }
+
+    pub fn review_all(&mut self, catalog: &Catalog) {
+        self.unreviewed.extend(catalog.presences().map(|presence| presence.name.clone()));
+    }
+
+    pub fn handle_request(
+        &mut self,
+        journal: &mut Journal,
+        silent: &mut SilentNodes,
+        name: NodeName,
+        verb: NodeVerb,
+    ) -> Result<Accepted, Refusal> {
+        let mut node = match (journal.catalog().node(&name), verb) {
+            (Some(node), _) => NodeRecord::clone(node),
+            (None, NodeVerb::Remove) => return Ok(reasons::nothing_to_do(Note::NoSuchNode(name))),
+            (None, _) => return Err(Refusal::NoSuchNode(name)),
         };
-        let mut goal = Goal::NodeEmpty(name.clone());
         match verb {
             NodeVerb::Drain { .. } if node.is_fenced() => {}
-            NodeVerb::Drain { force } => (node.standing, node.forced) = (Standing::Drained, node.forced || force),
+            NodeVerb::Drain { force } => {
+                node.standing = Standing::Drained;
+                node.forced |= force;
+            }
             NodeVerb::Activate => {
                 node.standing = if node.is_fenced() { Standing::Returning } else { Standing::Active };
                 node.forced = false;
-                goal = Goal::NodeActive(name.clone());
             }
-            NodeVerb::Fence if !self.catalog.clustered => {
-                return Err("a machine on its own cannot be fenced; `berth node drain` takes its volumes down".into());
-            }
+            NodeVerb::Fence if !journal.catalog().is_clustered() => return Err(Refusal::NotClustered),
             NodeVerb::Fence if node.standing == Standing::Fenced => {}
-            NodeVerb::Fence => (node.standing, node.fence) = (Standing::Fenced, Some(self.random.id())),
-            NodeVerb::Remove => return self.remove_node(name),
+            NodeVerb::Fence => {
+                node.standing = Standing::Fenced;
+                node.fence = Some(journal.new_id());
+            }
+            NodeVerb::Remove => {
+                check_removable(journal.catalog(), &name)?;
+                silent.forget(&name);
+                self.remove(journal, name);
+                return Ok(Accepted::default());
+            }
         }
-        self.put_node(node);
-        awaiting(goal)
+        journal.put(Record::Node(Arc::new(node)));
+        Ok(reasons::awaiting(if verb == NodeVerb::Activate { Goal::NodeActive(name) } else { Goal::NodeEmpty(name) }))
     }
 
-    fn remove_node(&mut self, name: &Name) -> Result<Accepted, Refusal> {
-        if self.catalog.presence(name).is_some() {
-            return Err(format!("node {name} is running; drain it and stop its agent first"));
-        }
-        let attached = listing(self.catalog.volumes_on(name).map(|volume| &volume.name));
-        if !attached.is_empty() {
-            return Err(format!(
-                "node {name} still has {attached}; once it is off, `berth node fence {name}` frees them"
-            ));
-        }
-        let volumes = self.catalog.volumes_after("").map(|volume| (volume.id, &volume.lifecycle));
-        let records =
-            volumes.chain(self.catalog.snapshots_after("").map(|snapshot| (snapshot.id, &snapshot.lifecycle)));
-        let pinned = records
-            .filter(|(_, lifecycle)| lifecycle.home.as_ref() == Some(name))
-            .map(|(id, _)| self.catalog.title(id));
-        let pinned = listing(pinned);
-        if !pinned.is_empty() {
-            return Err(format!("only node {name} has the data of {pinned}; remove or forget those first"));
-        }
-        self.missed.remove(name);
-        // One that found the cluster full may fit now.
-        self.heard.extend(self.catalog.presences().map(|presence| presence.name.clone()));
-        let reports = self.catalog.all_reports().filter(|report| report.node == *name);
+    fn remove(&mut self, journal: &mut Journal, name: NodeName) {
+        // A node that found the cluster full may fit now.
+        self.review_all(journal.catalog());
+        let reports = journal.catalog().all_reports().filter(|report| report.node == name);
         self.leftovers.extend(reports.map(|report| Key::Report(report.subject, name.clone())));
-        self.write(Change::Delete(Key::Node(name.clone())));
-        Ok(Accepted::default())
+        journal.delete(Key::Node(name));
     }
 
-    /// Lets in one node that has cleaned up after its fence. False if there is none.
-    pub(super) fn readmit_node(&mut self) -> bool {
-        let catalog = &self.catalog;
-        // A detach that is still owed does not keep it out: it may have the only controller that can send it.
-        let has_cleaned = |presence: &Presence| {
-            catalog
-                .node(&presence.name)
-                .is_some_and(|it| (it.standing, it.fence) == (Standing::Returning, presence.cleaned))
-        };
-        let Some(presence) = catalog.presences().find(|presence| has_cleaned(presence)) else { return false };
-        let Some(node) = catalog.node(&presence.name) else { return false };
-        self.put_node(NodeRecord { standing: Standing::Active, forced: false, fence: None, ..(**node).clone() });
-        true
-    }
-
-    /// Gives a node that has spoken a record, and notes its controllers there. False if none has spoken.
-    pub(super) fn enrol_node(&mut self) -> bool {
-        let Some(name) = self.heard.pop_first() else { return false };
-        let Some(presence) = self.catalog.presence(&name) else { return true };
-        let mut node = match self.catalog.node(&name) {
-            Some(node) => (**node).clone(),
-            None if self.catalog.nodes().count() >= limits::NODES => return true,
+    /// Gives one running node a record, and notes its controllers there. False if none is left to review.
+    pub fn enrol_one(&mut self, journal: &mut Journal) -> bool {
+        let catalog = journal.catalog();
+        let Some(name) = self.unreviewed.pop_first() else { return false };
+        let Some(presence) = catalog.presence(&name) else { return true };
+        let mut node = match catalog.node(&name) {
+            Some(node) => NodeRecord::clone(node),
+            None if catalog.nodes().count() >= limits::NODES => return true,
             None => NodeRecord::new(name),
         };
-        for (plugin, status) in presence.plugins.iter().filter(|_| self.catalog.clustered) {
+        for (plugin, status) in presence.plugins.iter().filter(|_| catalog.is_clustered()) {
             match &status.plugin_info {
-                Some(plugin_info) if plugin_info.controller.is_some() && !status.node_local => {
+                Some(info) if info.controller.is_some() && !status.node_local => {
                     node.controllers.insert(plugin.clone())
                 }
                 Some(_) => node.controllers.remove(plugin),
                 None => continue,
             };
         }
-        self.put_node(node);
+        journal.put(Record::Node(Arc::new(node)));
         true
     }
 
-    /// A node that was removed cannot take back its reports, so they go one step at a time.
-    pub(super) fn sweep_report(&mut self) -> bool {
-        self.leftovers.pop().map(|key| self.write(Change::Delete(key))).is_some()
+    /// A node that was removed cannot delete its own reports, so the manager does, one in each step.
+    pub fn delete_one_leftover(&mut self, journal: &mut Journal) -> bool {
+        let Some(report) = self.leftovers.pop() else { return false };
+        journal.delete(report);
+        true
     }
+}
 
-    /// Silent nodes that keep volumes from others, and since when they have been missed.
-    pub fn fence_candidates(&self) -> impl Iterator<Item = (&Name, Duration)> {
-        let holds_volumes = |name: &Name| !self.catalog.is_fenced(name) && self.catalog.count_on(name, None) > 0;
-        self.missed.iter().filter(move |(name, _)| holds_volumes(name)).map(|(name, since)| (name, *since))
+fn check_removable(catalog: &Catalog, name: &NodeName) -> Result<(), Refusal> {
+    if catalog.presence(name).is_some() {
+        return Err(Refusal::NodeRunning(name.clone()));
     }
+    let attached: Vec<VolumeName> = catalog.volumes_on(name).map(|volume| volume.name.clone()).collect();
+    if !attached.is_empty() {
+        return Err(Refusal::NodeHasVolumes(name.clone(), attached));
+    }
+    let volumes = catalog.volumes_after("").map(|volume| (volume.id, &volume.lifecycle));
+    let snapshots = catalog.snapshots_after("").map(|snapshot| (snapshot.id, &snapshot.lifecycle));
+    let pinned = volumes.chain(snapshots).filter(|(_, lifecycle)| lifecycle.home.as_ref() == Some(name));
+    let pinned: Vec<Title> = pinned.map(|(id, _)| catalog.title(id)).collect();
+    if pinned.is_empty() { Ok(()) } else { Err(Refusal::NodeHasData(name.clone(), pinned)) }
+}
 
-    fn put_node(&mut self, node: NodeRecord) {
-        self.write(Change::Put(Record::Node(Arc::new(node))));
-    }
+/// Lets in one node that has cleaned up after its fence. False if there is none.
+pub fn readmit_one(journal: &mut Journal) -> bool {
+    let catalog = journal.catalog();
+    // A detach that is still owed does not keep it out: it may have the only controller that can send it.
+    let cleaned = catalog.presences().find_map(|presence| {
+        let node = catalog.node(&presence.name)?;
+        (node.standing == Standing::Returning && node.fence == presence.cleaned).then(|| NodeRecord::clone(node))
+    });
+    let Some(node) = cleaned else { return false };
+    journal.put(Record::Node(Arc::new(NodeRecord { standing: Standing::Active, forced: false, fence: None, ..node })));
+    true
 }

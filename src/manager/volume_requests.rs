@@ -1,283 +1,280 @@
 //! Requests to create, remove and steer a volume.
 
-use std::sync::Arc;
-
-use super::volume_life::cannot_delete;
-use super::wording::{csi_name, holder, listing, no_such_volume};
-use super::{Manager, awaiting, nothing_to_do};
+use super::catalog::Catalog;
+use super::journal::Journal;
+use super::reasons::{self, Note, Refusal};
+use super::{capabilities, claims, csi_names, lifecycle, volumes};
 use crate::limits;
 use crate::model::{
-    Accepted, Availability, ExternalId, Feature, Goal, Id, Intent, Lifecycle, Map, Name, Origin, Phase, Refusal,
-    TeardownPolicy, Update, Volume, VolumeSpec, check_map, quoted,
+    Accepted, Availability, Claim, Feature, Goal, Intent, Lifecycle, Map, NodeName, Origin, Phase, RecordId,
+    TeardownPolicy, Update, Volume, VolumeId, VolumeName, VolumeSpec, check_map,
 };
 
-impl Manager {
-    pub(super) fn create_volume(&mut self, from: &Name, name: Name, spec: VolumeSpec) -> Result<Accepted, Refusal> {
-        let earlier = self.catalog.volume_like(&name).map(Arc::clone);
-        match &earlier {
-            Some(earlier) if earlier.name != name => {
-                return Err(format!("{name} differs only in case from volume {}; choose another name", earlier.name));
+pub fn create(
+    journal: &mut Journal,
+    prefix: Option<&str>,
+    from: &NodeName,
+    name: VolumeName,
+    spec: VolumeSpec,
+) -> Result<Accepted, Refusal> {
+    let earlier = journal.catalog().volume_like(&name).cloned();
+    match &earlier {
+        Some(earlier) if earlier.name != name => {
+            return Err(Refusal::DiffersInCase { name, other: earlier.name.clone() });
+        }
+        Some(earlier) if earlier.lifecycle.phase == Phase::Deleting => return Err(Refusal::BeingDeleted(name)),
+        Some(earlier) if earlier.spec.difference(&spec).is_none() && earlier.lifecycle.phase == Phase::Failed => {
+            retry(journal, name)?;
+            return Ok(reasons::awaiting(Goal::Ready(earlier.id)));
+        }
+        Some(earlier) if earlier.lifecycle.phase != Phase::Failed => {
+            return match earlier.spec_at_creation().difference(&spec).and(earlier.spec.difference(&spec)) {
+                None => Ok(reasons::awaiting(Goal::Ready(earlier.id))),
+                Some(field) => Err(Refusal::ExistsOtherwise(name, field)),
+            };
+        }
+        None if journal.catalog().volume_count() >= limits::VOLUMES => return Err(Refusal::TooManyVolumes),
+        _ => {}
+    }
+    let id = journal.new_id();
+    let volume = new_volume(journal.catalog(), prefix, from, id, name, spec)?;
+    check_unique(journal.catalog(), &volume, earlier.as_ref().map(|failed| failed.id))?;
+    if let Some(failed) = earlier {
+        set_aside(journal, Volume::clone(&failed))?;
+    }
+    journal.put_volume(volume);
+    Ok(reasons::awaiting(Goal::Ready(id)))
+}
+
+fn new_volume(
+    catalog: &Catalog,
+    prefix: Option<&str>,
+    from: &NodeName,
+    id: VolumeId,
+    name: VolumeName,
+    spec: VolumeSpec,
+) -> Result<Volume, Refusal> {
+    let own_home = capabilities::home_for(catalog, &spec.plugin, from)?;
+    let parent = parent_of(catalog, &spec)?;
+    let home = parent.map_or(own_home, |(_, lifecycle)| lifecycle.home.clone());
+    if let Some(profile) = capabilities::profile(catalog, &spec.plugin, home.as_ref()) {
+        profile.admit(&spec)?;
+    }
+    let csi_name = match &spec.csi_name {
+        _ if spec.is_registered() => id.to_string(),
+        Some(given) => given.clone(),
+        None => csi_names::for_volume(prefix, &name, id)?,
+    };
+    let mut volume = Volume::new(id, name, spec, Lifecycle::new(csi_name, home));
+    volume.parent = parent.map(|(parent, _)| parent);
+    Ok(volume)
+}
+
+/// Refuses a second record for storage that has one.
+fn check_unique(catalog: &Catalog, volume: &Volume, replaces: Option<VolumeId>) -> Result<(), Refusal> {
+    if let Some(twin) = volume.spec.registered_id().and_then(|id| volumes::twin_of(catalog, volume, id)) {
+        return Err(Refusal::ExternalIdTaken(twin.name.clone()));
+    }
+    let mut namesakes = catalog.volumes_with_csi_name(&volume.lifecycle.csi_name);
+    match namesakes.find(|other| Some(other.id) != replaces && volumes::is_neighbour(volume, other)) {
+        Some(twin) => Err(Refusal::CsiNameTaken(twin.name.clone(), volume.lifecycle.csi_name.clone())),
+        None => Ok(()),
+    }
+}
+
+/// The record that a spec is to be copied from.
+fn parent_of<'a>(catalog: &'a Catalog, spec: &VolumeSpec) -> Result<Option<(RecordId, &'a Lifecycle)>, Refusal> {
+    let (id, plugin, lifecycle) = match &spec.origin {
+        Origin::Volume(name) => {
+            let parent = catalog.volume_named(name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
+            (parent.id, &parent.spec.plugin, &parent.lifecycle)
+        }
+        Origin::Snapshot(name) => {
+            let parent = catalog.snapshot_named(name).ok_or_else(|| Refusal::NoSuchSnapshot(name.clone()))?;
+            if parent.member(name).is_none() {
+                let members = parent.members.iter().map(|member| parent.member_name(member)).collect();
+                return Err(Refusal::SourceIsGroup(name.clone(), members));
             }
-            Some(earlier) if earlier.lifecycle.phase == Phase::Deleting => {
-                return Err(format!("volume {name} is being deleted; `berth volume rm {name}` waits until it is gone"));
-            }
-            Some(earlier) if earlier.spec.difference(&spec).is_none() && earlier.lifecycle.phase == Phase::Failed => {
-                return self.retry(&name).and(awaiting(Goal::Ready(earlier.id)));
-            }
-            Some(earlier) if earlier.lifecycle.phase != Phase::Failed => {
-                return match earlier.spec_at_creation().difference(&spec).and(earlier.spec.difference(&spec)) {
-                    None => awaiting(Goal::Ready(earlier.id)),
-                    Some(field) => Err(format!(
-                        "volume {name} exists, with another {field}; choose another name, or see `berth volume --help` \
-                         for what can be changed"
-                    )),
-                };
-            }
-            None if self.catalog.volume_count() >= limits::VOLUMES => {
-                return Err(format!("there are {} volumes, which is the limit; remove some first", limits::VOLUMES));
-            }
-            _ => {}
+            (parent.id, &parent.plugin, &parent.lifecycle)
         }
-        let mut volume = self.new_volume(from, name, spec, earlier.as_ref().map(|earlier| earlier.id))?;
-        if let Some(failed) = earlier {
-            self.take_place_of(&mut volume, (*failed).clone())?;
-        }
-        let id = volume.id;
-        self.put_volume(volume);
-        awaiting(Goal::Ready(id))
+        _ => return Ok(None),
+    };
+    let title = catalog.title(id);
+    if *plugin != spec.plugin {
+        return Err(Refusal::SourceOnOtherPlugin(title, plugin.clone()));
     }
-
-    fn new_volume(
-        &mut self,
-        from: &Name,
-        name: Name,
-        spec: VolumeSpec,
-        replaces: Option<Id>,
-    ) -> Result<Volume, Refusal> {
-        let id = self.random.id();
-        let mut home = self.catalog.home_for(&spec.plugin, from)?;
-        let parent = self.parent_of(&spec)?.map(|(parent, lifecycle)| {
-            home = lifecycle.home.clone();
-            parent
-        });
-        if let Some(profile) = self.catalog.profile(&spec.plugin, home.as_ref()) {
-            profile.admit(&spec)?;
-        }
-        let csi_name = match &spec.csi_name {
-            _ if spec.is_registered() => id.to_string(),
-            Some(given) => given.clone(),
-            None => csi_name(self.name_prefix.as_deref(), &name, id)?,
-        };
-        let mut volume = Volume::new(id, name, spec, Lifecycle::new(csi_name, home));
-        volume.parent = parent;
-        if let Some(twin) = volume.spec.registered_id().and_then(|id| self.twin_of(&volume, id)) {
-            return Err(format!("that external id is volume {} already; use it under that name", twin.name));
-        }
-        let namesakes =
-            self.catalog.index.fixed_csi_names.get(&volume.lifecycle.csi_name).filter(|id| Some(*id) != replaces);
-        if let Some(twin) = self.on_same_storage(&volume, namesakes) {
-            let sent = quoted(&volume.lifecycle.csi_name);
-            return Err(format!("the plugin knows volume {} as {sent} already; choose another name", twin.name));
-        }
-        Ok(volume)
+    if matches!(lifecycle.phase, Phase::Failed | Phase::Deleting) {
+        return Err(Refusal::SourceUnusable(title, lifecycle.phase));
     }
+    Ok(Some((id, lifecycle)))
+}
 
-    /// The record that a spec is to be copied from.
-    fn parent_of(&self, spec: &VolumeSpec) -> Result<Option<(Id, &Lifecycle)>, Refusal> {
-        let (id, plugin, lifecycle) = match &spec.origin {
-            Origin::Volume(name) => {
-                let parent = self.catalog.volume_named(name).ok_or_else(|| no_such_volume(name))?;
-                (parent.id, &parent.spec.plugin, &parent.lifecycle)
-            }
-            Origin::Snapshot(name) => {
-                let missing = || format!("there is no snapshot {}; `berth snapshot ls` lists them", quoted(name));
-                let parent = self.catalog.snapshot_named(name).ok_or_else(missing)?;
-                if parent.member(name).is_none() {
-                    let members = listing(parent.members.iter().map(|member| parent.member_name(member)));
-                    return Err(format!("{name} is a group snapshot; restore one of its members: {members}"));
-                }
-                (parent.id, &parent.plugin, &parent.lifecycle)
-            }
-            _ => return Ok(None),
-        };
-        let title = self.catalog.title(id);
-        if *plugin != spec.plugin {
-            return Err(format!("{title} is on plugin {plugin}, which alone can copy it; add --plugin {plugin}"));
-        }
-        if matches!(lifecycle.phase, Phase::Failed | Phase::Deleting) {
-            return Err(format!("{title} is {}, so it cannot be copied", lifecycle.phase));
-        }
-        Ok(Some((id, lifecycle)))
+/// Frees the name of a failed volume, without leaking what its create may have made.
+fn set_aside(journal: &mut Journal, mut failed: Volume) -> Result<(), Refusal> {
+    let name = failed.name.clone();
+    if !failed.claims.iter().all(|claim| claim.owner.is_from_manifest()) {
+        return Err(Refusal::FailedWithClaims(name.clone()));
     }
-
-    /// Replaces a failed volume without leaking what its create may have made.
-    fn take_place_of(&mut self, volume: &mut Volume, mut failed: Volume) -> Result<(), Refusal> {
-        let name = &volume.name;
-        if !failed.claims.is_empty() && !failed.claims.iter().all(|claim| claim.owner.is_from_manifest()) {
-            return Err(format!("volume {name} has failed, and its claims are still being undone; ask again"));
-        }
-        let may_exist = failed.lifecycle.maybe_created || !failed.lifecycle.controller_ops.is_empty();
-        // A name without our id can find data that was there before, which only `rm` may delete.
-        if may_exist && !failed.lifecycle.csi_name.ends_with(&failed.id.to_string()) {
-            return Err(format!(
-                "volume {name} has failed, but may exist on its plugin; `berth volume rm {name}` deletes it there, and \
-                 `berth volume deregister {name} --force` leaves it"
-            ));
-        }
-        for claim in &failed.claims {
-            self.displace(&failed, claim);
-        }
-        for claim in &mut failed.claims {
-            self.release(claim);
-        }
-        let stem: String = name.as_str().chars().take(limits::NAME_BYTES - 17).collect();
-        failed.name = format!("{stem}.{}", failed.id).parse().map_err(|_| format!("{name} cannot be renamed"))?;
-        failed.lifecycle.phase = Phase::Deleting;
-        self.put_volume(failed);
-        Ok(())
+    let may_exist = lifecycle::create_is_open(&failed.lifecycle);
+    // A name without our id can find data that was there before, which only `rm` may delete.
+    if may_exist && !failed.lifecycle.csi_name.ends_with(&failed.id.to_string()) {
+        return Err(Refusal::FailedButMayExist(name.clone()));
     }
-
-    /// Another volume that is the same storage.
-    pub(super) fn twin_of(&self, volume: &Volume, id: &ExternalId) -> Option<&Arc<Volume>> {
-        self.on_same_storage(volume, self.catalog.index.external_ids.get(id))
+    for claim in &failed.claims {
+        claims::displace(journal, &failed, claim);
     }
-
-    fn on_same_storage(&self, volume: &Volume, others: impl Iterator<Item = Id>) -> Option<&Arc<Volume>> {
-        let mut others = others.filter(|id| *id != volume.id).filter_map(|id| self.catalog.volume(id));
-        others.find(|other| other.spec.plugin == volume.spec.plugin && other.lifecycle.home == volume.lifecycle.home)
+    for claim in &mut failed.claims {
+        claims::release(journal, claim);
     }
+    let stem: String = name.as_str().chars().take(limits::NAME_BYTES - 17).collect();
+    failed.name = format!("{stem}.{}", failed.id).parse().map_err(|_| Refusal::CannotRename(name))?;
+    failed.lifecycle.phase = Phase::Deleting;
+    journal.put_volume(failed);
+    Ok(())
+}
 
-    pub(super) fn delete_volume(&mut self, name: &Name) -> Result<Accepted, Refusal> {
-        let Some(mut volume) = self.editable(name) else { return nothing_to_do(format!("there is no volume {name}")) };
-        self.check_unused(&volume, false)?;
-        let profile = self.catalog.profile_for(&volume.spec.plugin, &volume.lifecycle);
-        let can_delete = profile.is_none_or(|profile| profile.controls(Feature::CreateVolume));
-        if volume.provision.is_some() && !volume.lifecycle.forget && !can_delete {
-            return Err(cannot_delete(&volume));
-        }
-        volume.lifecycle.forget |= volume.spec.is_registered() && volume.provision.is_none();
-        self.start_removal(volume)
+pub fn delete(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refusal> {
+    let Some(mut volume) = journal.catalog().copy_of(&name) else {
+        return Ok(reasons::nothing_to_do(Note::NoSuchVolume(name)));
+    };
+    check_unused(journal.catalog(), &volume, false)?;
+    let profile = capabilities::profile_for(journal.catalog(), &volume.spec.plugin, &volume.lifecycle);
+    let can_delete = profile.is_none_or(|profile| profile.controls(Feature::CreateVolume));
+    if volume.provision.is_some() && !volume.lifecycle.forget && !can_delete {
+        return Err(volumes::cannot_delete(&volume));
     }
+    volume.lifecycle.forget |= volume.spec.is_registered() && volume.provision.is_none();
+    start_removal(journal, volume)
+}
 
-    pub(super) fn deregister(&mut self, name: &Name, force: bool) -> Result<Accepted, Refusal> {
-        let Some(mut volume) = self.editable(name) else { return nothing_to_do(format!("there is no volume {name}")) };
-        self.check_unused(&volume, force)?;
-        let unsettled = volume.provision.is_none()
-            && (volume.lifecycle.maybe_created || !volume.lifecycle.controller_ops.is_empty());
-        if !force && !volume.lifecycle.forget {
-            if volume.lifecycle.phase == Phase::Deleting {
-                return Err(format!("volume {name} is being deleted; --force forgets it whether or not that succeeds"));
-            }
-            if unsettled && !volume.spec.is_registered() {
-                return Err(format!(
-                    "volume {name} may exist under an id that is not known yet; --force forgets it anyway"
-                ));
-            }
-        }
-        if force {
-            volume.claims.iter_mut().for_each(|claim| claim.forced = true);
-            volume.attachments.iter_mut().for_each(|attachment| attachment.teardown_policy = TeardownPolicy::Abandon);
-        }
-        volume.lifecycle.forget = true;
-        self.start_removal(volume)
-    }
-
-    fn check_unused(&self, volume: &Volume, force: bool) -> Result<(), Refusal> {
-        let name = &volume.name;
-        let holders: Vec<_> = volume.claims.iter().filter(|claim| !force || claim.intent != Intent::Release).collect();
-        if let Some(first) = holders.first() {
-            let (holders, consumer) = (listing(holders.iter().map(|claim| holder(claim))), &first.consumer);
-            return Err(format!(
-                "volume {name} is claimed by {holders}; `berth unmount {name} --for {consumer}` first"
-            ));
-        }
-        self.check_no_dependents(volume.id)
-    }
-
-    pub(super) fn check_no_dependents(&self, id: Id) -> Result<(), Refusal> {
-        let dependents = listing(self.catalog.dependents(id).map(|id| self.catalog.title(id)));
-        if dependents.is_empty() {
-            return Ok(());
-        }
-        Err(format!(
-            "{} is the source of {dependents}, not finished yet; wait, or remove that first",
-            self.catalog.title(id)
-        ))
-    }
-
-    fn start_removal(&mut self, mut volume: Volume) -> Result<Accepted, Refusal> {
-        let id = volume.id;
+pub fn deregister(journal: &mut Journal, name: VolumeName, force: bool) -> Result<Accepted, Refusal> {
+    let Some(mut volume) = journal.catalog().copy_of(&name) else {
+        return Ok(reasons::nothing_to_do(Note::NoSuchVolume(name)));
+    };
+    check_unused(journal.catalog(), &volume, force)?;
+    let unsettled = volume.provision.is_none() && lifecycle::create_is_open(&volume.lifecycle);
+    if !force && !volume.lifecycle.forget {
         if volume.lifecycle.phase == Phase::Deleting {
-            volume.lifecycle.try_again();
+            return Err(Refusal::DeleteUnderWay(name));
         }
-        volume.lifecycle.phase = Phase::Deleting;
-        volume.lifecycle.failure = None;
-        self.put_volume(volume);
-        awaiting(Goal::Gone(id))
+        if unsettled && !volume.spec.is_registered() {
+            return Err(Refusal::CreateUnderWay(name));
+        }
+    }
+    if force {
+        volume.claims.iter_mut().for_each(|claim| claim.forced = true);
+        volume.attachments.iter_mut().for_each(|attachment| attachment.teardown_policy = TeardownPolicy::Abandon);
+    }
+    volume.lifecycle.forget = true;
+    start_removal(journal, volume)
+}
+
+fn check_unused(catalog: &Catalog, volume: &Volume, force: bool) -> Result<(), Refusal> {
+    let holders = volume.claims.iter().filter(|claim| !force || claim.intent != Intent::Release);
+    let holders: Vec<Claim> = holders.cloned().collect();
+    if !holders.is_empty() {
+        return Err(Refusal::Claimed(volume.name.clone(), holders));
+    }
+    lifecycle::check_no_dependents(catalog, volume.id)
+}
+
+fn start_removal(journal: &mut Journal, mut volume: Volume) -> Result<Accepted, Refusal> {
+    let id = volume.id;
+    if volume.lifecycle.phase == Phase::Deleting {
+        volume.lifecycle.try_again();
+    }
+    volume.lifecycle.phase = Phase::Deleting;
+    volume.lifecycle.failure = None;
+    journal.put_volume(volume);
+    Ok(reasons::awaiting(Goal::Gone(id)))
+}
+
+pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result<Accepted, Refusal> {
+    let mut volume = journal.catalog().copy_of(&name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
+    let mut spec = volume.spec.clone();
+    for (key, value) in update.labels {
+        match value {
+            Some(value) => spec.labels.insert(key, value),
+            None => spec.labels.remove(&key),
+        };
+    }
+    for (key, secret) in update.secrets {
+        match secret {
+            Some(secret) => spec.secrets.insert(key, secret),
+            None => spec.secrets.remove(&key),
+        };
+    }
+    spec.group = update.group.unwrap_or(spec.group);
+    let secrets: Map = spec.secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect();
+    check_map("labels", &spec.labels).and(check_map("secrets", &secrets)).map_err(Refusal::Invalid)?;
+    if spec.secrets != volume.spec.secrets {
+        volume.lifecycle.try_again();
+    }
+    if spec != volume.spec {
+        *volume.amend_spec() = spec;
+    }
+    volume.availability = update.availability.unwrap_or(volume.availability);
+    let draining = update.availability == Some(Availability::Drain);
+    if draining && update.force {
+        volume.claims.iter_mut().for_each(|claim| claim.forced = true);
+    }
+    let goals = draining.then_some(Goal::Drained(volume.id)).into_iter().collect();
+    journal.put_volume(volume);
+    Ok(Accepted { goals, notes: Vec::new() })
+}
+
+pub fn retry(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refusal> {
+    let mut volume = journal.catalog().copy_of(&name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
+    if volume.lifecycle.phase == Phase::Ready && volume.is_idle() {
+        return Ok(reasons::nothing_to_do(Note::NothingToRetry(name)));
+    }
+    volume.lifecycle.try_again_and_repair();
+    let id = volume.id;
+    journal.put_volume(volume);
+    Ok(reasons::awaiting(Goal::Settled(id)))
+}
+
+pub fn remount(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refusal> {
+    let mut volume = journal.catalog().copy_of(&name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
+    if volume.attachments.is_empty() {
+        return Ok(reasons::nothing_to_do(Note::NotUp(name)));
+    }
+    volume.attachments.iter_mut().for_each(|attachment| attachment.remount = true);
+    for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
+        claim.serial = journal.new_id();
+    }
+    volume.lifecycle.try_again_and_repair();
+    let id = volume.id;
+    journal.put_volume(volume);
+    Ok(reasons::awaiting(Goal::Settled(id)))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::manager::fixtures::{Rig, name, spec};
+    use crate::model::{OpKind, Request};
+
+    #[test]
+    fn a_create_may_be_repeated_but_not_contradicted() {
+        let mut rig = Rig::new();
+        rig.create("db", spec());
+        let id = rig.volume("db").id;
+        let mut create = |volume, spec| rig.request(Request::CreateVolume { name: name(volume), spec: Box::new(spec) });
+        assert_eq!(create("db", spec()).unwrap().goals, [Goal::Ready(id)]);
+        assert_eq!(
+            create("db", VolumeSpec { group: Some(name("pool")), ..spec() }),
+            Err(Refusal::ExistsOtherwise(name("db"), "group"))
+        );
+        assert_eq!(create("DB", spec()), Err(Refusal::DiffersInCase { name: name("DB"), other: name("db") }));
     }
 
-    pub(super) fn update(&mut self, name: &Name, update: Update) -> Result<Accepted, Refusal> {
-        let mut volume = self.editable(name).ok_or_else(|| no_such_volume(name))?;
-        let mut spec = volume.spec.clone();
-        for (key, value) in update.labels {
-            match value {
-                Some(value) => spec.labels.insert(key, value),
-                None => spec.labels.remove(&key),
-            };
-        }
-        for (key, secret) in update.secrets {
-            match secret {
-                Some(secret) => spec.secrets.insert(key, secret),
-                None => spec.secrets.remove(&key),
-            };
-        }
-        spec.group = update.group.unwrap_or(spec.group);
-        let secrets: Map = spec.secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect();
-        check_map("labels", &spec.labels).and(check_map("secrets", &secrets)).map_err(|invalid| invalid.0)?;
-        if spec.secrets != volume.spec.secrets {
-            volume.lifecycle.try_again();
-        }
-        if spec != volume.spec {
-            *volume.amend_spec() = spec;
-        }
-        volume.availability = update.availability.unwrap_or(volume.availability);
-        let draining = update.availability == Some(Availability::Drain);
-        if draining && update.force {
-            volume.claims.iter_mut().for_each(|claim| claim.forced = true);
-        }
-        let goals = draining.then_some(Goal::Drained(volume.id)).into_iter().collect();
-        self.put_volume(volume);
-        Ok(Accepted { goals, notes: Vec::new() })
-    }
-
-    pub(super) fn retry(&mut self, name: &Name) -> Result<Accepted, Refusal> {
-        let mut volume = self.editable(name).ok_or_else(|| no_such_volume(name))?;
-        if volume.lifecycle.phase == Phase::Ready && volume.is_idle() {
-            return nothing_to_do(format!("volume {name} has nothing to retry"));
-        }
-        volume.lifecycle.try_again_and_repair();
-        let id = volume.id;
-        self.put_volume(volume);
-        awaiting(Goal::Settled(id))
-    }
-
-    pub(super) fn remount(&mut self, name: &Name) -> Result<Accepted, Refusal> {
-        let mut volume = self.editable(name).ok_or_else(|| no_such_volume(name))?;
-        if volume.attachments.is_empty() {
-            return nothing_to_do(format!("volume {name} is not up on any node"));
-        }
-        volume.attachments.iter_mut().for_each(|attachment| attachment.remount = true);
-        for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
-            claim.serial = self.random.id();
-        }
-        volume.lifecycle.try_again_and_repair();
-        let id = volume.id;
-        self.put_volume(volume);
-        awaiting(Goal::Settled(id))
-    }
-
-    /// A copy of a volume's record, to change and put back.
-    pub(super) fn editable(&self, name: &Name) -> Option<Volume> {
-        self.catalog.volume_named(name).map(|volume| (**volume).clone())
+    #[test]
+    fn a_claimed_volume_is_not_deleted() {
+        let mut rig = Rig::new();
+        rig.create("db", spec());
+        rig.mount("pg", "a", "db").unwrap();
+        assert!(matches!(rig.request(Request::DeleteVolume { name: name("db") }), Err(Refusal::Claimed(..))));
+        assert!(!rig.ops("db").contains(&OpKind::Delete));
     }
 }

@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Accepted, ConsumerName, Finding, Id, Identity, Invalid, MountRecord, NodeName, NodeRecord, Notice, Presence, Query,
-    Queued, RecordId, Refusal, Report, Request, SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId, quoted,
+    Queued, RecordId, Report, Request, SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId, quoted,
 };
 
 /// The format of record bodies. New optional fields and new kinds of key do not change it.
@@ -30,7 +30,7 @@ pub enum Key {
     Secret(SecretName),
     Cluster,
     Leader,
-    Bulletin,
+    LeaderReplies,
     Presence(NodeName),
     Report(RecordId, NodeName),
     ForwardedRequest(Id),
@@ -47,9 +47,9 @@ pub struct Leader {
 
 /// What the leader's latest transaction has to say besides its records.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Bulletin {
-    /// By the id of the forwarded request.
-    pub verdicts: Vec<(Id, Result<Accepted, Refusal>)>,
+pub struct LeaderReplies {
+    /// By the id of the forwarded request. Refusals travel as text, which every release can show.
+    pub verdicts: Vec<(Id, Result<Accepted, String>)>,
     pub notices: Vec<Notice>,
 }
 
@@ -80,7 +80,7 @@ pub struct Found {
     pub node: NodeName,
     #[serde(rename = "letter")]
     pub forwarded: Id,
-    pub finding: Result<Finding, Refusal>,
+    pub finding: Result<Finding, String>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -96,7 +96,7 @@ pub enum Record {
     /// Written once, by the first leader. It tells this cluster from an emptied or foreign etcd.
     Cluster(Id),
     Leader(Leader),
-    Bulletin(Arc<Bulletin>),
+    LeaderReplies(Arc<LeaderReplies>),
     Presence(Arc<Presence>),
     Report(Arc<Report>),
     ForwardedRequest(Arc<ForwardedRequest>),
@@ -146,7 +146,7 @@ impl Record {
             Self::Secret(secret) => Key::Secret(secret.name.clone()),
             Self::Cluster(_) => Key::Cluster,
             Self::Leader(_) => Key::Leader,
-            Self::Bulletin(_) => Key::Bulletin,
+            Self::LeaderReplies(_) => Key::LeaderReplies,
             Self::Presence(presence) => Key::Presence(presence.name.clone()),
             Self::Report(report) => Key::Report(report.subject, report.node.clone()),
             Self::ForwardedRequest(forwarded) => Key::ForwardedRequest(forwarded.id),
@@ -167,7 +167,7 @@ impl Record {
             Self::Secret(body) => serde_json::to_vec(body),
             Self::Cluster(body) => serde_json::to_vec(body),
             Self::Leader(body) => serde_json::to_vec(body),
-            Self::Bulletin(body) => serde_json::to_vec(body),
+            Self::LeaderReplies(body) => serde_json::to_vec(body),
             Self::Presence(body) => serde_json::to_vec(body),
             Self::Report(body) => serde_json::to_vec(body),
             Self::ForwardedRequest(body) => serde_json::to_vec(body),
@@ -191,7 +191,7 @@ impl Record {
             Key::Secret(_) => read(body).map(Self::Secret),
             Key::Cluster => read(body).map(Self::Cluster),
             Key::Leader => read(body).map(Self::Leader),
-            Key::Bulletin => read(body).map(Self::Bulletin),
+            Key::LeaderReplies => read(body).map(Self::LeaderReplies),
             Key::Presence(_) => read(body).map(Self::Presence),
             Key::Report(..) => read(body).map(Self::Report),
             Key::ForwardedRequest(_) => read(body).map(Self::ForwardedRequest),
@@ -219,7 +219,7 @@ impl fmt::Display for Key {
             Self::Secret(name) => write!(out, "secret/{name}"),
             Self::Cluster => write!(out, "cluster"),
             Self::Leader => write!(out, "leader"),
-            Self::Bulletin => write!(out, "bulletin"),
+            Self::LeaderReplies => write!(out, "bulletin"),
             Self::Presence(name) => write!(out, "presence/{name}"),
             Self::Report(id, name) => write!(out, "report/{id}/{name}"),
             Self::ForwardedRequest(id) => write!(out, "letter/{id}"),
@@ -244,7 +244,7 @@ impl FromStr for Key {
             ["secret", name] => Self::Secret(name.parse()?),
             ["cluster"] => Self::Cluster,
             ["leader"] => Self::Leader,
-            ["bulletin"] => Self::Bulletin,
+            ["bulletin"] => Self::LeaderReplies,
             ["presence", name] => Self::Presence(name.parse()?),
             ["report", id, name] => Self::Report(id.parse()?, name.parse()?),
             ["letter", id] => Self::ForwardedRequest(id.parse()?),

@@ -303,6 +303,7 @@ impl World {
                 names.retain(|name| name.as_str() != SECRET || !self.machines[caller.node].has_secret);
                 self.post(caller, Duration::from_millis(1), Input::SecretsMissing(names));
             }
+            Action::Transition(_, transition) => self.transitions.add(transition, 1),
             Action::Exit => {
                 let left = self.mounts.paths(caller.node);
                 let counts =

@@ -402,7 +402,7 @@ impl World {
                     | Record::Node(_)
                     | Record::Cluster(_)
                     | Record::Leader(_)
-                    | Record::Bulletin(_)
+                    | Record::LeaderReplies(_)
                     | Record::Presence(_)
                     | Record::Finding(_)
             );

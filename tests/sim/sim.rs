@@ -26,6 +26,7 @@ mod pure {
     pub mod engine;
     pub mod limits;
     pub mod manager;
+    pub mod messages;
     pub mod model;
     pub mod node;
     pub mod timer;

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use crate::engine::digest::{Digest, News};
-use crate::engine::{Action, Now};
+use crate::engine::input::{Action, Now};
+use crate::engine::updates::{Response, Updates};
 use crate::limits;
 use crate::model::{Random, ToEtcd};
 
@@ -47,8 +47,10 @@ impl Barrier {
         }
     }
 
-    pub fn release(&mut self, digest: &mut Digest) {
-        digest.news.extend(std::mem::take(&mut self.passed).into_iter().map(|client| (client, News::CaughtUp)));
+    pub fn release(&mut self, updates: &mut Updates) {
+        for client in std::mem::take(&mut self.passed) {
+            updates.respond(client, Response::CaughtUp);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Now> {

@@ -1,16 +1,17 @@
-//! Forwarded requests between nodes: requests to the leader, queries to a node that has the plugin, and their answers.
+//! Forwards between nodes: requests to the leader, queries to a node that has the plugin, and their answers.
 //!
-//! The transaction that answers a forwarded request also deletes it. So a forwarded request that is neither in etcd nor answered has not
-//! been acted on, and can be posted again.
+//! The transaction that answers a request also deletes it. So one that is neither in etcd nor answered has not been
+//! acted on, and can be posted again.
 
 use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::sync::Arc;
 
 use super::replica::Replica;
 use super::txn_slot::Batch;
-use crate::engine::digest::{Digest, News};
+use crate::engine::reasons::QueryError;
+use crate::engine::updates::{Response, Updates};
 use crate::limits;
-use crate::model::{Change, Content, Finding, ForwardedRequest, Found, Id, Key, Lease, Name, Record, Refusal};
+use crate::model::{Change, Content, Finding, ForwardedRequest, Found, Id, Key, Lease, NodeName, Record};
 
 #[derive(Default)]
 pub struct Forwarder {
@@ -19,7 +20,7 @@ pub struct Forwarder {
     numbers: BTreeMap<Id, u64>,
     last: u64,
     /// Queries that nobody waits for any more.
-    recalled: BTreeSet<Id>,
+    cancelled: BTreeSet<Id>,
     /// Queries for this node that it has taken up.
     taken: BTreeSet<Id>,
     findings: VecDeque<Arc<Found>>,
@@ -32,17 +33,17 @@ struct Outgoing {
 }
 
 impl Forwarder {
-    pub fn write(&mut self, client: u64, from: &Name, id: Id, content: Content) {
+    pub fn send(&mut self, client: u64, from: &NodeName, id: Id, content: Content) {
         self.last += 1;
         let forwarded = Arc::new(ForwardedRequest { id, from: from.clone(), number: self.last, content });
         self.outbox.insert(self.last, Outgoing { client, forwarded, was_posted: false });
         self.numbers.insert(id, self.last);
     }
 
-    pub fn answer(&mut self, node: &Name, forwarded: Id, finding: Result<Finding, Refusal>) {
+    pub fn answer(&mut self, node: &NodeName, forwarded: Id, finding: Result<Finding, String>) {
         let mut found = Arc::new(Found { node: node.clone(), forwarded, finding });
         if Batch::of(Change::Put(Record::Finding(Arc::clone(&found))), None).is_oversized() {
-            let refusal = format!("the answer is too large to pass through etcd; use --page-size, or ask on {node}");
+            let refusal = QueryError::TooLargeForEtcd(node.clone()).to_string();
             found = Arc::new(Found { node: node.clone(), forwarded, finding: Err(refusal) });
         }
         self.findings.push_back(found);
@@ -53,29 +54,27 @@ impl Forwarder {
         let theirs = self.outbox.values().filter(|outgoing| outgoing.client == client);
         for id in theirs.map(|outgoing| outgoing.forwarded.id).collect::<Vec<_>>() {
             if self.close(id).is_some_and(|it| it.was_posted && matches!(it.forwarded.content, Content::Query { .. })) {
-                self.recalled.insert(id);
+                self.cancelled.insert(id);
             }
         }
     }
 
-    pub fn observe(&mut self, change: &Change, here: &Name, digest: &mut Digest) {
+    pub fn observe(&mut self, change: &Change, here: &NodeName, updates: &mut Updates) {
         match change {
-            Change::Put(Record::Bulletin(bulletin)) => {
-                for (forwarded, verdict) in &bulletin.verdicts {
-                    digest.news.extend(self.close(*forwarded).map(|it| (it.client, News::Verdict(verdict.clone()))));
+            Change::Put(Record::LeaderReplies(replies)) => {
+                for (forwarded, verdict) in &replies.verdicts {
+                    self.respond(*forwarded, Response::Decided(verdict.clone()), updates);
                 }
             }
             Change::Put(Record::Finding(found)) => {
-                digest
-                    .news
-                    .extend(self.close(found.forwarded).map(|it| (it.client, News::Found(found.finding.clone()))));
+                self.respond(found.forwarded, Response::Found(found.finding.clone()), updates);
             }
             Change::Put(Record::ForwardedRequest(forwarded)) => {
                 if let Content::Query { to, query } = &forwarded.content
                     && to == here
                     && self.taken.insert(forwarded.id)
                 {
-                    digest.questions.push((forwarded.id, query.clone()));
+                    updates.add_peer_query(forwarded.id, query.clone());
                 }
             }
             Change::Delete(Key::ForwardedRequest(id)) => drop(self.taken.remove(id)),
@@ -84,28 +83,28 @@ impl Forwarder {
     }
 
     /// The watch has skipped part of history, and with it perhaps the answer to a request.
-    pub fn write_off(&mut self, replica: &Replica, digest: &mut Digest) {
+    pub fn handle_gap(&mut self, replica: &Replica, updates: &mut Updates) {
         let is_lost = |it: &&Outgoing| {
             it.was_posted
                 && matches!(it.forwarded.content, Content::Request(_))
-                && !replica.forwarded_requests.contains_key(&it.forwarded.id)
+                && !replica.forwarded_requests().contains_key(&it.forwarded.id)
         };
         for id in self.outbox.values().filter(is_lost).map(|outgoing| outgoing.forwarded.id).collect::<Vec<_>>() {
-            digest.news.extend(self.close(id).map(|outgoing| (outgoing.client, News::Lost)));
+            self.respond(id, Response::Lost, updates);
         }
     }
 
     /// The replica must show the fate of every earlier transaction of this node's.
     pub fn fill(&mut self, batch: &mut Batch, replica: &Replica, lease: Lease) {
-        let is_posted = |id: &Id| replica.forwarded_requests.contains_key(id);
+        let is_posted = |id: &Id| replica.forwarded_requests().contains_key(id);
         self.findings.retain(|found| is_posted(&found.forwarded));
         if let Some(found) = self.findings.front() {
             let mut answer = Batch::of(Change::Put(Record::Finding(Arc::clone(found))), Some(lease));
             answer.write(Change::Delete(Key::ForwardedRequest(found.forwarded)), None);
             batch.try_absorb(answer);
         }
-        self.recalled.retain(is_posted);
-        for id in &self.recalled {
+        self.cancelled.retain(is_posted);
+        for id in &self.cancelled {
             batch.try_absorb(Batch::of(Change::Delete(Key::ForwardedRequest(*id)), None));
         }
         let window = self.outbox.values_mut().take(limits::FORWARDED_IN_FLIGHT);
@@ -117,6 +116,12 @@ impl Forwarder {
                 return;
             }
             outgoing.was_posted = true;
+        }
+    }
+
+    fn respond(&mut self, forwarded: Id, response: Response, updates: &mut Updates) {
+        if let Some(outgoing) = self.close(forwarded) {
+            updates.respond(outgoing.client, response);
         }
     }
 

@@ -1,19 +1,19 @@
 //! The leader's side: the election, and the manager's work as transactions that the leader's key guards.
 //!
 //! The manager runs ahead of etcd on a copy of the replica. When a transaction's fate is in doubt the leader resigns
-//! and stands again. The new term voids that transaction if it has not landed, and starts from what has.
+//! and campaigns again. The new term voids that transaction if it has not landed, and starts from what has.
 
 use std::sync::Arc;
 
 use super::fencing::Fencing;
 use super::replica::Replica;
-use super::txn_slot::{Batch, Context, Readiness, TxnSlot};
-use crate::engine::digest::Digest;
-use crate::engine::{Action, ClusterSetup, Now};
-use crate::manager::Manager;
+use super::txn_slot::{Batch, Readiness, TxnContext, TxnSlot};
+use crate::engine::input::{Action, ClusterSetup, Now};
+use crate::engine::updates::Updates;
+use crate::manager::{Manager, Refusal};
 use crate::model::{
-    Bulletin, Change, Commit, Content, Event, ForwardedRequest, Id, Key, Leader, Name, NodeVerb, Outcome, Random,
-    Record, Request,
+    Change, Commit, Content, Event, Failure, ForwardedRequest, Id, Key, Leader, LeaderReplies, NodeName, NodeVerb,
+    Outcome, Random, Record, Request,
 };
 use crate::node::Node;
 
@@ -21,7 +21,7 @@ pub struct LeaderWriter {
     setup: ClusterSetup,
     name_prefix: Option<String>,
     txn_slot: TxnSlot,
-    /// The term that this node stands for or holds.
+    /// The term that this node campaigns for or holds.
     term: Option<Id>,
     leadership: Option<Box<Leadership>>,
 }
@@ -37,7 +37,7 @@ struct Leadership {
 #[derive(Default)]
 struct Decision {
     batch: Batch,
-    bulletin: Bulletin,
+    replies: LeaderReplies,
 }
 
 impl LeaderWriter {
@@ -46,7 +46,8 @@ impl LeaderWriter {
     }
 
     pub fn resign(&mut self) {
-        (self.term, self.leadership) = (None, None);
+        self.term = None;
+        self.leadership = None;
     }
 
     pub fn observe(&mut self, change: &Change) {
@@ -64,13 +65,13 @@ impl LeaderWriter {
         }
     }
 
-    pub fn handle_task(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random, digest: &mut Digest) {
+    pub fn handle_task(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random, updates: &mut Updates) {
         if let Some(leadership) = &mut self.leadership {
-            digest.events.extend(leadership.fencing.handle(task, outcome, now, random));
+            updates.add_events(leadership.fencing.handle(task, outcome, now, random));
         }
     }
 
-    pub fn fence_failure(&self, node: &Name) -> Option<String> {
+    pub fn fence_failure(&self, node: &NodeName) -> Option<&Failure> {
         self.leadership.as_ref()?.fencing.failure(node)
     }
 
@@ -82,10 +83,10 @@ impl LeaderWriter {
 
     pub fn write(
         &mut self,
-        context: &mut Context,
+        context: &mut TxnContext,
         node: &mut Node,
-        is_seated: bool,
-        digest: &mut Digest,
+        is_registered: bool,
+        updates: &mut Updates,
     ) -> Vec<Action> {
         match self.txn_slot.readiness(context) {
             Readiness::Busy => return Vec::new(),
@@ -93,15 +94,16 @@ impl LeaderWriter {
             Readiness::Ready => {}
         }
         let (replica, now) = (context.replica, context.now);
-        let held = replica.leader.as_ref().filter(|(leader, _)| Some(leader.term) == self.term);
+        let held = replica.leader().filter(|(leader, _)| Some(leader.term) == self.term);
         let Some((_, revision)) = held else {
-            return is_seated.then(|| self.stand(context)).flatten().into_iter().collect();
+            return is_registered.then(|| self.campaign(context)).flatten().into_iter().collect();
         };
         let leadership = self.leadership.get_or_insert_with(|| {
-            let (name, message) = (replica.name.to_string(), "leads the cluster".into());
-            digest.events.push(Event { level: log::Level::Info, kind: "node", name, message });
-            let (catalog, prefix, seed) = (replica.catalog.clone(), self.name_prefix.clone(), context.random.number());
-            let manager = Manager::new(catalog, replica.name.clone(), prefix, seed, now);
+            let (name, message) = (replica.name().to_string(), "leads the cluster".into());
+            updates.add_events([Event { level: log::Level::Info, kind: "node", name, message }]);
+            let (catalog, prefix, seed) =
+                (replica.catalog().clone(), self.name_prefix.clone(), context.random.number());
+            let manager = Manager::new(catalog, replica.name().clone(), prefix, seed, now);
             Box::new(Leadership { manager, fencing: Fencing::default(), carried: None })
         });
         leadership.manager.advance(now);
@@ -117,45 +119,44 @@ impl LeaderWriter {
         actions
     }
 
-    /// A node stands when nobody leads, or when an earlier term of its own still does.
-    fn stand(&mut self, context: &mut Context) -> Option<Action> {
+    /// A node campaigns when nobody leads, or when an earlier term of its own still does.
+    fn campaign(&mut self, context: &mut TxnContext) -> Option<Action> {
         self.resign();
         let replica = context.replica;
-        if replica.leader.as_ref().is_some_and(|(leader, _)| leader.node != replica.name) {
+        if replica.leader().is_some_and(|(leader, _)| leader.node != *replica.name()) {
             return None;
         }
-        let leader = Leader { node: replica.name.clone(), term: *self.term.insert(context.random.id()) };
+        let leader = Leader { node: replica.name().clone(), term: *self.term.insert(context.random.id()) };
         let mut batch = Batch::of(Change::Put(Record::Leader(leader)), Some(context.lease));
-        batch.guard(Key::Leader, replica.leader.as_ref().map(|(_, revision)| *revision));
+        batch.guard(Key::Leader, replica.leader().map(|(_, revision)| *revision));
         Some(self.txn_slot.send(batch, context.random))
     }
 }
 
 impl Leadership {
     fn next_batch(&mut self, replica: &Replica) -> Batch {
-        let Decision { mut batch, mut bulletin } = self.carried.take().unwrap_or_default();
-        let is_open = |(forwarded, _): &&(Arc<ForwardedRequest>, i64)| {
-            bulletin.verdicts.iter().all(|(id, _)| *id != forwarded.id)
-        };
-        let mut forwarded_requests: Vec<_> = replica.forwarded_requests.values().filter(is_open).collect();
-        forwarded_requests.sort_unstable_by_key(|(forwarded, revision)| (*revision, forwarded.number));
-        let mut forwarded_requests = forwarded_requests.into_iter();
+        let Decision { mut batch, mut replies } = self.carried.take().unwrap_or_default();
+        let is_open =
+            |(forwarded, _): &&(Arc<ForwardedRequest>, i64)| replies.verdicts.iter().all(|(id, _)| *id != forwarded.id);
+        let mut requests: Vec<_> = replica.forwarded_requests().values().filter(is_open).collect();
+        requests.sort_unstable_by_key(|(forwarded, revision)| (*revision, forwarded.number));
+        let mut requests = requests.into_iter();
         while !batch.is_oversized()
-            && let Some(mut decision) = self.decide(&replica.name, &mut forwarded_requests)
+            && let Some(mut decision) = self.decide(replica.name(), &mut requests)
         {
             if !batch.has_room_for(&decision.batch) {
                 self.carried = Some(decision);
                 break;
             }
             batch.absorb(decision.batch);
-            bulletin.verdicts.append(&mut decision.bulletin.verdicts);
-            bulletin.notices.append(&mut decision.bulletin.notices);
+            replies.verdicts.append(&mut decision.replies.verdicts);
+            replies.notices.append(&mut decision.replies.notices);
         }
         // A step cannot be refused. Volumes are written before the line, so a successor would take it again.
-        if batch.is_oversized() && bulletin.verdicts.is_empty() {
-            self.carried = Some(Decision { batch: batch.split_off_excess(), bulletin });
-        } else if bulletin != Bulletin::default() {
-            batch.write(Change::Put(Record::Bulletin(Arc::new(bulletin))), None);
+        if batch.is_oversized() && replies.verdicts.is_empty() {
+            self.carried = Some(Decision { batch: batch.split_off_excess(), replies });
+        } else if replies != LeaderReplies::default() {
+            batch.write(Change::Put(Record::LeaderReplies(Arc::new(replies))), None);
         }
         batch
     }
@@ -163,27 +164,27 @@ impl Leadership {
     /// Steps come before requests, so that those in line get what is freed before a newcomer can take it.
     fn decide(
         &mut self,
-        here: &Name,
-        forwarded_requests: &mut dyn Iterator<Item = &(Arc<ForwardedRequest>, i64)>,
+        here: &NodeName,
+        requests: &mut dyn Iterator<Item = &(Arc<ForwardedRequest>, i64)>,
     ) -> Option<Decision> {
         let mut decision = Decision::default();
         if let Some(name) = self.fencing.take_fenced(&self.manager) {
             // A node that has come back since its command ran is using its volumes again.
             decision.batch.guard(Key::Presence(name.clone()), None);
-            self.manager.request(here, Request::Node { name, verb: NodeVerb::Fence }).ok();
+            self.manager.handle_request(here, Request::Node { name, verb: NodeVerb::Fence }).ok();
         } else if !self.manager.step() {
             let (forwarded, revision, request) = loop {
-                let (forwarded, revision) = forwarded_requests.next()?;
+                let (forwarded, revision) = requests.next()?;
                 if let Content::Request(request) = &forwarded.content {
                     break (forwarded, *revision, request.clone());
                 }
             };
-            let mut verdict = self.manager.request(&forwarded.from, request);
+            let mut verdict = self.manager.handle_request(&forwarded.from, request);
             if self.changes().is_oversized() {
                 self.manager.roll_back();
-                verdict = Err("that changes more than etcd takes at once; ask for fewer volumes at a time".into());
+                verdict = Err(Refusal::TooManyChanges);
             }
-            decision.bulletin.verdicts.push((forwarded.id, verdict));
+            decision.replies.verdicts.push((forwarded.id, verdict.map_err(|refusal| refusal.to_string())));
             decision.batch.guard(Key::ForwardedRequest(forwarded.id), Some(revision));
             decision.batch.write(Change::Delete(Key::ForwardedRequest(forwarded.id)), None);
         }
@@ -192,9 +193,9 @@ impl Leadership {
             decision.batch.guard(Key::Presence(silent), None);
         }
         self.manager.take_touched();
-        (_, decision.bulletin.notices) = self.manager.confirm();
-        if decision.bulletin != Bulletin::default() {
-            decision.batch.weigh(&Change::Put(Record::Bulletin(Arc::new(decision.bulletin.clone()))));
+        (_, decision.replies.notices) = self.manager.confirm();
+        if decision.replies != LeaderReplies::default() {
+            decision.batch.weigh(&Change::Put(Record::LeaderReplies(Arc::new(decision.replies.clone()))));
         }
         Some(decision)
     }

@@ -1,6 +1,7 @@
 //! A node of a cluster. It knows only what etcd's watch has shown it, and acts only on that.
 //!
-//! A member writes as itself through its [`NodeWriter`], and, while it leads, for the manager through its [`LeaderWriter`].
+//! A member writes as itself through its [`NodeWriter`], and, while it leads, for the manager through its
+//! [`LeaderWriter`].
 
 mod barrier;
 mod fencing;
@@ -12,26 +13,28 @@ mod txn_slot;
 
 use std::collections::BTreeSet;
 
+use log::Level;
+
+use crate::engine::assignments::Assignments;
+use crate::engine::input::{Action, ClusterSetup, Now};
+use crate::engine::reasons::Outage;
+use crate::engine::role::Role;
+use crate::engine::updates::Updates;
+use crate::manager::Catalog;
+use crate::model::{
+    Change, CommitError, Content, Failure, Finding, FromEtcd, Id, Identity, Key, Lease, NodeName, Query, Random,
+    Record, RecordId, Request, WorkEvent,
+};
+use crate::node::Node;
 use barrier::Barrier;
 use forwarder::Forwarder;
 use leader_writer::LeaderWriter;
 use node_writer::NodeWriter;
 use replica::Replica;
-use txn_slot::Context;
-
-use super::assignments::Assignments;
-use super::digest::Digest;
-use super::role::Role;
-use super::{Action, ClusterSetup, Now};
-use crate::manager::Catalog;
-use crate::model::{
-    Change, CommitError, Content, Event, Finding, FromEtcd, Id, Identity, Key, Lease, Name, Problem, Query, Random,
-    Record, Refusal, Request, WorkEvent,
-};
-use crate::node::Node;
+use txn_slot::TxnContext;
 
 pub struct Member {
-    name: Name,
+    name: NodeName,
     replica: Replica,
     node_writer: NodeWriter,
     leader_writer: LeaderWriter,
@@ -43,7 +46,7 @@ pub struct Member {
     /// The cluster that this node's mounts belong to.
     cluster: Option<Id>,
     /// etcd holds another cluster's records, or none. Following them would take every mount down.
-    is_estranged: bool,
+    is_other_cluster: bool,
     lease: Option<(Lease, Now)>,
     fault: Option<String>,
     trusted_until: Now,
@@ -63,7 +66,7 @@ impl Member {
             assignments: Assignments::default(),
             unassigned: BTreeSet::new(),
             cluster: identity.cluster,
-            is_estranged: false,
+            is_other_cluster: false,
             lease: None,
             fault: None,
             trusted_until: Now::ZERO,
@@ -73,40 +76,42 @@ impl Member {
         }
     }
 
-    fn load(&mut self, revision: i64, records: Vec<(Record, i64)>, node: &Node, digest: &mut Digest) {
+    fn load(&mut self, revision: i64, records: Vec<(Record, i64)>, node: &Node, updates: &mut Updates) {
         let found =
             records.iter().find_map(|(record, _)| if let Record::Cluster(id) = record { Some(*id) } else { None });
         self.leader_writer.resign();
-        if !self.may_follow(found, node, digest) {
+        if !self.may_follow(found, node, updates) {
             return;
         }
-        // What was there before this agent is no news.
-        let (is_first, told) = (self.replica.revision == 0, digest.events.len());
+        let is_first = self.replica.revision() == 0;
+        let earlier_events = if is_first { updates.take_events() } else { Vec::new() };
         let changes = self.replica.differences(records);
-        self.reconcile(revision, changes, digest);
-        self.forwarder.write_off(&self.replica, digest);
+        self.reconcile(revision, changes, updates);
+        self.forwarder.handle_gap(&self.replica, updates);
         if is_first {
-            digest.events.truncate(told);
+            // What was there before this agent started is not logged as if it had just happened.
+            updates.take_events();
+            updates.add_events(earlier_events);
         }
     }
 
-    fn may_follow(&mut self, found: Option<Id>, node: &Node, digest: &mut Digest) -> bool {
-        self.is_estranged = self.cluster.is_some() && found != self.cluster && node.has_plugin_paths();
-        if let Some(problem) = self.outage().filter(|_| self.is_estranged) {
+    fn may_follow(&mut self, found: Option<Id>, node: &Node, updates: &mut Updates) -> bool {
+        self.is_other_cluster = self.cluster.is_some() && found != self.cluster && node.has_plugin_paths();
+        if self.is_other_cluster {
             self.leader_writer.resign();
-            digest.events.push(etcd_event(log::Level::Error, problem.reason));
+            updates.log(Level::Error, "etcd", Outage::OtherCluster);
         }
-        !self.is_estranged
+        !self.is_other_cluster
     }
 
     /// Each change comes with the revision that made it.
-    fn reconcile(&mut self, revision: i64, changes: Vec<(Change, i64)>, digest: &mut Digest) {
-        self.replica.revision = revision;
+    fn reconcile(&mut self, revision: i64, changes: Vec<(Change, i64)>, updates: &mut Updates) {
+        self.replica.advance(revision);
         let mut before = Vec::new();
         for (change, revision) in changes {
             let key = change.key();
             self.leader_writer.observe(&change);
-            self.forwarder.observe(&change, &self.name, digest);
+            self.forwarder.observe(&change, &self.name, updates);
             match &key {
                 Key::Volume(_) | Key::Snapshot(_) | Key::Queued(_) | Key::Node(_) => {
                     self.unassigned.insert(key.clone());
@@ -114,30 +119,30 @@ impl Member {
                 Key::Report(subject, node) if *node == self.name => self.node_writer.review(*subject),
                 _ => {}
             }
-            if let Change::Put(Record::Bulletin(bulletin)) = &change {
-                digest.post(&bulletin.notices);
+            if let Change::Put(Record::LeaderReplies(replies)) = &change {
+                updates.work_dropped(&replies.notices);
             }
             before.push((self.replica.apply(change, revision), key));
         }
         for (old, key) in before {
-            digest.note(&self.replica.catalog, &key, old.as_ref());
+            updates.record_changed(self.replica.catalog(), &key, old.as_ref());
         }
     }
 
     /// The lease, while it is sure to last and etcd is this cluster's.
     fn valid_lease(&self) -> Option<Lease> {
-        self.lease.filter(|(_, until)| self.now < *until && !self.is_estranged).map(|(lease, _)| lease)
+        self.lease.filter(|(_, until)| self.now < *until && !self.is_other_cluster).map(|(lease, _)| lease)
     }
 
     /// Whether the others know of this agent, and it has seen all that happened before they did.
-    fn is_seated(&self) -> bool {
-        self.valid_lease().is_some_and(|lease| self.node_writer.is_seated(&self.replica, lease))
+    fn is_registered(&self) -> bool {
+        self.valid_lease().is_some_and(|lease| self.node_writer.is_registered(&self.replica, lease))
     }
 
     fn sync(&mut self, node: &mut Node) {
-        let catalog = &self.replica.catalog;
+        let catalog = self.replica.catalog();
         self.unassigned.clear();
-        self.assignments.hand_over_all(catalog, node);
+        self.assignments.assign_all(catalog, node);
         for report in catalog.all_reports().filter(|report| report.node == self.name) {
             node.inherit(report);
             self.node_writer.review(report.subject);
@@ -145,17 +150,13 @@ impl Member {
     }
 }
 
-fn etcd_event(level: log::Level, message: String) -> Event {
-    Event { level, kind: "agent", name: "etcd".into(), message }
-}
-
 impl Role for Member {
     fn catalog(&self) -> &Catalog {
-        &self.replica.catalog
+        self.replica.catalog()
     }
 
-    fn leader(&self) -> Option<&Name> {
-        self.replica.leader.as_ref().map(|(leader, _)| &leader.node)
+    fn leader(&self) -> Option<&NodeName> {
+        self.replica.leader().map(|(leader, _)| &leader.node)
     }
 
     fn advance(&mut self, now: Now) {
@@ -169,29 +170,29 @@ impl Role for Member {
         deadlines.chain(self.leader_writer.deadlines()).filter(|deadline| *deadline > self.now).min()
     }
 
-    fn catch_up(&mut self, client: u64, _: &mut Digest) {
+    fn catch_up(&mut self, client: u64, _: &mut Updates) {
         self.barrier.join(client);
     }
 
-    fn submit(&mut self, client: u64, request: Request, _: &mut Node, _: &mut Digest) {
-        self.forwarder.write(client, &self.name, self.random.id(), Content::Request(request));
+    fn submit(&mut self, client: u64, request: Request, _: &mut Node, _: &mut Updates) {
+        self.forwarder.send(client, &self.name, self.random.id(), Content::Request(request));
     }
 
-    fn settle(&mut self, node: &mut Node, digest: &mut Digest) {
-        let is_seated = self.is_seated();
-        if is_seated {
-            self.cluster = self.replica.cluster;
+    fn settle(&mut self, node: &mut Node, updates: &mut Updates) {
+        let is_registered = self.is_registered();
+        if is_registered {
+            self.cluster = self.replica.cluster();
             if !node.machine().synced {
                 self.sync(node);
             }
-            self.barrier.release(digest);
+            self.barrier.release(updates);
         }
-        if node.machine().synced && !self.node_writer.is_usurped(&self.replica) {
+        if node.machine().synced && !self.node_writer.is_name_taken(&self.replica) {
             for key in std::mem::take(&mut self.unassigned) {
-                self.assignments.hand_over(&self.replica.catalog, node, &key);
+                self.assignments.assign(self.replica.catalog(), node, &key);
             }
         }
-        let trusted_until = self.lease.filter(|_| is_seated).map_or(Now::ZERO, |(_, until)| until);
+        let trusted_until = self.lease.filter(|_| is_registered).map_or(Now::ZERO, |(_, until)| until);
         if std::mem::replace(&mut self.trusted_until, trusted_until) != trusted_until {
             node.trust_records_until(trusted_until);
         }
@@ -202,20 +203,20 @@ impl Role for Member {
         Vec::new()
     }
 
-    fn confirm(&mut self, _: &mut Digest) {}
+    fn confirm(&mut self, _: &mut Updates) {}
 
-    fn roll_back(&mut self, _: &CommitError, _: &mut Node, _: &mut Digest) -> BTreeSet<Id> {
+    fn roll_back(&mut self, _: &CommitError, _: &mut Node, _: &mut Updates) -> BTreeSet<RecordId> {
         BTreeSet::new()
     }
 
-    fn poll_writes(&mut self, node: &mut Node, digest: &mut Digest) -> Vec<Action> {
-        self.node_writer.listen(node, &mut self.replica);
-        let (lease, is_seated) = (self.valid_lease(), self.is_seated());
+    fn poll_writes(&mut self, node: &mut Node, updates: &mut Updates) -> Vec<Action> {
+        self.node_writer.take_reports(node, &mut self.replica);
+        let (lease, is_registered) = (self.valid_lease(), self.is_registered());
         let mut actions: Vec<Action> = self.barrier.ask(self.now, &mut self.random).into_iter().collect();
-        let Some(lease) = lease.filter(|_| self.replica.revision > 0) else { return actions };
-        let mut context = Context { replica: &self.replica, lease, now: self.now, random: &mut self.random };
+        let Some(lease) = lease.filter(|_| self.replica.revision() > 0) else { return actions };
+        let mut context = TxnContext { replica: &self.replica, lease, now: self.now, random: &mut self.random };
         actions.extend(self.node_writer.write(&mut context, node, &mut self.forwarder));
-        actions.extend(self.leader_writer.write(&mut context, node, is_seated, digest));
+        actions.extend(self.leader_writer.write(&mut context, node, is_registered, updates));
         actions
     }
 
@@ -223,46 +224,33 @@ impl Role for Member {
         self.cluster
     }
 
-    fn outage(&self) -> Option<Problem> {
-        let name = &self.name;
-        let (reason, advice) = match &self.fault {
-            _ if self.is_estranged => (
-                "etcd does not hold the cluster that this node's mounts belong to: it was emptied, or is another"
-                    .into(),
-                "restore etcd or mend [cluster], and restart the agent; or `berth shutdown` to start afresh",
-            ),
-            Some(fault) => (fault.clone(), "bring etcd back; mounts stay as they are, and work then goes on by itself"),
-            None if self.node_writer.is_usurped(&self.replica) && self.replica.presence.is_none() => (
-                format!("an agent with another state_dir ran as node {name}, and may still be writing to its volumes"),
-                "if that machine is off, or was this one before it lost its state, restart this agent",
-            ),
-            None if self.node_writer.is_usurped(&self.replica) => (
-                format!("another agent is running as node {name}"),
-                "give each machine its own `node` and state_dir; or stop that one for good, and restart this one",
-            ),
-            None if self.replica.revision == 0 || self.valid_lease().is_none() => {
-                ("etcd has not answered yet".into(), "see that etcd runs, and that this node can reach it")
-            }
+    fn outage(&self) -> Option<Outage> {
+        let is_name_taken = self.node_writer.is_name_taken(&self.replica);
+        Some(match &self.fault {
+            _ if self.is_other_cluster => Outage::OtherCluster,
+            Some(fault) => Outage::Unreachable(fault.clone()),
+            None if is_name_taken && self.replica.presence().is_none() => Outage::NameWasInUse(self.name.clone()),
+            None if is_name_taken => Outage::NameInUse(self.name.clone()),
+            None if self.replica.revision() == 0 || self.valid_lease().is_none() => Outage::NoAnswerYet,
             None => return None,
-        };
-        Some(Problem::new("etcd", reason, advice))
+        })
     }
 
-    fn fence_failure(&self, node: &Name) -> Option<String> {
+    fn fence_failure(&self, node: &NodeName) -> Option<&Failure> {
         self.leader_writer.fence_failure(node)
     }
 
-    fn handle_etcd(&mut self, news: FromEtcd, node: &Node, digest: &mut Digest) {
-        match news {
-            FromEtcd::Snapshot { revision, records } => self.load(revision, records, node, digest),
-            FromEtcd::Changed { .. } if self.is_estranged => {}
+    fn handle_etcd(&mut self, event: FromEtcd, node: &Node, updates: &mut Updates) {
+        match event {
+            FromEtcd::Snapshot { revision, records } => self.load(revision, records, node, updates),
+            FromEtcd::Changed { .. } if self.is_other_cluster => {}
             FromEtcd::Changed { revision, changes } => {
                 let found = changes.iter().find(|change| change.key() == Key::Cluster).map(|change| match change {
                     Change::Put(Record::Cluster(id)) => Some(*id),
                     _ => None,
                 });
-                if found.is_none_or(|found| self.may_follow(found, node, digest)) {
-                    self.reconcile(revision, changes.into_iter().map(|change| (change, revision)).collect(), digest);
+                if found.is_none_or(|found| self.may_follow(found, node, updates)) {
+                    self.reconcile(revision, changes.into_iter().map(|change| (change, revision)).collect(), updates);
                 }
             }
             FromEtcd::Leased { lease, until } => self.lease = Some((lease, until)),
@@ -272,26 +260,26 @@ impl Role for Member {
             }
             FromEtcd::CaughtUp { id, outcome } => self.barrier.handle(id, outcome.is_ok(), self.now),
             FromEtcd::Fault(fault) => {
-                digest.events.push(match &fault {
-                    Some(fault) => etcd_event(log::Level::Warn, fault.clone()),
-                    None => etcd_event(log::Level::Info, "it answers again".into()),
-                });
+                match &fault {
+                    Some(fault) => updates.log(Level::Warn, "etcd", fault),
+                    None => updates.log(Level::Info, "etcd", "it answers again"),
+                }
                 self.fault = fault;
             }
         }
     }
 
-    fn handle_work(&mut self, news: &WorkEvent, digest: &mut Digest) {
-        if let WorkEvent::Finished { task, outcome } = news {
-            self.leader_writer.handle_task(*task, outcome, self.now, &mut self.random, digest);
+    fn handle_work(&mut self, event: &WorkEvent, updates: &mut Updates) {
+        if let WorkEvent::Finished { task, outcome } = event {
+            self.leader_writer.handle_task(*task, outcome, self.now, &mut self.random, updates);
         }
     }
 
-    fn ask_peer(&mut self, client: u64, to: Name, query: Query) {
-        self.forwarder.write(client, &self.name, self.random.id(), Content::Query { to, query });
+    fn ask_peer(&mut self, client: u64, to: NodeName, query: Query) {
+        self.forwarder.send(client, &self.name, self.random.id(), Content::Query { to, query });
     }
 
-    fn answer_peer(&mut self, forwarded: Id, finding: Result<Finding, Refusal>) {
+    fn answer_peer(&mut self, forwarded: Id, finding: Result<Finding, String>) {
         self.forwarder.answer(&self.name, forwarded, finding);
     }
 

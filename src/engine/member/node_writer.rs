@@ -1,4 +1,4 @@
-//! What a node writes as itself: its presence, its reports and its mail.
+//! What a node writes as itself: its presence, its reports and the requests that it forwards.
 //!
 //! Every transaction is guarded by the revision of the presence. Writing the presence anew therefore voids any that
 //! may still be on its way, from this agent or from the one before it.
@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use super::forwarder::Forwarder;
 use super::replica::Replica;
-use super::txn_slot::{Batch, Context, Readiness, TxnSlot};
-use crate::engine::{Action, Now};
-use crate::model::{Change, Commit, Id, Key, Lease, Presence, Random, Record};
+use super::txn_slot::{Batch, Readiness, TxnContext, TxnSlot};
+use crate::engine::input::{Action, Now};
+use crate::model::{Change, Commit, Key, Lease, Presence, Random, Record, RecordId};
 use crate::node::Node;
 
 #[derive(Default)]
@@ -18,76 +18,76 @@ pub struct NodeWriter {
     txn_slot: TxnSlot,
     presence: Option<Arc<Presence>>,
     /// The lease and the revision that this agent last wrote its presence with.
-    seat: Option<(Lease, i64)>,
-    was_seated: bool,
+    registration: Option<(Lease, i64)>,
+    was_registered: bool,
     /// The last presence under this node's name was another machine's.
-    has_twin: bool,
+    has_namesake: bool,
     /// The lease of a presence that is in the transaction on its way.
-    seating: Option<Lease>,
+    registering: Option<Lease>,
     /// Subjects whose report in etcd may not be the node's latest.
-    unreported: BTreeSet<Id>,
+    unreported: BTreeSet<RecordId>,
     /// Those of them that are in the last transaction.
-    reporting: Vec<Id>,
+    reporting: Vec<RecordId>,
 }
 
 impl NodeWriter {
-    pub fn is_seated(&self, replica: &Replica, lease: Lease) -> bool {
-        self.seat.is_some() && self.seat == replica.presence.as_ref().map(|(_, revision)| (lease, *revision))
+    pub fn is_registered(&self, replica: &Replica, lease: Lease) -> bool {
+        self.registration.is_some() && self.registration == replica.presence().map(|(_, revision)| (lease, *revision))
     }
 
-    /// An agent takes over from its own predecessor, once, and from nobody else. A twin that has fallen silent may
-    /// still be writing to its volumes.
-    pub fn is_usurped(&self, replica: &Replica) -> bool {
-        let (catalog, name) = (&replica.catalog, &replica.name);
-        match replica.presence.as_ref().zip(self.presence.as_ref()) {
+    /// An agent takes over from its own predecessor, once, and from nobody else. A namesake that has fallen silent
+    /// may still be writing to its volumes.
+    pub fn is_name_taken(&self, replica: &Replica) -> bool {
+        let (catalog, name) = (replica.catalog(), replica.name());
+        match replica.presence().zip(self.presence.as_ref()) {
             Some(((theirs, _), ours)) => {
-                theirs.session != ours.session && (theirs.machine != ours.machine || self.was_seated)
+                theirs.session != ours.session && (theirs.machine != ours.machine || self.was_registered)
             }
-            None => self.has_twin && catalog.count_on(name, None) > 0 && !catalog.is_fenced(name),
+            None => self.has_namesake && catalog.count_on(name, None) > 0 && !catalog.is_fenced(name),
         }
     }
 
-    pub fn review(&mut self, subject: Id) {
+    pub fn review(&mut self, subject: RecordId) {
         self.unreported.insert(subject);
     }
 
     /// A report that differs from etcd's by no more than a retry is shown on this node, and not written.
-    pub fn listen(&mut self, node: &mut Node, replica: &mut Replica) {
+    pub fn take_reports(&mut self, node: &mut Node, replica: &mut Replica) {
         self.presence = node.take_presence().map(Arc::new).or(self.presence.take());
-        if let Some((theirs, _)) = &replica.presence {
-            self.has_twin = theirs.machine != node.machine().id;
+        if let Some((theirs, _)) = replica.presence() {
+            self.has_namesake = theirs.machine != node.machine().id;
         }
         for (subject, report) in node.take_reports() {
-            let written = replica.catalog.report(subject, &replica.name);
+            let written = replica.catalog().report(subject, replica.name());
             match report.filter(|report| written.is_some_and(|written| written.is_like(report))) {
-                Some(report) => drop(replica.catalog.apply(Change::Put(Record::Report(report)))),
+                Some(report) => replica.show_unwritten(report),
                 None => self.review(subject),
             }
         }
     }
 
-    pub fn write(&mut self, context: &mut Context, node: &Node, forwarder: &mut Forwarder) -> Option<Action> {
+    pub fn write(&mut self, context: &mut TxnContext, node: &Node, forwarder: &mut Forwarder) -> Option<Action> {
         match self.txn_slot.readiness(context) {
             Readiness::Busy => return None,
-            Readiness::Doubtful => self.seat = None,
+            Readiness::Doubtful => self.registration = None,
             Readiness::Ready => {}
         }
         self.unreported.extend(self.reporting.drain(..));
         let (replica, lease) = (context.replica, context.lease);
-        let presence = self.presence.clone().filter(|_| !self.is_usurped(replica))?;
-        let is_seated = self.is_seated(replica, lease);
+        let presence = self.presence.clone().filter(|_| !self.is_name_taken(replica))?;
+        let is_registered = self.is_registered(replica, lease);
         let mut batch = Batch::default();
-        batch.guard(Key::Presence(replica.name.clone()), replica.presence.as_ref().map(|(_, revision)| *revision));
-        self.seating = None;
-        if !is_seated || replica.presence.as_ref().is_some_and(|(written, _)| *written != presence) {
+        batch.guard(Key::Presence(replica.name().clone()), replica.presence().map(|(_, revision)| *revision));
+        self.registering = None;
+        if !is_registered || replica.presence().is_some_and(|(written, _)| *written != presence) {
             batch.write(Change::Put(Record::Presence(presence)), Some(lease));
-            self.seating = Some(lease);
+            self.registering = Some(lease);
         }
-        if replica.cluster.is_none() {
+        if replica.cluster().is_none() {
             batch.guard(Key::Cluster, None);
             batch.write(Change::Put(Record::Cluster(context.random.id())), None);
         }
-        if is_seated {
+        if is_registered {
             forwarder.fill(&mut batch, replica, lease);
             self.add_reports(&mut batch, replica, node);
         }
@@ -97,7 +97,7 @@ impl NodeWriter {
     fn add_reports(&mut self, batch: &mut Batch, replica: &Replica, node: &Node) {
         let mut unsaved = Vec::new();
         while let Some(subject) = self.unreported.pop_first() {
-            let change = match (node.report(subject), replica.catalog.report(subject, &replica.name)) {
+            let change = match (node.report(subject), replica.catalog().report(subject, replica.name())) {
                 (Some(latest), Some(written)) if latest.is_like(written) => continue,
                 (None, None) => continue,
                 // The manager may act on a report, so it must still be true after a power cut.
@@ -106,7 +106,7 @@ impl NodeWriter {
                     continue;
                 }
                 (Some(latest), _) => Change::Put(Record::Report(Arc::clone(latest))),
-                (None, Some(_)) => Change::Delete(Key::Report(subject, replica.name.clone())),
+                (None, Some(_)) => Change::Delete(Key::Report(subject, replica.name().clone())),
             };
             self.reporting.push(subject);
             if !batch.try_absorb(Batch::of(change, None)) {
@@ -118,12 +118,13 @@ impl NodeWriter {
 
     pub fn handle(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) {
         if self.txn_slot.handle(id, outcome, now, random) {
-            match (outcome, self.seating) {
+            match (outcome, self.registering) {
                 (Commit::Done(revision), Some(lease)) => {
-                    (self.seat, self.was_seated) = (Some((lease, *revision)), true)
+                    self.registration = Some((lease, *revision));
+                    self.was_registered = true;
                 }
                 (Commit::Done(_), None) => {}
-                _ => self.seat = None,
+                _ => self.registration = None,
             }
         }
     }

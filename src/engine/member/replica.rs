@@ -4,24 +4,24 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::manager::Catalog;
-use crate::model::{Change, ForwardedRequest, Id, Key, Leader, Name, Presence, Record};
+use crate::model::{Change, ForwardedRequest, Id, Key, Leader, NodeName, Presence, Record, Report};
 
 /// Records that transactions are guarded by come with the revision of their last write.
 pub struct Replica {
-    pub name: Name,
-    pub session: Id,
-    pub catalog: Catalog,
+    name: NodeName,
+    session: Id,
+    catalog: Catalog,
     /// Zero until the first snapshot.
-    pub revision: i64,
-    pub cluster: Option<Id>,
-    pub leader: Option<(Leader, i64)>,
+    revision: i64,
+    cluster: Option<Id>,
+    leader: Option<(Leader, i64)>,
     /// What stands under this node's name, whichever agent wrote it.
-    pub presence: Option<(Arc<Presence>, i64)>,
-    pub forwarded_requests: BTreeMap<Id, (Arc<ForwardedRequest>, i64)>,
+    presence: Option<(Arc<Presence>, i64)>,
+    forwarded_requests: BTreeMap<Id, (Arc<ForwardedRequest>, i64)>,
 }
 
 impl Replica {
-    pub fn new(name: Name, session: Id) -> Self {
+    pub fn new(name: NodeName, session: Id) -> Self {
         let catalog = Catalog::new(true);
         Self {
             name,
@@ -35,6 +35,43 @@ impl Replica {
         }
     }
 
+    pub fn name(&self) -> &NodeName {
+        &self.name
+    }
+
+    pub fn catalog(&self) -> &Catalog {
+        &self.catalog
+    }
+
+    pub fn revision(&self) -> i64 {
+        self.revision
+    }
+
+    pub fn cluster(&self) -> Option<Id> {
+        self.cluster
+    }
+
+    pub fn leader(&self) -> Option<&(Leader, i64)> {
+        self.leader.as_ref()
+    }
+
+    pub fn presence(&self) -> Option<&(Arc<Presence>, i64)> {
+        self.presence.as_ref()
+    }
+
+    pub fn forwarded_requests(&self) -> &BTreeMap<Id, (Arc<ForwardedRequest>, i64)> {
+        &self.forwarded_requests
+    }
+
+    pub fn advance(&mut self, revision: i64) {
+        self.revision = revision;
+    }
+
+    /// Shows a report of this node's that is not worth a write to etcd.
+    pub fn show_unwritten(&mut self, report: Arc<Report>) {
+        self.catalog.apply(Change::Put(Record::Report(report)));
+    }
+
     /// Gives what the catalog held under the key.
     pub fn apply(&mut self, change: Change, revision: i64) -> Option<Record> {
         match &change {
@@ -46,7 +83,7 @@ impl Replica {
                 drop(self.forwarded_requests.insert(forwarded.id, (Arc::clone(forwarded), revision)))
             }
             Change::Delete(Key::ForwardedRequest(id)) => drop(self.forwarded_requests.remove(id)),
-            Change::Put(Record::Bulletin(bulletin)) => self.catalog.post(&bulletin.notices),
+            Change::Put(Record::LeaderReplies(replies)) => self.catalog.add_notices(&replies.notices),
             Change::Put(Record::Presence(presence)) if presence.name == self.name => {
                 self.presence = Some((Arc::clone(presence), revision));
                 // What an earlier agent reported as mounted may have gone with a reboot.

@@ -3,13 +3,13 @@
 use std::collections::BTreeMap;
 
 use super::replica::Replica;
-use crate::engine::{Action, Now};
+use crate::engine::input::{Action, Now};
 use crate::limits;
 use crate::model::{Change, Commit, Guard, Key, Lease, Random, ToEtcd, Transaction};
 use crate::timer::backoff;
 
 /// What every write goes by.
-pub struct Context<'a> {
+pub struct TxnContext<'a> {
     pub replica: &'a Replica,
     pub lease: Lease,
     pub now: Now,
@@ -27,7 +27,7 @@ pub enum TxnSlot {
     /// The next transaction waits until the watch has shown this one, since it is worked out from the replica.
     Written {
         revision: i64,
-        wait_options: Now,
+        deadline: Now,
     },
     Failed {
         failures: u32,
@@ -45,14 +45,14 @@ pub enum Readiness {
 }
 
 impl TxnSlot {
-    pub fn readiness(&mut self, context: &Context) -> Readiness {
+    pub fn readiness(&mut self, context: &TxnContext) -> Readiness {
         match *self {
             Self::Free => Readiness::Ready,
-            Self::Written { revision, .. } if context.replica.revision >= revision => {
+            Self::Written { revision, .. } if context.replica.revision() >= revision => {
                 *self = Self::Free;
                 Readiness::Ready
             }
-            Self::Written { wait_options, .. } if context.now >= wait_options => {
+            Self::Written { deadline, .. } if context.now >= deadline => {
                 *self = Self::Free;
                 Readiness::Doubtful
             }
@@ -68,16 +68,14 @@ impl TxnSlot {
         Action::Etcd(ToEtcd::Commit { id, transaction })
     }
 
-    /// False if the outcome is of another pen's transaction.
+    /// False if the outcome is of another slot's transaction.
     pub fn handle(&mut self, id: u64, outcome: &Commit, now: Now, random: &mut Random) -> bool {
         let failures = match *self {
             Self::Sent { id: sent, failures } if sent == id => failures.saturating_add(1),
             _ => return false,
         };
         *self = match *outcome {
-            Commit::Done(revision) => {
-                Self::Written { revision, wait_options: now.saturating_add(limits::WATCH_TIMEOUT) }
-            }
+            Commit::Done(revision) => Self::Written { revision, deadline: now.saturating_add(limits::WATCH_TIMEOUT) },
             _ => {
                 let until = now.saturating_add(backoff(failures, limits::ETCD_PAUSE_CAP, random.number()));
                 Self::Failed { failures, until }
@@ -88,7 +86,7 @@ impl TxnSlot {
 
     pub fn next_deadline(&self) -> Option<Now> {
         match *self {
-            Self::Written { wait_options: deadline, .. } | Self::Failed { until: deadline, .. } => Some(deadline),
+            Self::Written { deadline, .. } | Self::Failed { until: deadline, .. } => Some(deadline),
             Self::Free | Self::Sent { .. } => None,
         }
     }

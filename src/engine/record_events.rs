@@ -2,42 +2,41 @@
 
 use log::Level;
 
-use crate::manager::Catalog;
-use crate::model::{ClaimProgress, Event, Intent, Lifecycle, Name, Phase, Record, Report, Volume, format_size};
+use crate::manager::{Catalog, status};
+use crate::model::{ClaimProgress, Event, Intent, Lifecycle, Phase, Record, Report, Volume, format_size};
 
-struct Story<'a> {
+/// Writes the events of one volume, snapshot, consumer or node.
+struct EventWriter<'a> {
     kind: &'static str,
-    name: &'a Name,
+    name: &'a str,
     out: &'a mut Vec<Event>,
 }
 
-pub fn narrate(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, out: &mut Vec<Event>) {
+pub fn describe(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, out: &mut Vec<Event>) {
     let Some(record) = new.or(old) else { return };
     let (kind, name) = match record {
-        Record::Volume(volume) => ("volume", &volume.name),
-        Record::Snapshot(snapshot) => ("snapshot", &snapshot.name),
-        Record::Queued(queued) => ("consumer", &queued.mount_request.consumer),
-        Record::Node(node) if catalog.is_clustered() || old.is_some() => ("node", &node.name),
-        Record::Presence(presence) if catalog.is_clustered() => ("node", &presence.name),
+        Record::Volume(volume) => ("volume", volume.name.as_str()),
+        Record::Snapshot(snapshot) => ("snapshot", snapshot.name.as_str()),
+        Record::Queued(queued) => ("consumer", queued.mount_request.consumer.as_str()),
+        Record::Node(node) if catalog.is_clustered() || old.is_some() => ("node", node.name.as_str()),
+        Record::Presence(presence) if catalog.is_clustered() => ("node", presence.name.as_str()),
         Record::Report(report) => match catalog.volume(report.subject) {
-            Some(volume) => ("volume", &volume.name),
+            Some(volume) => ("volume", volume.name.as_str()),
             None => return,
         },
         _ => return,
     };
-    let mut story = Story { kind, name, out };
-    story.lifecycle(old.and_then(lifecycle), new.and_then(lifecycle));
+    let mut writer = EventWriter { kind, name, out };
+    writer.lifecycle(old.and_then(lifecycle), new.and_then(lifecycle));
     match (old, new) {
-        (Some(Record::Volume(old)), Some(Record::Volume(new))) => story.volume(old, new),
-        (Some(Record::Report(old)), Some(Record::Report(new))) => story.mounts(catalog, old, new),
-        (None, Some(Record::Queued(queued))) => {
-            story.say(format!("in line: {}", catalog.why_queued(&queued.mount_request)))
-        }
+        (Some(Record::Volume(old)), Some(Record::Volume(new))) => writer.volume(old, new),
+        (Some(Record::Report(old)), Some(Record::Report(new))) => writer.mounts(catalog, old, new),
+        (None, Some(Record::Queued(queued))) => writer.info(status::queued_waiting(catalog, queued).to_string()),
         (Some(Record::Node(old)), Some(Record::Node(new))) if old.standing == new.standing => {}
-        (_, Some(Record::Node(node))) => story.say(node.standing.to_string()),
-        (Some(Record::Node(_)), None) => story.say("removed".into()),
-        (None, Some(Record::Presence(_))) => story.say("up".into()),
-        (Some(Record::Presence(_)), None) => story.warn("down".into()),
+        (_, Some(Record::Node(node))) => writer.info(node.standing.to_string()),
+        (Some(Record::Node(_)), None) => writer.info("removed".into()),
+        (None, Some(Record::Presence(_))) => writer.info("up".into()),
+        (Some(Record::Presence(_)), None) => writer.warn("down".into()),
         _ => {}
     }
 }
@@ -50,26 +49,26 @@ fn lifecycle(record: &Record) -> Option<&Lifecycle> {
     }
 }
 
-impl Story<'_> {
+impl EventWriter<'_> {
     fn lifecycle(&mut self, old: Option<&Lifecycle>, new: Option<&Lifecycle>) {
         match (old.map(|lifecycle| lifecycle.phase), new.map(|lifecycle| (lifecycle.phase, &lifecycle.failure))) {
-            (Some(_), None) => self.say("removed".into()),
+            (Some(_), None) => self.info("removed".into()),
             (old, Some((phase, _))) if old == Some(phase) => {}
             (_, Some((Phase::Failed, Some(retry_status)))) => self.warn(format!("failed: {}", retry_status.failure)),
-            (_, Some((phase, _))) => self.say(phase.to_string()),
+            (_, Some((phase, _))) => self.info(phase.to_string()),
             (None, None) => {}
         }
     }
 
     fn volume(&mut self, old: &Volume, new: &Volume) {
         if old.availability != new.availability {
-            self.say(format!("its availability is {}", new.availability));
+            self.info(format!("its availability is {}", new.availability));
         }
         if old.provision.is_some() && old.size() != new.size() {
-            self.say(format!("expanded to {}", format_size(new.size())));
+            self.info(format!("expanded to {}", format_size(new.size())));
         }
         if old.spec.mutable_params != new.spec.mutable_params {
-            self.say("modified".into());
+            self.info("modified".into());
         }
         for claim in new.claims.iter().filter(|claim| old.claims.iter().all(|it| it.serial != claim.serial)) {
             let verb = match claim.intent {
@@ -77,11 +76,11 @@ impl Story<'_> {
                 Intent::Evict => "evicting",
                 Intent::Release => "releasing the claim of",
             };
-            self.say(format!("{verb} {} on {}", claim.consumer, claim.node));
+            self.info(format!("{verb} {} on {}", claim.consumer, claim.node));
         }
         for claim in &old.claims {
             if new.claims_on(&claim.node).all(|it| it.consumer != claim.consumer) {
-                self.say(format!("unmounted for {} on {}", claim.consumer, claim.node));
+                self.info(format!("unmounted for {} on {}", claim.consumer, claim.node));
             }
         }
     }
@@ -92,12 +91,12 @@ impl Story<'_> {
         let claims = catalog.volume(new.subject).into_iter().flat_map(|volume| &volume.claims);
         for claim in claims.filter(|claim| claim.intent == Intent::Hold) {
             if is_mounted(new, claim.serial) && !is_mounted(old, claim.serial) {
-                self.say(format!("mounted for {} on {}", claim.consumer, claim.node));
+                self.info(format!("mounted for {} on {}", claim.consumer, claim.node));
             }
         }
     }
 
-    fn say(&mut self, message: String) {
+    fn info(&mut self, message: String) {
         self.out.push(Event { level: Level::Info, kind: self.kind, name: self.name.to_string(), message });
     }
 

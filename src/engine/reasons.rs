@@ -1,0 +1,111 @@
+//! What the engine has to say to users, as values. `messages` puts them into words.
+
+use crate::manager::{Refusal, Title, Waiting};
+use crate::model::{
+    CommitError, ConsumerName, Failure, NodeName, PluginName, PluginStatus, RetryStatus, SecretName, Snapshot,
+    SnapshotName, Volume, VolumeName,
+};
+use crate::node::Transition;
+
+/// Why the stored state does not go with the config.
+#[derive(Debug, PartialEq, Eq)]
+pub enum StartError {
+    Renamed {
+        old: NodeName,
+        new: NodeName,
+    },
+    /// The record of the name that this node had before cannot be removed.
+    FormerName(Refusal),
+    HasOwnVolumes,
+    HasClusterVolumes,
+    #[cfg_attr(feature = "cluster", allow(dead_code))]
+    BuiltWithoutCluster(NodeName),
+}
+
+/// Why a client's requests were not accepted. The manager's refusals are text here, since they may come through etcd.
+#[derive(Debug, PartialEq, Eq)]
+pub enum RequestError {
+    Refused(Vec<String>),
+    /// Manifests of which no part is applied.
+    NotApplied(Vec<String>),
+    Unstored(CommitError),
+    /// It is not known whether they were accepted.
+    AnswerLost,
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub enum QueryError {
+    Refused(Refusal),
+    NoSuchSnapshot(SnapshotName),
+    /// With the name of the volume or snapshot.
+    NeverCreated(String, Failure),
+    OnOtherPlugin {
+        volume: VolumeName,
+        plugin: PluginName,
+        asked: PluginName,
+    },
+    NotMounted(VolumeName),
+    NoWorkingMount(VolumeName),
+    UnexpectedReply,
+    TooLargeForEtcd(NodeName),
+}
+
+impl From<Refusal> for QueryError {
+    fn from(refusal: Refusal) -> Self {
+        Self::Refused(refusal)
+    }
+}
+
+/// What a client was still waiting for when its time ran out.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Delay {
+    Work(Waiting),
+    Outage(Outage),
+    Etcd,
+    Leader,
+    StateDisk(String),
+    Plugin,
+    PluginReply,
+    Creation,
+    Mount(VolumeName),
+    Teardown(VolumeName),
+    /// Another node has sent this one a query that it would have to pass on.
+    Misrouted(NodeName),
+}
+
+/// Why a member of a cluster cannot reach the manager.
+#[derive(Debug, PartialEq, Eq)]
+pub enum Outage {
+    OtherCluster,
+    Unreachable(String),
+    NoAnswerYet,
+    /// Another machine runs under this node's name.
+    NameInUse(NodeName),
+    /// It did, and has fallen silent while it had volumes.
+    NameWasInUse(NodeName),
+}
+
+/// Something that is stuck or wrong.
+pub enum ProblemKind<'a> {
+    StateDisk(&'a str),
+    Etcd(Outage),
+    Config(&'a str),
+    Manifests(&'a str),
+    PluginNotReady(&'a PluginName, &'a PluginStatus),
+    PluginNotConfigured(&'a PluginName),
+    FencedNodeRuns(&'a NodeName),
+    MissingSecrets(&'a NodeName, &'a [SecretName]),
+    NodeDown {
+        node: &'a NodeName,
+        volumes: usize,
+        fence_failure: Option<&'a Failure>,
+    },
+    VolumeFails(&'a Volume, RetryStatus),
+    Evicting(&'a VolumeName, &'a ConsumerName, Waiting),
+    SnapshotFails(&'a Snapshot, &'a RetryStatus),
+    /// Its work waits for a node or a plugin that is away.
+    Blocked(Title, Waiting),
+    /// A teardown fails here that no record speaks of any more, as after a fence.
+    Leftover(&'a VolumeName, &'a RetryStatus),
+    ImpossibleTransition(&'a Title, Transition),
+}

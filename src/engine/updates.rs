@@ -1,0 +1,127 @@
+//! What has happened since the last turn, gathered so that each turn looks at that alone.
+
+use std::collections::BTreeSet;
+use std::fmt::Display;
+
+use log::Level;
+
+use super::record_events;
+use crate::manager::Catalog;
+use crate::model::{Accepted, CommitError, Event, Finding, Id, Key, Notice, Query, Record, RecordId, SecretRefs};
+
+/// What the manager, or another node, has to say to a client.
+pub enum Response {
+    /// The catalog shows all that had been acknowledged when the client came.
+    CaughtUp,
+    Decided(Result<Accepted, String>),
+    /// The request could not be stored, and this agent has forgotten it.
+    Unstored(CommitError),
+    /// It is not known whether the request was accepted.
+    Lost,
+    Found(Result<Finding, String>),
+}
+
+#[derive(Default)]
+pub struct Updates {
+    responses: Vec<(u64, Response)>,
+    /// Queries from other nodes, by the id of their forwarded request.
+    peer_queries: Vec<(Id, Query)>,
+    events: Vec<Event>,
+    /// The volumes, snapshots and queued mount requests whose records or reports have changed.
+    changed: BTreeSet<RecordId>,
+    /// A node or plugin has changed, or work was dropped, which can end any wait.
+    all_changed: bool,
+    /// Records may refer to other secrets than before.
+    secret_refs_changed: bool,
+    sealed_secrets_changed: bool,
+}
+
+impl Updates {
+    /// The catalog has just changed at `key`, which held `old`.
+    pub fn record_changed(&mut self, catalog: &Catalog, key: &Key, old: Option<&Record>) {
+        let new = catalog.get(key);
+        if new.as_ref() == old {
+            return;
+        }
+        match key {
+            Key::Volume(id) | Key::Snapshot(id) | Key::Queued(id) | Key::Report(id, _) => {
+                self.changed.insert(*id);
+            }
+            Key::Secret(_) => self.sealed_secrets_changed = true,
+            _ => self.all_changed = true,
+        }
+        self.secret_refs_changed |= secret_refs(old) != secret_refs(new.as_ref());
+        record_events::describe(catalog, old, new.as_ref(), &mut self.events);
+    }
+
+    /// Its client may not be waiting, so the log says why.
+    pub fn work_dropped(&mut self, notices: &[Notice]) {
+        for notice in notices {
+            self.all_changed = true;
+            self.log(Level::Warn, "request", &notice.reason);
+        }
+    }
+
+    pub fn changed(&self) -> impl Iterator<Item = RecordId> {
+        self.changed.iter().copied()
+    }
+
+    pub fn may_have_changed(&self, id: RecordId) -> bool {
+        self.all_changed || self.changed.contains(&id)
+    }
+
+    pub fn clear_changed(&mut self) {
+        self.changed.clear();
+        self.all_changed = false;
+    }
+
+    pub fn recheck_secrets(&mut self) {
+        self.secret_refs_changed = true;
+    }
+
+    pub fn take_secret_refs_changed(&mut self) -> bool {
+        std::mem::take(&mut self.secret_refs_changed)
+    }
+
+    pub fn take_sealed_secrets_changed(&mut self) -> bool {
+        std::mem::take(&mut self.sealed_secrets_changed)
+    }
+
+    pub fn respond(&mut self, client: u64, response: Response) {
+        self.responses.push((client, response));
+    }
+
+    pub fn take_responses(&mut self) -> Vec<(u64, Response)> {
+        std::mem::take(&mut self.responses)
+    }
+
+    pub fn add_peer_query(&mut self, forwarded: Id, query: Query) {
+        self.peer_queries.push((forwarded, query));
+    }
+
+    pub fn take_peer_queries(&mut self) -> Vec<(Id, Query)> {
+        std::mem::take(&mut self.peer_queries)
+    }
+
+    /// An event about a part of the agent itself, such as `config`.
+    pub fn log(&mut self, level: Level, part: &str, message: impl Display) {
+        self.events.push(Event { level, kind: "agent", name: part.into(), message: message.to_string() });
+    }
+
+    pub fn add_events(&mut self, events: impl IntoIterator<Item = Event>) {
+        self.events.extend(events);
+    }
+
+    pub fn take_events(&mut self) -> Vec<Event> {
+        std::mem::take(&mut self.events)
+    }
+}
+
+fn secret_refs(record: Option<&Record>) -> Option<&SecretRefs> {
+    let refs = match record? {
+        Record::Volume(volume) => &volume.spec.secrets,
+        Record::Snapshot(snapshot) => &snapshot.secrets,
+        _ => return None,
+    };
+    Some(refs).filter(|refs| !refs.is_empty())
+}

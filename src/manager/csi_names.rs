@@ -1,0 +1,62 @@
+//! The names that plugins are sent for volumes and snapshots.
+
+use super::reasons::Refusal;
+use crate::limits;
+use crate::model::{RecordId, SnapshotName, VolumeId, VolumeName};
+
+/// The name that a plugin is sent: only letters, digits, `_` and `-`, which is all that some take.
+pub fn for_volume(prefix: Option<&str>, name: &VolumeName, id: VolumeId) -> Result<String, Refusal> {
+    let Some(prefix) = prefix else { return Ok(with_id(name.as_str(), id)) };
+    // With no id to tell them apart, different names must stay different.
+    let sent = format!("{prefix}{}", name.as_str().replace('_', "__").replace('.', "_d"));
+    if sent.len() > limits::CSI_STRING_BYTES {
+        return Err(Refusal::CsiNameTooLong(name.clone(), sent.len()));
+    }
+    Ok(sent)
+}
+
+/// Always with our id. By its name alone a plugin might find an older snapshot, and pass it off as the new one.
+pub fn for_snapshot(prefix: Option<&str>, name: &SnapshotName, id: RecordId) -> String {
+    format!("{}{}", prefix.unwrap_or_default(), with_id(name.as_str(), id))
+}
+
+fn with_id(name: &str, id: RecordId) -> String {
+    format!("{}-{id}", name.replace('.', "-"))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::model::Id;
+
+    fn sent(prefix: Option<&str>, name: &str) -> Result<String, Refusal> {
+        for_volume(prefix, &name.parse().unwrap(), Id(0xab))
+    }
+
+    #[test]
+    fn a_name_carries_our_id_unless_there_is_a_prefix() {
+        assert_eq!(sent(None, "db.wal").unwrap(), "db-wal-00000000000000ab");
+        assert_eq!(sent(Some("SN1-"), "db").unwrap(), "SN1-db");
+    }
+
+    #[test]
+    fn a_snapshot_carries_our_id_even_with_the_longest_prefix() {
+        let (prefix, name) = ("p".repeat(limits::NAME_PREFIX_BYTES), "n".repeat(limits::NAME_BYTES));
+        let sent = for_snapshot(Some(&prefix), &name.parse().unwrap(), Id(0xab));
+        assert_eq!(sent, format!("{prefix}{name}-00000000000000ab"));
+        assert!(sent.len() <= limits::CSI_STRING_BYTES);
+    }
+
+    #[test]
+    fn prefixed_names_never_collide() {
+        let names = ["a.b", "a_b", "a-b", "a_db", "a__b", "a_.b", "a._b", "a__db"];
+        let sent: std::collections::BTreeSet<_> = names.iter().map(|name| sent(Some("p"), name).unwrap()).collect();
+        assert_eq!(sent.len(), names.len());
+    }
+
+    #[test]
+    fn a_prefixed_name_that_outgrows_csi_is_refused() {
+        let name = format!("a{}", ".".repeat(62));
+        assert_eq!(sent(Some("long-prefix-"), &name), Err(Refusal::CsiNameTooLong(name.parse().unwrap(), 137)));
+    }
+}

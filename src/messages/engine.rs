@@ -1,0 +1,71 @@
+//! Why the agent does not start, and why a client's answer is late or is no.
+
+use super::lists::lines;
+use crate::engine::{Delay, Outage, QueryError, RequestError, StartError};
+use crate::model::CommitError;
+
+display!(StartError {
+    Self::Renamed { old, new } => (
+        "the config names this node {new}, but its claims were made as {old}; set node = \"{old}\", or start it so \
+         and unmount everything before you rename it"
+    ),
+    Self::FormerName(refusal) => ("{refusal}"),
+    Self::HasOwnVolumes => (
+        "this machine has volumes of its own, which a cluster would not know; start it without [cluster], note each \
+         external id and `berth volume deregister` it, `berth snapshot rm` its snapshots, and `berth volume register` \
+         the volumes once it has joined"
+    ),
+    Self::HasClusterVolumes => (
+        "this machine has a cluster's volumes up, and its config has no [cluster]; put that back, and `berth node \
+         drain` the node before it leaves"
+    ),
+    Self::BuiltWithoutCluster(node) => ("node {node} cannot join a cluster: this berth was built without one"),
+});
+
+display!(RequestError {
+    Self::Refused(reasons) => ("{}", lines(reasons)),
+    Self::NotApplied(reasons) => ("{}\nNothing was changed.", lines(reasons)),
+    Self::Unstored(CommitError { reason, may_be_stored: false }) => ("{reason}; nothing was changed. {MEND_DISK}"),
+    Self::Unstored(CommitError { reason, may_be_stored: true }) => (
+        "{reason}; the request is dropped, but may still be carried out if the agent is restarted before the disk \
+         works again. {MEND_DISK}"
+    ),
+    Self::AnswerLost => ("the connection to etcd broke before the leader's answer came"),
+});
+
+const MEND_DISK: &str = "Free space there or mend the disk, and ask again";
+
+display!(QueryError {
+    Self::Refused(refusal) => ("{refusal}"),
+    Self::NoSuchSnapshot(name) => ("there is no snapshot {name}; `berth snapshot ls` lists them"),
+    Self::NeverCreated(name, failure) => ("{name} was never created: {failure}"),
+    Self::OnOtherPlugin { volume, plugin, asked } => ("volume {volume} is on plugin {plugin}, not on {asked}"),
+    Self::NotMounted(name) => ("volume {name} is not mounted, and only a mount can be measured; mount it first"),
+    Self::NoWorkingMount(name) => ("volume {name} has no working mount; `berth status` says why"),
+    Self::UnexpectedReply => ("the plugin's answer does not fit the question"),
+    Self::TooLargeForEtcd(node) => ("the answer is too large to pass through etcd; use --page-size, or ask on {node}"),
+});
+
+display!(Delay {
+    Self::Work(waiting) => ("{waiting}"),
+    Self::Outage(outage) => ("waiting for etcd: {outage}"),
+    Self::Etcd => ("waiting for etcd"),
+    Self::Leader => ("waiting for the cluster's leader"),
+    Self::StateDisk(reason) => ("waiting for the state disk: {reason}"),
+    Self::Plugin => ("waiting for the plugin"),
+    Self::PluginReply => ("the plugin has not answered"),
+    Self::Creation => ("waiting for it to be created"),
+    Self::Mount(name) => ("waiting for volume {name} to be mounted"),
+    Self::Teardown(name) => ("volume {name} is still up"),
+    Self::Misrouted(node) => ("node {node} can no longer answer that"),
+});
+
+display!(Outage {
+    Self::OtherCluster =>
+        ("etcd does not hold the cluster that this node's mounts belong to: it was emptied, or is another"),
+    Self::Unreachable(reason) => ("{reason}"),
+    Self::NoAnswerYet => ("etcd has not answered yet"),
+    Self::NameInUse(node) => ("another agent is running as node {node}"),
+    Self::NameWasInUse(node) =>
+        ("an agent with another state_dir ran as node {node}, and may still be writing to its volumes"),
+});

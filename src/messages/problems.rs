@@ -1,0 +1,125 @@
+//! The problems that `berth status` lists: what is wrong, and the command that cures it.
+
+use super::lists::listing;
+use crate::engine::{Outage, ProblemKind};
+use crate::model::{Code, Intent, Op, Phase, Problem, RetryStatus, Snapshot, Volume};
+
+impl From<ProblemKind<'_>> for Problem {
+    fn from(kind: ProblemKind) -> Self {
+        const MEND_FILES: &str = "mend that, and send the agent SIGHUP";
+        match kind {
+            ProblemKind::StateDisk(reason) => {
+                Self::new("state", reason, "free space there or mend the disk; work then goes on by itself")
+            }
+            ProblemKind::Etcd(outage) => Self::new("etcd", outage.to_string(), etcd_advice(&outage)),
+            ProblemKind::Config(reason) => Self::new("config", reason, MEND_FILES),
+            ProblemKind::Manifests(reason) => Self::new("manifests", reason, MEND_FILES),
+            ProblemKind::PluginNotReady(plugin, status) => Self::new(
+                format!("plugin {plugin}"),
+                format!("{}: {}", status.state, status.reason),
+                "start or mend the plugin; its work then goes on by itself",
+            ),
+            ProblemKind::PluginNotConfigured(plugin) => Self::new(
+                format!("plugin {plugin}"),
+                "it has volumes, and is not in the config",
+                "put it back and send the agent SIGHUP, or `berth volume deregister` them",
+            ),
+            ProblemKind::FencedNodeRuns(node) => Self::new(
+                format!("node {node}"),
+                "it is fenced, and running again",
+                format!("`berth node activate {node}` lets it back in once it has cleaned up"),
+            ),
+            ProblemKind::MissingSecrets(node, secrets) => Self::new(
+                format!("node {node}"),
+                format!("it lacks the secrets {}", listing(secrets)),
+                "store each there with `berth secret set NAME`",
+            ),
+            ProblemKind::NodeDown { node, volumes: 0, .. } => {
+                Self::new(format!("node {node}"), "it is down", format!("start its agent, or `berth node rm {node}`"))
+            }
+            ProblemKind::NodeDown { node, volumes, fence_failure } => {
+                let failure = fence_failure.map(|why| format!(" ({why})")).unwrap_or_default();
+                Self::new(
+                    format!("node {node}"),
+                    format!("it is down, and its volumes ({volumes}) wait for its return or a fence{failure}"),
+                    format!("start it; or, once it is off or cut from the storage, `berth node fence {node}`"),
+                )
+            }
+            ProblemKind::VolumeFails(volume, failure) => {
+                Self::new(format!("volume {}", volume.name), failure.to_string(), volume_advice(volume, &failure))
+            }
+            ProblemKind::Evicting(name, consumer, waiting) => Self::new(
+                format!("volume {name}"),
+                waiting.to_string(),
+                format!("`berth unmount {name} --for {consumer}`, or drain again with --force"),
+            ),
+            ProblemKind::SnapshotFails(Snapshot { name, lifecycle, .. }, failure) => {
+                let advice = match lifecycle.phase {
+                    Phase::Deleting => {
+                        format!("mend the cause; or `berth snapshot rm {name} --forget` leaves its data")
+                    }
+                    _ => format!("mend the cause and repeat the command, or `berth snapshot rm {name}`"),
+                };
+                Self::new(format!("snapshot {name}"), failure.to_string(), advice)
+            }
+            ProblemKind::Blocked(title, waiting) => {
+                Self::new(title.to_string(), waiting.to_string(), "bring that back; the work then goes on by itself")
+            }
+            ProblemKind::Leftover(name, failure) => Self::new(
+                format!("volume {name}"),
+                format!("left over on this node: {failure}"),
+                "stop what still uses it, mend the plugin, or reboot; its teardown is tried again by itself",
+            ),
+            ProblemKind::ImpossibleTransition(title, transition) => Self::new(
+                title.to_string(),
+                format!("its state machine met an event that it has no transition for ({transition})"),
+                "restart the agent, which leaves mounts up and reads them anew; and report this as a bug in berth",
+            ),
+        }
+    }
+}
+
+fn etcd_advice(outage: &Outage) -> &'static str {
+    match outage {
+        Outage::OtherCluster => {
+            "restore etcd or mend [cluster], and restart the agent; or `berth shutdown` to start afresh"
+        }
+        Outage::Unreachable(_) => "bring etcd back; mounts stay as they are, and work then goes on by itself",
+        Outage::NoAnswerYet => "see that etcd runs, and that this node can reach it",
+        Outage::NameInUse(_) => {
+            "give each machine its own `node` and state_dir; or stop that one for good, and restart this one"
+        }
+        Outage::NameWasInUse(_) => {
+            "if that machine is off, or was this one before it lost its state, restart this agent"
+        }
+    }
+}
+
+fn volume_advice(volume: &Volume, retry_status: &RetryStatus) -> String {
+    let name = &volume.name;
+    let releasing = volume.claims.iter().find(|claim| claim.intent == Intent::Release).map(|claim| &claim.consumer);
+    match (retry_status.failure.op, retry_status.failure.code, releasing) {
+        _ if volume.lifecycle.phase == Phase::Failed => {
+            format!("mend the cause and `berth volume retry {name}`, or `berth volume rm {name}`")
+        }
+        _ if volume.lifecycle.phase == Phase::Deleting => {
+            format!("mend the cause; or `berth volume deregister {name} --force` forgets it, and may leave its data")
+        }
+        (Op::CheckMount, ..) => format!("`berth volume remount {name}` takes it down and up again"),
+        (Op::NodeExpand, ..) if retry_status.given_up => {
+            format!("`berth volume remount {name}` lets it finish growing")
+        }
+        (Op::Unbind, ..) => {
+            "close the files that are open in it, or stop what has it; it is then released by itself".to_owned()
+        }
+        (Op::StopHook, ..) => format!("mend the hook, or `berth volume update {name} --availability drain --force`"),
+        (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, Some(consumer)) => {
+            format!("if it is gone for good, `berth unmount {name} --for {consumer} --assume-gone`")
+        }
+        (Op::Detach, Code::NotFound, None) if volume.claims.is_empty() => {
+            format!("if it is gone for good, `berth volume deregister {name} --force`")
+        }
+        _ if retry_status.given_up => format!("mend the cause, then `berth volume retry {name}`"),
+        _ => format!("mend the cause; it is tried again by itself, or now by `berth volume retry {name}`"),
+    }
+}

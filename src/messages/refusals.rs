@@ -1,0 +1,154 @@
+//! Why the manager refuses a request, or has nothing to do for it.
+
+use super::lists::{holders, listing};
+use crate::limits;
+use crate::manager::{Conflict, Note, Purpose, Refusal, Title};
+use crate::model::{VolumeName, format_size, quoted};
+
+display!(Title {
+    Self::Volume(name) => ("volume {name}"),
+    Self::Snapshot(name) => ("snapshot {name}"),
+    Self::Gone(id) => ("record {id}"),
+});
+
+display!(Refusal {
+    Self::Invalid(invalid) => ("{invalid}"),
+    Self::NoSuchPlugin(plugin, known) => (
+        "there is no plugin {plugin} (configured: {}); add [plugins.{plugin}] to the config",
+        if known.is_empty() { "none".to_owned() } else { listing(known) }
+    ),
+    Self::PluginLacks(plugin, feature, to) => ("plugin {plugin} does not advertise {feature}, so it cannot {to}"),
+    Self::SecretInUse(name, users) => ("secret {name} is used by {}; remove or update them first", listing(users)),
+    Self::IsSourceOf(title, copies) =>
+        ("{title} is the source of {}, not finished yet; wait, or remove that first", listing(copies)),
+
+    Self::TooManyVolumes => ("there are {} volumes, which is the limit; remove some first", limits::VOLUMES),
+    Self::DiffersInCase { name, other } => ("{name} differs only in case from volume {other}; choose another name"),
+    Self::BeingDeleted(name) => ("volume {name} is being deleted; `berth volume rm {name}` waits until it is gone"),
+    Self::ExistsOtherwise(name, field) => (
+        "volume {name} exists, with another {field}; choose another name, or see `berth volume --help` for what can \
+         be changed"
+    ),
+    Self::ExternalIdTaken(twin) => ("that external id is volume {twin} already; use it under that name"),
+    Self::CsiNameTaken(twin, sent) =>
+        ("the plugin knows volume {twin} as {} already; choose another name", quoted(sent)),
+    Self::CsiNameTooLong(name, bytes) => (
+        "{name} with name_prefix makes a name of {bytes} bytes, and plugins take {}; choose a shorter one",
+        limits::CSI_STRING_BYTES
+    ),
+    Self::NoSuchSnapshot(name) => ("there is no snapshot {}; `berth snapshot ls` lists them", quoted(name)),
+    Self::SourceIsGroup(name, members) =>
+        ("{name} is a group snapshot; restore one of its members: {}", listing(members)),
+    Self::SourceOnOtherPlugin(title, plugin) =>
+        ("{title} is on plugin {plugin}, which alone can copy it; add --plugin {plugin}"),
+    Self::SourceUnusable(title, phase) => ("{title} is {phase}, so it cannot be copied"),
+    Self::SourceGone => ("what it was to be copied from has failed or is gone"),
+    Self::FailedWithClaims(name) => ("volume {name} has failed, and its claims are still being undone; ask again"),
+    Self::FailedButMayExist(name) => (
+        "volume {name} has failed, but may exist on its plugin; `berth volume rm {name}` deletes it there, and \
+         `berth volume deregister {name} --force` leaves it"
+    ),
+    Self::CannotRename(name) => ("{name} cannot be renamed"),
+    Self::NotValidated(failure) => ("it is not registered: {failure}"),
+    Self::DuplicateId(twin) => ("the plugin answered with the id of volume {twin}"),
+
+    Self::NoSuchVolume(name) => ("there is no volume {name}; `berth volume ls` lists them"),
+    Self::Claimed(name, claims) => (
+        "volume {name} is claimed by {}; `berth unmount {name} --for {}` first",
+        holders(claims),
+        claims.first().map_or("", |claim| claim.consumer.as_str())
+    ),
+    Self::DeleteUnderWay(name) => ("volume {name} is being deleted; --force forgets it whether or not that succeeds"),
+    Self::CreateUnderWay(name) =>
+        ("volume {name} may exist under an id that is not known yet; --force forgets it anyway"),
+    Self::Unchangeable(name, phase) => ("volume {name} is {phase}, so it cannot be changed"),
+    Self::WrongPhase(phase) => ("it is {phase}"),
+    Self::Shrinks { name, present, wanted } =>
+        ("volume {name} has {}, and nothing shrinks a volume to {}", format_size(*present), format_size(*wanted)),
+    Self::ExpandsOfflineOnly(plugin, name, claims) => (
+        "plugin {plugin} expands only OFFLINE, and volume {name} is in use by {}; unmount or drain it first",
+        holders(claims)
+    ),
+    Self::NoMutableParams => ("a modification needs at least one mutable parameter"),
+    Self::CallFailed(failure) => ("{failure}"),
+
+    Self::NoPlacement { obstacles, could_queue: true } => ("{obstacles}; --queue waits in line"),
+    Self::NoPlacement { obstacles, could_queue: false } => ("{obstacles}"),
+    Self::LineFull(obstacles) =>
+        ("{obstacles}; {} mounts wait in line already, which is the limit", limits::QUEUED_MOUNTS),
+    Self::TooManyChanges => ("that changes more than etcd takes at once; ask for fewer volumes at a time"),
+
+    Self::TooManySnapshots => ("there are {} snapshots, which is the limit; remove some first", limits::SNAPSHOTS),
+    Self::SnapshotNameTaken(name, by) => (
+        "the name {name} is taken by snapshot {0} of {1} ({2}); choose another, or `berth snapshot rm {0}`",
+        by.name,
+        listing(by.members.iter().map(|member| &member.volume_name)),
+        by.lifecycle.phase
+    ),
+    Self::MemberNameTaken(name) => ("its member would be named {name}, like another snapshot; choose another name"),
+    Self::NoMembers => ("a snapshot needs a volume"),
+    Self::TooManyMembers(most) => ("this snapshot can be of {most} volumes at most"),
+    Self::MemberUnusable(name, phase) => ("volume {name} is {phase}, so it has no snapshot to give"),
+    Self::MemberTwice(name) => ("volume {name} is named twice"),
+    Self::MemberGone(name) => ("volume {name} has failed or is gone"),
+    Self::SecretsDiffer => ("these volumes have different secrets; give the group's with --secret"),
+    Self::PluginsDiffer(one, other) => ("volumes {one} and {other} are on different plugins, {NO_GROUP}"),
+    Self::HomesDiffer(one, other) => ("volumes {one} and {other} are on different nodes, {NO_GROUP}"),
+    Self::IsGroupMember(name, group) =>
+        ("{name} is a member of a group, which goes only as a whole: `berth snapshot rm {group}`"),
+
+    Self::NoSuchNode(node) => ("there is no node {node}; `berth node ls` lists them"),
+    Self::NotClustered => ("a machine on its own cannot be fenced; `berth node drain` takes its volumes down"),
+    Self::NodeRunning(node) => ("node {node} is running; drain it and stop its agent first"),
+    Self::NodeHasVolumes(node, volumes) =>
+        ("node {node} still has {}; once it is off, `berth node fence {node}` frees them", listing(volumes)),
+    Self::NodeHasData(node, titles) =>
+        ("only node {node} has the data of {}; remove or forget those first", listing(titles)),
+});
+
+const NO_GROUP: &str = "so they cannot be in one group; snapshot each by itself";
+
+// Each follows "so it cannot".
+display!(Purpose {
+    Self::CreateVolume => ("create volumes; `berth volume register` adopts one that exists"),
+    Self::DeleteVolume(name) => ("delete volumes; `berth volume deregister {name}` forgets this one"),
+    Self::Restore => ("restore a snapshot"),
+    Self::Clone => ("clone a volume"),
+    Self::MutableParams => ("take mutable parameters"),
+    Self::Topology => ("take a topology requirement"),
+    Self::MountGroup => ("mount a volume for a group"),
+    Self::Mode(mode) => ("take {mode}"),
+    Self::Modify => ("modify a volume"),
+    Self::Expand => ("expand a volume"),
+    Self::Snapshots => ("keep snapshots"),
+    Self::GroupSnapshots => ("keep group snapshots"),
+    Self::Usage => ("tell how full a volume is"),
+    Self::GetVolume => ("describe a volume"),
+    Self::GetSnapshot => ("describe a snapshot"),
+    Self::ListVolumes => ("list its volumes"),
+    Self::ListSnapshots => ("list its snapshots"),
+    Self::Capacity => ("tell its capacity"),
+});
+
+display!(Note {
+    Self::NoSuchVolume(name) => ("there is no volume {name}"),
+    Self::NoSuchSnapshot(name) => ("there is no snapshot {}", quoted(name)),
+    Self::NoSuchNode(node) => ("there is no node {node}"),
+    Self::NothingToRetry(name) => ("volume {name} has nothing to retry"),
+    Self::NotUp(name) => ("volume {name} is not up on any node"),
+    Self::LargeEnough(name, size) => ("volume {name} has {} already", format_size(*size)),
+    Self::LeftLine(consumer) => ("{consumer} no longer waits in line"),
+    Self::NoClaim { consumer, volumes, elsewhere, .. } if elsewhere.is_empty() =>
+        ("{consumer} has {}", no_claim_on(volumes)),
+    Self::NoClaim { consumer, volumes, node, elsewhere } =>
+        ("{consumer} has {} on node {node}; for {}, add --node", no_claim_on(volumes), listing(elsewhere)),
+});
+
+fn no_claim_on(volumes: &[VolumeName]) -> String {
+    if volumes.is_empty() { "no claim".to_owned() } else { format!("no claim on {}", listing(volumes)) }
+}
+
+display!(Conflict {
+    Self::CannotCreate(name, refusal) => ("volume {name}: {refusal}"),
+    Self::CannotChange(name, field) => ("volume {name} exists with another {field}, which cannot be changed"),
+});
