@@ -9,7 +9,9 @@ use super::fault::{CallError, Tried};
 use super::replies;
 use super::scrub::Scrubber;
 use crate::limits;
-use crate::model::{Cause, Code, Failure, Feature, Features, NodeService, Op, PluginInfo, clip, printable, quoted};
+use crate::model::{
+    BUILT_IN_DRIVER, Cause, Code, Failure, Feature, Features, NodeService, Op, PluginInfo, clip, printable, quoted,
+};
 use crate::proto::csi as pb;
 use crate::proto::csi_grpc::{ControllerClient, GroupControllerClient, IdentityClient, NodeClient};
 
@@ -117,6 +119,11 @@ impl Asking<'_> {
         let identity = IdentityClient::new(self.channel.clone());
         let info = self.ask(Op::GetPluginInfo, |option| identity.get_plugin_info_opt(&Default::default(), option))?;
         let show = |text: String| clip(&printable(&Scrubber::current().known(&text)), limits::CSI_STRING_BYTES);
+        let of_pool = match info.manifest.get("snapshots").filter(|_| info.name == BUILT_IN_DRIVER) {
+            Some(how) if how == "reflinks" => Some(Feature::ReflinkSnapshots),
+            Some(_) => Some(Feature::CopySnapshots),
+            None => None,
+        };
         let [name, version] = [info.name, info.vendor_version].map(show);
         if name.is_empty() {
             return Err(failure(Op::GetPluginInfo, CallError::bad_reply("it has no name")));
@@ -128,6 +135,7 @@ impl Asking<'_> {
             feature(SERVICES, listed.service().type_.value())
                 .or(feature(EXPANSION, listed.volume_expansion().type_.value()))
         });
+        let features = features.chain(of_pool);
         match earlier {
             None => Ok(PluginInfo { name, version, plugin: features.collect(), controller: None, node: None }),
             Some(plugin_info) if plugin_info.name == name => {

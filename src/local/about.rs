@@ -2,14 +2,18 @@
 
 use super::access::Rights;
 use super::fault::{Result, fault};
+use super::image;
 use super::plugin::Plugin;
+use crate::model::BUILT_IN_DRIVER;
 use crate::proto::csi::*;
 
 pub fn info(plugin: &Plugin, _: GetPluginInfoRequest) -> Result<GetPluginInfoResponse> {
-    let (name, vendor_version) = ("local.berth".into(), env!("CARGO_PKG_VERSION").into());
+    let (name, vendor_version) = (BUILT_IN_DRIVER.into(), env!("CARGO_PKG_VERSION").into());
     let mut response = GetPluginInfoResponse { name, vendor_version, ..Default::default() };
     let volumes = if plugin.rights() == Rights::Images { "images" } else { "directories" };
     response.manifest.insert("volumes".into(), volumes.into());
+    let snapshots = if image::has_reflinks(&plugin.shelf.root) { "reflinks" } else { "copies" };
+    response.manifest.insert("snapshots".into(), snapshots.into());
     Ok(response)
 }
 

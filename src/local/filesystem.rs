@@ -37,6 +37,14 @@ impl Filesystem {
         }
     }
 
+    /// The options for a read-only device, whose filesystem is known to need no replay.
+    pub fn read_only_options(self) -> &'static str {
+        match self {
+            Filesystem::Ext4 => "noinit_itable",
+            Filesystem::Xfs => "nouuid,norecovery",
+        }
+    }
+
     /// `None` if the image or device does not hold this filesystem.
     pub fn superblock(self, image: &Path) -> Result<Option<Superblock>> {
         let mut start = [0; 2048];
@@ -49,8 +57,18 @@ impl Filesystem {
 
     /// Has the kernel start the filesystem and end it cleanly. There is no mount point, so a crash leaves no mount.
     pub fn replay_journal(self, device: &Path) -> rustix::io::Result<()> {
+        self.start(device, "rw")
+    }
+
+    /// On a read-only device, the kernel refuses a filesystem whose journal has to be replayed.
+    pub fn starts_read_only(self, device: &Path) -> bool {
+        self.start(device, "ro").is_ok()
+    }
+
+    fn start(self, device: &Path, mode: &str) -> rustix::io::Result<()> {
         let context = fsopen(self.name(), FsOpenFlags::FSOPEN_CLOEXEC)?;
         fsconfig_set_string(&context, "source", device)?;
+        fsconfig_set_flag(&context, mode)?;
         fsconfig_set_flag(&context, self.mount_option())?;
         fsconfig_create(&context)
     }

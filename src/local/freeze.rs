@@ -85,6 +85,11 @@ impl Freezer {
         self.thaw_where(&|_| true);
     }
 
+    /// Thaws a volume whose copy has taken too long, if we have frozen it.
+    pub fn thaw(&self, id: &str) {
+        self.thaw_where(&|note| note == self.notes.join(id));
+    }
+
     fn thaw_where(&self, chosen: &dyn Fn(&Path) -> bool) {
         self.frozen.lock().retain(|note, root| {
             if chosen(note)
@@ -136,6 +141,12 @@ impl Drop for Frozen<'_> {
     fn drop(&mut self) {
         self.freezer.thaw_where(&|note| note == self.note);
     }
+}
+
+/// Writes out what the filesystem on `device` has cached. False if none is mounted here.
+pub fn flush(device: &LoopDevice) -> Result<bool> {
+    let Some(root) = open_root(device)? else { return Ok(false) };
+    rustix::fs::syncfs(&root).context("flush the filesystem on", &device.path).map(|()| true)
 }
 
 /// A filesystem that is unmounted while frozen keeps its device, and has no path left to be thawed through.

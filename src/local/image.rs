@@ -3,10 +3,12 @@
 use std::fs::{File, OpenOptions};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use parking_lot::Mutex;
-use rustix::fs::{Advice, FallocateFlags, SeekFrom, fadvise, fallocate, fstatfs, ioctl_ficlone, seek};
+use rustix::fs::{
+    Advice, FallocateFlags, Mode, OFlags, SeekFrom, fadvise, fallocate, fstatfs, ioctl_ficlone, open, seek,
+};
 use rustix::io::Errno;
 
 use super::fault::{Context, Result, fault};
@@ -137,7 +139,7 @@ impl Image {
                 let chunk = &mut buffer[..length];
                 source.file.read_exact_at(chunk, at).context("read", &source.path)?;
                 if !zeros.starts_with(chunk) {
-                    Space::of_open(&self.file, &self.path)?.require(0)?;
+                    Space::of_open(&self.file, &self.path)?.require(length as u64)?;
                     self.file.write_all_at(chunk, at).context("write", &self.path)?;
                 }
             }
@@ -155,6 +157,12 @@ impl Image {
                 .context("read", &self.path),
         }
     }
+}
+
+/// Whether a file in `dir` can be copied at one instant. Only a try can tell: XFS may be made without reflinks.
+pub fn has_reflinks(dir: &Path) -> bool {
+    let unnamed = || open(dir, OFlags::TMPFILE | OFlags::RDWR | OFlags::CLOEXEC, Mode::RUSR | Mode::WUSR);
+    unnamed().and_then(|source| ioctl_ficlone(unnamed()?, source)).is_ok()
 }
 
 #[cfg(test)]

@@ -37,7 +37,7 @@ pub fn volume(plugin: &Plugin, request: ControllerGetVolumeRequest) -> Result<Co
 }
 
 pub fn snapshots(plugin: &Plugin, request: ListSnapshotsRequest) -> Result<ListSnapshotsResponse> {
-    let ids = if request.snapshot_id.is_empty() { snapshot_ids(plugin)? } else { vec![request.snapshot_id] };
+    let ids = if request.snapshot_id.is_empty() { plugin.shelf.snapshot_ids()? } else { vec![request.snapshot_id] };
     let mut entries = Vec::new();
     let next_token = page(ids, &request.starting_token, request.max_entries, &mut |id| {
         let found = plugin.shelf.find(Kind::Snapshot, id).inspect_err(|fault| log::warn!("local: {}", fault.message));
@@ -49,14 +49,6 @@ pub fn snapshots(plugin: &Plugin, request: ListSnapshotsRequest) -> Result<ListS
         wanted
     })?;
     Ok(ListSnapshotsResponse { entries, next_token, ..Default::default() })
-}
-
-fn snapshot_ids(plugin: &Plugin) -> Result<Vec<String>> {
-    let mut ids = plugin.shelf.ids(Kind::Snapshot)?;
-    for group in plugin.shelf.ids(Kind::Group)? {
-        ids.extend(plugin.shelf.members(&group)?);
-    }
-    Ok(ids)
 }
 
 /// Offers the ids after `token` to `take`, in order, until it has taken a page. Returns the next token, if any.

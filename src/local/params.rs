@@ -1,20 +1,29 @@
-//! The parameters of a volume.
+//! The parameters of volumes and snapshots.
 
 use std::collections::{BTreeMap, HashMap};
 use std::fs::{File, Permissions};
 use std::os::unix::fs::{PermissionsExt, fchown};
 use std::path::Path;
+use std::time::Duration;
 
 use serde::{Deserialize, Serialize};
 
 use super::fault::{Context, Result, fault};
+use crate::model::{KEEP_RESERVE_PARAM, VIEW_PARAM, parse_duration};
 
 pub const THIN: &str = "thin";
 
 #[derive(Debug, Default, PartialEq)]
 pub struct Params {
     pub thin: Option<bool>,
+    pub view: bool,
     pub ownership: Ownership,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct SnapshotParams {
+    pub max_pause: Option<Duration>,
+    pub keep_reserve: bool,
 }
 
 /// For the top directory of a volume. What is `None` stays as it is.
@@ -33,6 +42,7 @@ impl Params {
             let bad = |expected: &str| fault!(INVALID_ARGUMENT, "the param {key} is {text:?}; give {expected}");
             match key.as_str() {
                 THIN => parsed.thin = Some(boolean(&value).ok_or_else(|| bad("true or false"))?),
+                VIEW_PARAM => parsed.view = boolean(&value).ok_or_else(|| bad("true or false"))?,
                 "owner" => {
                     let number = |text| account(text).ok_or_else(|| bad("UID or UID:GID in numbers, as in 1000:1000"));
                     let (user, group) =
@@ -45,7 +55,12 @@ impl Params {
                         u32::from_str_radix(value.trim_start_matches("0o"), 8).ok().filter(|&mode| mode <= 0o7777);
                     parsed.ownership.mode = Some(mode.ok_or_else(|| bad("octal permissions, as in 0770"))?);
                 }
-                _ => return Err(fault!(INVALID_ARGUMENT, "unknown param {key:?}; there are thin, owner and mode")),
+                _ => {
+                    return Err(fault!(
+                        INVALID_ARGUMENT,
+                        "unknown param {key:?}; there are thin, owner, mode and view"
+                    ));
+                }
             }
         }
         Ok(parsed)
@@ -53,6 +68,30 @@ impl Params {
 
     pub fn is_thin(&self) -> bool {
         self.thin == Some(true)
+    }
+}
+
+impl SnapshotParams {
+    pub fn parse(params: &BTreeMap<String, String>) -> Result<SnapshotParams> {
+        let mut parsed = SnapshotParams::default();
+        for (key, text) in params {
+            let value = text.trim().to_ascii_lowercase();
+            let bad = |expected: &str| fault!(INVALID_ARGUMENT, "the param {key} is {text:?}; give {expected}");
+            match key.as_str() {
+                "max_pause" => {
+                    let limit = parse_duration(&value).ok().filter(|limit| !limit.is_zero());
+                    parsed.max_pause = Some(limit.ok_or_else(|| bad("a time above zero, as in 500ms or 2s"))?);
+                }
+                KEEP_RESERVE_PARAM => parsed.keep_reserve = boolean(&value).ok_or_else(|| bad("true or false"))?,
+                _ => {
+                    return Err(fault!(
+                        INVALID_ARGUMENT,
+                        "unknown param {key:?}; there are max_pause and keep_reserve"
+                    ));
+                }
+            }
+        }
+        Ok(parsed)
     }
 }
 
@@ -116,10 +155,20 @@ mod tests {
             parse(&[("thin", " TRUE\r"), ("owner", "1000: 50"), ("mode", "2770")]),
             Ok(Params {
                 thin: Some(true),
+                view: false,
                 ownership: Ownership { user: Some(1000), group: Some(50), mode: Some(0o2770) }
             })
         );
         assert_eq!(parse(&[("owner", "7")]).unwrap().ownership, Ownership { user: Some(7), ..Default::default() });
+    }
+
+    #[test]
+    fn a_pause_is_a_time_above_zero() {
+        let parse = |key: &str, value: &str| SnapshotParams::parse(&[(key.into(), value.into())].into());
+        assert_eq!(parse("max_pause", " 1.5S").unwrap().max_pause, Some(Duration::from_millis(1500)));
+        for (key, value) in [("max_pause", "0"), ("max_pause", "5"), ("keep_reserve", "maybe"), ("thin", "true")] {
+            assert!(parse(key, value).unwrap_err().message.contains(key), "{key}={value}");
+        }
     }
 
     #[test]

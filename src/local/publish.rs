@@ -25,7 +25,8 @@ pub fn publish(plugin: &Plugin, request: NodePublishVolumeRequest) -> Result<Nod
     let access = Access::parse(&request.volume_capability)?;
     let (item, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
     plugin.require_allowed(&item, &access)?;
-    let (staging, read_only) = (Path::new(&request.staging_target_path), request.readonly || access.read_only());
+    let staging = Path::new(&request.staging_target_path);
+    let read_only = request.readonly || access.read_only() || item.record.is_view()?;
     if !staging.is_absolute() {
         return Err(fault!(FAILED_PRECONDITION, "staging_target_path is required; stage the volume first"));
     }

@@ -63,6 +63,12 @@ pub struct Record {
     /// The filesystem UUID of the source, if this copy could not be given its own.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub shared_uuid: Option<[u8; 16]>,
+    /// This snapshot was cut from a frozen filesystem.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub was_frozen: bool,
+    /// This view has a link to its snapshot's data, which nothing may write to.
+    #[serde(default, skip_serializing_if = "std::ops::Not::not")]
+    pub is_link: bool,
     /// Seconds since 1970.
     pub created: u64,
     /// Fields of later firmware, kept through a rollback.
@@ -106,6 +112,10 @@ impl Record {
 
     pub fn is_thin(&self) -> Result<bool> {
         Ok(Params::parse(&self.params)?.is_thin())
+    }
+
+    pub fn is_view(&self) -> Result<bool> {
+        Ok(Params::parse(&self.params)?.view)
     }
 
     pub fn is_copy(&self) -> bool {

@@ -2,6 +2,7 @@
 //! by one rename, so whatever is found in place is whole.
 
 use std::fs;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::sync::atomic::{AtomicU64, Ordering};
 
@@ -47,6 +48,12 @@ impl Place {
         self.0.join("spare")
     }
 
+    /// Whether its data is a view's link, and has another name that others may be reading it by.
+    pub fn shares_data(&self) -> bool {
+        let has_other_name = self.data().is_symlink() || self.image().metadata().is_ok_and(|found| found.nlink() > 1);
+        has_other_name && Record::load(&self.0).is_ok_and(|record| record.is_some_and(|record| record.is_link))
+    }
+
     /// Whether `file` is directly in a directory named as this one is, wherever the data directory was at the time.
     pub fn once_held(&self, file: &Path) -> bool {
         let kind_and_id = self.0.iter().rev().take(2);
@@ -68,6 +75,14 @@ impl Item {
             return Err(fault!(DATA_LOSS, "{} has been cut short; restore it from a copy", image.path.display()));
         }
         Ok(image)
+    }
+
+    /// `act` is what a view cannot do, as in "grow".
+    pub fn refuse_view(&self, act: &str) -> Result<()> {
+        if self.record.is_view() != Ok(true) {
+            return Ok(());
+        }
+        Err(fault!(INVALID_ARGUMENT, "{} is a view of a snapshot, and cannot {act}; use the snapshot itself", self.id))
     }
 
     /// A full disk must not keep a preallocated volume from mounting. A debt that stays on record is only paid again.
@@ -121,6 +136,15 @@ impl Shelf {
     pub fn ids(&self, kind: Kind) -> Result<Vec<String>> {
         let mut ids = files::names(&self.dir(kind))?;
         ids.retain(|id| Id::parse(id).is_some());
+        Ok(ids)
+    }
+
+    /// With the members of groups.
+    pub fn snapshot_ids(&self) -> Result<Vec<String>> {
+        let mut ids = self.ids(Kind::Snapshot)?;
+        for group in self.ids(Kind::Group)? {
+            ids.extend(self.members(&group)?);
+        }
         Ok(ids)
     }
 

@@ -7,18 +7,19 @@ use grpcio::RpcStatusCode;
 use super::busy::Use;
 use super::fault::{PluginError, Result, fault};
 use super::id::Id;
+use super::params::SnapshotParams;
 use super::plugin::{Plugin, required, required_name};
 use super::record::Record;
 use super::shelf::{Item, Kind, MEMBER_SEPARATOR, Place};
 use super::size::signed;
 use super::space::Space;
-use super::{copy, files, params};
+use super::{copy, files, params, rewrites};
 use crate::limits::SNAPSHOT_MEMBERS;
 use crate::proto::csi::*;
 
 pub fn create(plugin: &Plugin, request: CreateSnapshotRequest) -> Result<CreateSnapshotResponse> {
     let volume = required("source_volume_id", &request.source_volume_id)?.to_owned();
-    let made = ensure(plugin, Kind::Snapshot, &request.name, &[volume], &request.parameters)?;
+    let made = ensure(plugin, Kind::Snapshot, &request.name, &[volume], request.parameters)?;
     Ok(CreateSnapshotResponse { snapshot: made.first().map(describe).into(), ..Default::default() })
 }
 
@@ -30,7 +31,7 @@ pub fn create_group(
     if !(1..=SNAPSHOT_MEMBERS).contains(&volumes.len()) || has_repeats(volumes) {
         return Err(fault!(INVALID_ARGUMENT, "a group snapshot takes 1 to {SNAPSHOT_MEMBERS} different volumes"));
     }
-    let made = ensure(plugin, Kind::Group, &request.name, volumes, &request.parameters)?;
+    let made = ensure(plugin, Kind::Group, &request.name, volumes, request.parameters)?;
     Ok(CreateVolumeGroupSnapshotResponse { group_snapshot: describe_group(&made).into(), ..Default::default() })
 }
 
@@ -40,16 +41,16 @@ fn ensure(
     kind: Kind,
     name: &str,
     volumes: &[String],
-    params: &HashMap<String, String>,
+    params: HashMap<String, String>,
 ) -> Result<Vec<Item>> {
     let id = Id::for_name(required_name(name)?);
-    params::refuse_any(params, "snapshot params")?;
+    let params = SnapshotParams::parse(&params::ordered(params))?;
     let place = plugin.shelf.place(kind, &id);
     let _hold = plugin.busy.hold(&place.0, Use::Change)?;
     if files::exists(&place.0)? {
         plugin.shelf.settle(kind)?;
     } else {
-        cut(plugin, kind, &id, name, volumes).map_err(|fault| match fault.code {
+        cut(plugin, kind, &id, name, volumes, &params).map_err(|fault| match fault.code {
             // CSI's code for a snapshot that does not fit.
             RpcStatusCode::OUT_OF_RANGE => PluginError { code: RpcStatusCode::RESOURCE_EXHAUSTED, ..fault },
             _ => fault,
@@ -69,8 +70,9 @@ fn ensure(
     Err(fault!(ALREADY_EXISTS, "a {} named {name:?} exists, but has another source", kind.noun()))
 }
 
-fn cut(plugin: &Plugin, kind: Kind, id: &Id, name: &str, volumes: &[String]) -> Result<()> {
+fn cut(plugin: &Plugin, kind: Kind, id: &Id, name: &str, volumes: &[String], asked: &SnapshotParams) -> Result<()> {
     let taken = volumes.iter().map(|id| plugin.take(Kind::Volume, id, Use::Change)).collect::<Result<Vec<_>>>()?;
+    taken.iter().try_for_each(|(source, _hold)| source.refuse_view("have a snapshot"))?;
     Space::of(&plugin.shelf.root)?.require(0)?;
     let blank = Record::new(name);
     plugin.shelf.build(kind, id, &mut |draft| {
@@ -81,13 +83,16 @@ fn cut(plugin: &Plugin, kind: Kind, id: &Id, name: &str, volumes: &[String]) -> 
         let places: Vec<Place> = (0..taken.len()).map(place).collect();
         places.iter().try_for_each(|place| files::ensure_dir(&place.0))?;
         let pairs: Vec<(&Item, &Place)> = taken.iter().map(|(source, _hold)| source).zip(&places).collect();
-        copy::copy_all(&plugin.freezer, &pairs)?;
-        pairs.iter().try_for_each(|(source, place)| {
+        let copies = copy::copy_all(&plugin.freezer, &pairs, asked.max_pause)?;
+        if asked.keep_reserve && copies.are_reflinks {
+            rewrites::require_room(&plugin.shelf, &pairs)?;
+        }
+        pairs.iter().zip(copies.were_frozen).try_for_each(|((source, place), was_frozen)| {
             let Record { backing, size_bytes, filesystem_bytes, ownership_owed, .. } = source.record;
             let source_volume = Some(source.id.clone());
             let params = [(params::THIN.into(), source.record.is_thin()?.to_string())].into();
-            Record { backing, size_bytes, filesystem_bytes, ownership_owed, source_volume, params, ..blank.clone() }
-                .save(&place.0)
+            let of_source = Record { backing, size_bytes, filesystem_bytes, ownership_owed, ..blank.clone() };
+            Record { source_volume, params, was_frozen, ..of_source }.save(&place.0)
         })
     })
 }

@@ -1,11 +1,11 @@
 //! The node's call that mounts a volume's filesystem. Block volumes and directories have none.
 
-use std::{fs, mem};
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
+use std::{fs, mem};
 
 use rustix::io::Errno;
-use rustix::mount::mount;
+use rustix::mount::{MountFlags, mount};
 
 use super::access::Access;
 use super::busy::Use;
@@ -29,7 +29,7 @@ pub fn stage(plugin: &Plugin, request: NodeStageVolumeRequest) -> Result<NodeSta
     let (mut item, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
     plugin.require_allowed(&item, &access)?;
 
-    if item.record.backing == Backing::Directory {
+    if item.record.backing == Backing::Directory && !item.record.is_link {
         admit_group(&item.place.data(), &access)?;
     } else if let Some(filesystem) = item.record.backing.filesystem().filter(|_| !access.block) {
         let device = if targets::is_mounted(staging)? {
@@ -69,20 +69,22 @@ fn mount_image(
     access: &Access,
 ) -> Result<LoopDevice> {
     let (name, image) = (filesystem.name(), item.place.image());
-    let data = access.flags.data(filesystem.mount_option())?;
-    if item.record.is_thin()? {
+    let is_link = item.record.is_link;
+    let data = access.flags.data(if is_link { filesystem.read_only_options() } else { filesystem.mount_option() })?;
+    let flags = if is_link { access.flags.generic | MountFlags::RDONLY } else { access.flags.generic };
+    if item.record.is_thin()? && !is_link {
         item.tolerate(spare::adjust(item));
     }
-    // Writable even for readers: a journal may have to be replayed.
-    let device = devices::attach(item, false)?;
+    // Writable even for readers, since a journal may have to be replayed. Only a clean image is ever linked to.
+    let device = devices::attach(item, is_link)?;
     if device.is_kept() {
         return Err(fault!(ABORTED, "the volume is in use as the block device {}", device.path.display()));
     }
     require_superblock(item, filesystem, &device)?;
-    if filesystem == Filesystem::Ext4 && !device.is_claimed() {
+    if filesystem == Filesystem::Ext4 && !is_link && !device.is_claimed() {
         prepare_ext4(plugin, item, &device)?;
     }
-    match mount(&device.path, staging, name, access.flags.generic, data.as_c_str()) {
+    match mount(&device.path, staging, name, flags, data.as_c_str()) {
         Ok(()) => Ok(device),
         Err(errno @ (Errno::IO | Errno::NOSPC)) if Space::of(&image)?.available() == 0 => {
             Err(fault!(INTERNAL, "cannot mount the volume: {errno}. The data disk is full; free some space on it"))

@@ -49,6 +49,9 @@ pub fn unstage(plugin: &Plugin, request: NodeUnstageVolumeRequest) -> Result<Nod
     plugin.growth_failures.lock().remove(id);
     if let Some(device) = device {
         devices::release(&place.image(), device)?;
+        if place.shares_data() {
+            return Ok(Default::default());
+        }
         if LoopDevice::find(&place.image())?.is_some() {
             drop_inherited_copies(staging)?;
         }

@@ -9,6 +9,7 @@ use super::busy::Use;
 use super::fault::{Context, Result, fault};
 use super::id::Id;
 use super::image::Image;
+use super::loop_device::LoopDevice;
 use super::params::{self, Params};
 use super::plugin::{Plugin, required, required_name};
 use super::record::{Backing, Record};
@@ -16,7 +17,7 @@ use super::shelf::{Item, Kind, Place};
 use super::size::{self, Range, signed};
 use super::space::Space;
 use super::targets::Targets;
-use super::{copy, files, holders, loop_device, mkfs, tree, uuid};
+use super::{copy, files, holders, loop_device, mkfs, tree, uuid, view};
 use crate::model::format_size;
 use crate::proto::csi::*;
 
@@ -100,6 +101,7 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
         (None, None) => None,
     };
     let source = taken.as_ref().map(|(source, _hold)| source);
+    source.map_or(Ok(()), |source| source.refuse_view("be cloned"))?;
 
     record.backing = access::choose_backing(accesses, source.map(|from| from.record.backing), plugin.rights())?;
     record.size_bytes = match source {
@@ -109,7 +111,7 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
     record.filesystem_bytes = source.map_or(record.size_bytes, |from| from.record.filesystem_bytes);
     let source_kind = if record.source_volume.is_some() { Kind::Volume } else { Kind::Snapshot };
     if let Some(from) = source
-        && is_thin_source(plugin, &from.record, source_kind)?
+        && (is_thin_source(plugin, &from.record, source_kind)? || record.is_view()?)
     {
         record.params.entry(params::THIN.into()).or_insert_with(|| "true".into());
     }
@@ -117,11 +119,24 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
     if record.backing.filesystem().is_some() {
         record.ownership_owed = source.map_or(params.ownership, |from| params.ownership.or(from.record.ownership_owed));
     }
-    Space::of(&plugin.shelf.root)?.require(if params.is_thin() { 0 } else { record.size_bytes })?;
+    let require_space = |bytes| Space::of(&plugin.shelf.root)?.require(if params.is_thin() { 0 } else { bytes });
+    // A link needs no space, and a full disk is when a backup is wanted most.
+    let linked = source.filter(|from| params.view && from.record.size_bytes == record.size_bytes);
+    if linked.is_none() {
+        require_space(record.size_bytes)?;
+    }
 
     plugin.shelf.build(Kind::Volume, id, &mut |draft| {
+        if let Some(snapshot) = linked {
+            if view::link(snapshot, &plugin.shelf.root, draft)? {
+                record.is_link = true;
+                record.filesystem_bytes = record.size_bytes;
+                return record.save(&draft.0);
+            }
+            require_space(record.size_bytes)?;
+        }
         if let Some(source) = source {
-            copy::copy_all(&plugin.freezer, &[(source, draft)])?;
+            copy::copy_all(&plugin.freezer, &[(source, draft)], None)?;
         }
         match record.backing {
             Backing::Directory => fill_directory(draft, &params, source)?,
@@ -134,6 +149,9 @@ fn make(plugin: &Plugin, id: &Id, record: &mut Record, accesses: &[Access], rang
 fn checked_params(record: &Record) -> Result<Params> {
     let params = Params::parse(&record.params)?;
     match record.backing {
+        _ if params.view && (record.source_snapshot.is_none() || params.ownership.is_set()) => {
+            Err(fault!(INVALID_ARGUMENT, "the param view is for a volume from a snapshot, with no owner or mode"))
+        }
         Backing::Raw if params.ownership.is_set() => {
             Err(fault!(INVALID_ARGUMENT, "the params owner and mode are for a filesystem, and this is a block volume"))
         }
@@ -193,6 +211,10 @@ pub fn delete(plugin: &Plugin, request: DeleteVolumeRequest) -> Result<DeleteVol
     let Some(id) = Id::parse(required("volume_id", &request.volume_id)?) else { return Ok(Default::default()) };
     let place = plugin.shelf.place(Kind::Volume, &id);
     let _hold = plugin.busy.hold(&place.0, Use::Change)?;
+    if place.shares_data() {
+        Targets::load(&place, LoopDevice::find(&place.image())?.as_ref()).require_none()?;
+        return plugin.shelf.remove(Kind::Volume, &id).map(|()| Default::default());
+    }
     // The record is not read: a volume whose record is damaged can still be removed.
     if files::exists(&place.data())? {
         Targets::load(&place, None).require_none()?;
@@ -238,7 +260,9 @@ pub fn expand(plugin: &Plugin, request: ControllerExpandVolumeRequest) -> Result
     let id = required("volume_id", &request.volume_id)?;
     let range = request.capacity_range.as_ref().ok_or_else(|| fault!(INVALID_ARGUMENT, "capacity_range is required"));
     let range = Range::parse(range?)?;
-    let (Item { place, mut record, .. }, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
+    let (item, _hold) = plugin.take(Kind::Volume, id, Use::Change)?;
+    item.refuse_view("grow")?;
+    let Item { place, mut record, .. } = item;
     if !range.is_met_by(record.size_bytes) {
         let (bytes, thin) = (range.at_least(record.size_bytes)?, record.is_thin()?);
         if record.backing == Backing::Directory {

@@ -9,6 +9,13 @@ use serde::{Deserialize, Serialize};
 use super::words::words;
 use super::{CsiNodeId, Map, PluginName};
 
+/// The name that the built-in plugin gives itself.
+pub const BUILT_IN_DRIVER: &str = "local.berth";
+/// Its volume parameter for a read-only view of a snapshot, which copies nothing.
+pub const VIEW_PARAM: &str = "view";
+/// Its snapshot parameter for leaving volumes the room to overwrite what they share with snapshots.
+pub const KEEP_RESERVE_PARAM: &str = "keep_reserve";
+
 words! {
     /// A CSI capability. Both the controller and the node can advertise some of them, so those exist twice.
     pub enum Feature {
@@ -36,6 +43,10 @@ words! {
         Stage = "STAGE_UNSTAGE_VOLUME",
         Stats = "GET_VOLUME_STATS",
         MountGroup = "VOLUME_MOUNT_GROUP",
+        /// Not of CSI: a pool of the built-in plugin, whose snapshots share their blocks with their volumes.
+        ReflinkSnapshots = "SNAPSHOTS_BY_REFLINK",
+        /// Not of CSI: a pool of the built-in plugin, which holds a volume's writers while it copies the data.
+        CopySnapshots = "SNAPSHOTS_BY_COPY",
     }
 }
 

@@ -8,7 +8,9 @@ mod freeze;
 mod growth;
 mod holders;
 mod images;
+mod limits;
 mod rig;
+mod views;
 
 mod proto {
     include!(concat!(env!("OUT_DIR"), "/proto.rs"));
