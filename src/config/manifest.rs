@@ -6,7 +6,7 @@ use zeroize::Zeroizing;
 
 use super::files::{ManifestFile, check_total, extension, too_large};
 use super::syntax::{FileError, decode, read_hcl, read_toml};
-use super::{native, nomad};
+use super::{foreign, native, nomad};
 use crate::limits;
 use crate::model::{ConsumerName, Invalid, Manifest, Origin, PluginName, SecretName, VolumeName, VolumeSpec};
 
@@ -59,12 +59,17 @@ impl<'a> Collector<'a> {
             return Err(FileError::new(0, too_large()));
         }
         let text = Zeroizing::new(decode(&file.bytes)?);
-        if is_nomad(&file.name, &text) {
-            let volume = nomad::volume(&read_hcl(&text)?)?;
+        self.add_text(file, &text)
+            .map_err(|fault| foreign::explain(&text).map_or(fault, |what| FileError::new(0, what)))
+    }
+
+    fn add_text(&mut self, file: &'a ManifestFile, text: &str) -> Result<(), FileError> {
+        if is_nomad(&file.name, text) {
+            let volume = nomad::volume(&read_hcl(text)?)?;
             self.parsed.inline_secrets.extend(volume.secrets);
             return self.add_volume((&file.name, volume.line), volume.name, volume.spec);
         }
-        let root = read_toml(&text)?;
+        let root = read_toml(text)?;
         let top = root.fields(&["volumes", "consumers"])?;
         for table in top.entries("volumes")? {
             self.add_volume((&file.name, table.line), table.name()?, native::volume(table)?)?;

@@ -4,6 +4,7 @@ mod block;
 mod cluster;
 mod fields;
 mod files;
+mod foreign;
 mod manifest;
 mod native;
 mod nomad;

@@ -7,6 +7,7 @@ use grpcio::CallOption;
 use protobuf::MessageField;
 use zeroize::Zeroize;
 
+use super::advice::with_advice;
 use super::clock;
 use super::connection::{Caller, Connection};
 use super::fault::{CallError, Tried};
@@ -27,7 +28,7 @@ pub fn perform(caller: &Caller, connection: &Connection, secrets: &Secrets, work
     // The plugin may repeat them in its answer to any later call.
     scrub::passwords(&work.mount.flags.0).for_each(Secrets::remember_unnamed);
     let tried = resolved.and_then(|secrets| Attempt { caller, connection, work, secrets: &secrets }.run());
-    tried.map_err(|fault| fault.into_failure(op, &scrubber(work)))
+    tried.map_err(|fault| with_advice(fault.into_failure(op, &scrubber(work)), &caller.config))
 }
 
 /// Made once the reply is there, so that it knows what other calls have given the plugin meanwhile.
@@ -246,7 +247,7 @@ impl Attempt<'_> {
             Call::GetCapacity { params, topology } => {
                 let reply = send!(self.controller().get_capacity_opt {
                     parameters: map(params),
-                    accessible_topology: requests::topology(topology).into(),
+                    accessible_topology: requests::place(topology, &self.connection.plugin_info).into(),
                 });
                 found(replies::capacity(&reply)?)
             }

@@ -40,24 +40,7 @@ impl Caller {
     }
 
     fn timeout(&self, op: Op) -> Duration {
-        use Op::*;
-        match op {
-            Probe
-            | GetPluginInfo
-            | GetPluginCapabilities
-            | ControllerGetCapabilities
-            | NodeGetCapabilities
-            | GroupControllerGetCapabilities
-            | NodeGetInfo
-            | Stats
-            | GetVolume
-            | GetSnapshot
-            | GetGroupSnapshot
-            | ListVolumes
-            | ListSnapshots
-            | GetCapacity => self.config.timeout.min(limits::QUESTION_TIMEOUT),
-            _ => self.config.timeout,
-        }
+        if op.is_question() { self.config.timeout.min(limits::QUESTION_TIMEOUT) } else { self.config.timeout }
     }
 
     /// A channel that shares nothing with an earlier one, and connects on its first call.

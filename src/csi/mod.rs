@@ -1,5 +1,6 @@
 //! The caller's side of CSI: threads that each make one try of a call, and say how it ended.
 
+mod advice;
 mod calls;
 mod clock;
 mod connection;

@@ -70,22 +70,29 @@ pub fn provision(volume: MessageField<pb::Volume>) -> Tried<Provision> {
     })
 }
 
-/// A plugin ignores the fields that it is too old to know, so only an echo is a yes.
+/// Only a no or a contradiction refuses. Kubernetes never makes this call, so plugins repeat as much of the request as
+/// they like: what they leave out is no objection, but something else in its place is.
 pub fn confirmation(reply: &pb::ValidateVolumeCapabilitiesResponse, asked: &[pb::VolumeCapability]) -> Tried<()> {
-    let is_echo = |asked: &pb::VolumeCapability, echo: &pb::VolumeCapability| {
-        let outline = |of: &pb::VolumeCapability| (of.access_mode.mode, of.has_block(), of.has_mount());
-        let (wanted, got) = (asked.mount(), echo.mount());
-        outline(asked) == outline(echo)
-            && (wanted.fs_type.is_empty() || wanted.fs_type == got.fs_type)
-            && wanted.mount_flags.iter().all(|flag| got.mount_flags.contains(flag))
-    };
     let echoes = &reply.confirmed.volume_capabilities;
-    let Some(lacking) = asked.iter().find(|asked| !echoes.iter().any(|echo| is_echo(asked, echo))) else {
-        return Ok(());
-    };
+    let offers_other = echoes.iter().any(|echo| !asked.iter().any(|asked| agrees(asked, echo)));
+    let lacking = asked.iter().find(|asked| !echoes.iter().any(|echo| agrees(asked, echo)));
+    let Some(lacking) = lacking.filter(|_| reply.confirmed.is_none() || offers_other) else { return Ok(()) };
     let access = if lacking.has_block() { "block" } else { "mount" };
-    let reason = if reply.message.is_empty() { "it gave no reason" } else { &reply.message };
+    let reason = match reply.message.as_str() {
+        "" if offers_other => "it confirmed another mode, filesystem type or set of mount flags",
+        "" => "it gave no reason",
+        message => message,
+    };
     Err(CallError::declined(format!("the plugin did not confirm {:?}:{access}: {reason}", lacking.access_mode.mode)))
+}
+
+fn agrees(asked: &pb::VolumeCapability, echo: &pb::VolumeCapability) -> bool {
+    let (wanted, got) = (asked.mount(), echo.mount());
+    let within = |some: &[String], all: &[String]| some.iter().all(|flag| all.contains(flag));
+    (echo.access_mode.mode.value() == 0 || echo.access_mode.mode == asked.access_mode.mode)
+        && (echo.access_type.is_none() || echo.has_block() == asked.has_block())
+        && (wanted.fs_type.is_empty() || got.fs_type.is_empty() || wanted.fs_type.eq_ignore_ascii_case(&got.fs_type))
+        && (within(&wanted.mount_flags, &got.mount_flags) || within(&got.mount_flags, &wanted.mount_flags))
 }
 
 /// A size of zero is one that the plugin does not know; its OK still promises what was asked.
@@ -186,9 +193,11 @@ pub fn capacity(reply: &pb::GetCapacityResponse) -> Tried<Finding> {
 
 #[cfg(test)]
 mod tests {
+    use protobuf::EnumOrUnknown;
+
     use super::super::requests;
     use super::*;
-    use crate::model::{AccessMode, AccessType, Capability, Cause, MountOptions};
+    use crate::model::{AccessMode, AccessType, Capability, Cause, MountFlags, MountOptions};
 
     fn volume(change: fn(&mut pb::Volume)) -> Tried<Provision> {
         let mut volume = pb::Volume { volume_id: "x".repeat(300), ..Default::default() };
@@ -243,14 +252,26 @@ mod tests {
     }
 
     #[test]
-    fn only_an_echo_of_every_capability_confirms() {
+    fn only_a_no_or_a_contradiction_refuses() {
         let all = [AccessType::Mount, AccessType::Block].map(|access| Capability(AccessMode::SingleNodeWriter, access));
-        let asked = requests::capabilities(&all, &MountOptions::default(), Features::default());
+        let flags = MountFlags(vec!["vers=3".into()]);
+        let mount = MountOptions { fs_type: "xfs".into(), flags, ..Default::default() };
+        let asked = requests::capabilities(&all, &mount, Features::default());
         let mut reply = pb::ValidateVolumeCapabilitiesResponse::new();
-        for echo in asked.iter().rev() {
-            assert_eq!(confirmation(&reply, &asked).unwrap_err().cause, Cause::Declined);
-            reply.confirmed.mut_or_insert_default().volume_capabilities.push(echo.clone());
-        }
-        assert_eq!(confirmation(&reply, &asked), Ok(()));
+        assert_eq!(confirmation(&reply, &asked).unwrap_err().cause, Cause::Declined);
+
+        let mut is_yes = |change: fn(&mut Vec<pb::VolumeCapability>)| {
+            let echoes = &mut reply.confirmed.mut_or_insert_default().volume_capabilities;
+            echoes.clone_from(&asked);
+            change(echoes);
+            confirmation(&reply, &asked).is_ok()
+        };
+        assert!(is_yes(|_| {}) && is_yes(Vec::clear) && is_yes(|echoes| echoes.truncate(1)));
+        assert!(is_yes(|echoes| echoes[0].access_type = None));
+        assert!(is_yes(|echoes| echoes[0].set_mount(Default::default())));
+        assert!(is_yes(|echoes| echoes[0].mut_mount().mount_flags.push("hard".into())));
+        assert!(!is_yes(|echoes| echoes[0].mut_mount().fs_type = "ext4".into()));
+        assert!(!is_yes(|echoes| echoes[0].mut_mount().mount_flags = vec!["vers=4".into()]));
+        assert!(!is_yes(|echoes| echoes[1].access_mode.mut_or_insert_default().mode = EnumOrUnknown::from_i32(2)));
     }
 }

@@ -5,8 +5,8 @@ use std::collections::HashMap;
 use protobuf::MessageField;
 
 use crate::model::{
-    AccessMode, AccessType, Capability, ContentSource, ExternalId, Feature, Features, Map, MountOptions, SharedPath,
-    SizeRange,
+    AccessMode, AccessType, Capability, ContentSource, ExternalId, Feature, Features, Map, MountOptions, PluginInfo,
+    SharedPath, SizeRange,
 };
 use crate::proto::csi as pb;
 use crate::proto::csi::volume_capability::access_mode::Mode;
@@ -31,8 +31,15 @@ pub fn range(size: SizeRange) -> MessageField<pb::CapacityRange> {
         .into()
 }
 
-pub fn topology(segments: &Map) -> Option<pb::Topology> {
+fn topology(segments: &Map) -> Option<pb::Topology> {
     (!segments.is_empty()).then(|| pb::Topology { segments: map(segments), ..Default::default() })
+}
+
+/// Where to ask for capacity: by default where this node is, as Kubernetes does. To a plugin without accessibility
+/// constraints all places are the same, and CSI forbids naming one.
+pub fn place(asked: &Map, plugin: &PluginInfo) -> Option<pb::Topology> {
+    let here = || topology(&plugin.node.as_ref()?.topology);
+    topology(asked).or_else(here).filter(|_| plugin.plugin.has(Feature::Topology))
 }
 
 pub fn requirement(required: &[Map], preferred: &[Map]) -> MessageField<pb::TopologyRequirement> {

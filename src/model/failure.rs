@@ -53,6 +53,28 @@ words! {
 }
 
 impl Op {
+    /// Calls that change nothing, and have a short deadline.
+    pub fn is_question(self) -> bool {
+        use Op::*;
+        matches!(
+            self,
+            Probe
+                | GetPluginInfo
+                | GetPluginCapabilities
+                | ControllerGetCapabilities
+                | NodeGetCapabilities
+                | GroupControllerGetCapabilities
+                | NodeGetInfo
+                | Stats
+                | GetVolume
+                | GetSnapshot
+                | GetGroupSnapshot
+                | ListVolumes
+                | ListSnapshots
+                | GetCapacity
+        )
+    }
+
     /// Steps that undo another. They are never given up.
     pub fn is_teardown(self) -> bool {
         use Op::*;

@@ -5,9 +5,8 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus,
-    SealedSecret, SecretName, SecretRefs, Serial, SizeRange, SnapshotName, Update, VolumeId, VolumeName, VolumeSpec,
-    is_default,
+    ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, SealedSecret,
+    SecretName, SecretRefs, Serial, SizeRange, SnapshotName, Update, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.

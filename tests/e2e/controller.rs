@@ -11,17 +11,19 @@ fn register(name: &str, volume: &Volume) -> String {
 }
 
 #[test]
-fn a_registration_needs_every_capability_confirmed_as_it_was_sent() {
+fn a_registration_is_refused_by_a_no_or_a_contradiction_and_by_nothing_less() {
     isolated(|rig| {
         let (berth, san) = rig.usual();
         let line = register("old", &rig.array.add("old")) + " --fs-type xfs --capability MULTI_NODE_READER_ONLY:block";
-        // An old plugin confirms what it understood of the request.
-        san.tamper(rpc::VALIDATE, 1, |reply| reply.confirmed.mut_or_insert_default().volume_capabilities.truncate(1));
+        san.tamper(rpc::VALIDATE, 1, |reply| {
+            reply.confirmed.mut_or_insert_default().volume_capabilities[0].mut_mount().fs_type = "ext4".into();
+        });
         san.tamper(rpc::VALIDATE, 1, |reply| reply.confirmed.clear());
         for _ in 0..2 {
             assert_has(&berth.fails(1, &line), "confirm");
             assert!(berth.volumes().is_empty());
         }
+        san.tamper(rpc::VALIDATE, 1, |reply| reply.confirmed.mut_or_insert_default().volume_capabilities.truncate(1));
         (0..2).for_each(|_| drop(berth.ok(&line)));
         let sent = rig.array.seen(rpc::VALIDATE);
         let modes = sent[2].volume_capabilities.iter().map(|it| (it.access_mode.mode.unwrap(), it.has_block()));

@@ -1,0 +1,41 @@
+//! What to do about those failures of a plugin whose own words do not say.
+
+use crate::limits::MESSAGE_BYTES;
+use crate::model::{Cause, Code, Failure, PluginConfig, PluginName, clip, format_duration};
+
+/// What Kubernetes' client libraries say, in lower case, when they find no cluster.
+const NO_KUBERNETES: &[&str] = &[
+    "kubernetes_service_host",
+    "kubernetes_master",
+    "in-cluster config",
+    "inclusterconfig",
+    "kubeconfig",
+    "kubernetes.io/serviceaccount",
+    "kubernetes.default.svc",
+];
+
+pub fn with_advice(mut failure: Failure, plugin: &PluginConfig) -> Failure {
+    if let Some(advice) = advice(&failure, plugin) {
+        // A long stack trace must not push it out.
+        failure.message = format!("{}; {advice}", clip(&failure.message, MESSAGE_BYTES - advice.len() - 2));
+    }
+    failure
+}
+
+fn advice(failure: &Failure, plugin: &PluginConfig) -> Option<String> {
+    if failure.cause != Cause::Status {
+        return None;
+    }
+    let message = failure.message.to_ascii_lowercase();
+    if NO_KUBERNETES.iter().any(|words| message.contains(words)) {
+        return Some(
+            "the plugin needs the Kubernetes API for this; turn that feature of it off, or use another".into(),
+        );
+    }
+    (failure.code == Code::DeadlineExceeded && !failure.op.is_question()).then(|| {
+        let table =
+            if plugin.name == PluginName::local() { "local".into() } else { format!("plugins.{}", plugin.name) };
+        let timeout = format_duration(plugin.timeout);
+        format!("if it needs more than {timeout}, raise `timeout` under [{table}] in the config and reload")
+    })
+}
