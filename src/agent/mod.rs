@@ -16,15 +16,11 @@ mod process;
 mod staleness;
 mod start;
 mod state;
+mod threads;
 
 pub use accept::{Acceptance, accept_state};
 pub use built_in::serve_local;
 pub use opening::check_state;
 pub use process::limit_arenas;
 pub use start::run;
-
-/// Starts a thread that nobody joins.
-fn spawn(name: &str, job: impl FnOnce() + Send + 'static) -> Result<(), String> {
-    let thread = std::thread::Builder::new().name(name.into()).spawn(Box::new(job) as Box<dyn FnOnce() + Send>);
-    thread.map(drop).map_err(|error| format!("cannot start the {name} thread: {error}"))
-}
+use threads::spawn;

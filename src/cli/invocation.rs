@@ -8,15 +8,21 @@ use std::time::Duration;
 use clap::ArgMatches;
 use protobuf::Message;
 
-use super::grammar::Param;
+use super::Outcome;
 use super::output::{self, Progress};
-use super::{JSON, Outcome, SOCKET, TIMEOUT};
+use super::param::Param;
 use crate::api::rpc::{Rpc, Timed};
 use crate::api::{Client, Connection, Error, Waiting};
 use crate::limits;
 use crate::model::{Invalid, Map, Name, parse_duration, parse_pair, quoted};
 use crate::proto::berth as pb;
 
+pub const JSON: Param = Param::switch("json", "Print the result as JSON").global();
+pub const SOCKET: Param =
+    Param::value("socket", "PATH", "The agent's socket [default: $BERTH_SOCKET, or berth.sock in the default run_dir]")
+        .global();
+pub const TIMEOUT: Param =
+    Param::value("timeout", "TIME", "How long to wait [default: 5m; 10s for reading records]").global();
 pub const NO_WAIT: Param = Param::switch("no-wait", "Return once the request is durable; the agent carries on");
 
 pub struct Invocation<'a> {

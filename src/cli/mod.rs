@@ -7,7 +7,9 @@ mod external;
 mod grammar;
 mod invocation;
 mod node;
+mod outcome;
 mod output;
+mod param;
 mod plugin;
 mod process;
 mod secret;
@@ -20,33 +22,12 @@ mod volume;
 
 use std::process::ExitCode;
 
-use grammar::{Param, Verb};
-use invocation::Invocation;
+use grammar::Verb;
+use invocation::{Invocation, JSON, SOCKET, TIMEOUT};
+use outcome::{Outcome, Stop};
 
 use crate::api::{Error, ErrorKind, VERSION};
 use crate::model::STATE_FORMAT;
-
-/// Why a command ends with another status than 0, or early.
-pub enum Stop {
-    Failed(Error),
-    /// With nothing more to say.
-    Status(u8),
-}
-
-impl<E: Into<Error>> From<E> for Stop {
-    fn from(error: E) -> Self {
-        Self::Failed(error.into())
-    }
-}
-
-type Outcome<T = ()> = Result<T, Stop>;
-
-const JSON: Param = Param::switch("json", "Print the result as JSON").global();
-const SOCKET: Param =
-    Param::value("socket", "PATH", "The agent's socket [default: $BERTH_SOCKET, or berth.sock in the default run_dir]")
-        .global();
-const TIMEOUT: Param =
-    Param::value("timeout", "TIME", "How long to wait [default: 5m; 10s for reading records]").global();
 
 static BERTH: Verb = Verb::family(
     "berth",

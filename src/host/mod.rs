@@ -10,26 +10,23 @@ mod hooks;
 mod liveness_probe;
 pub mod mount_table;
 mod mounts;
+mod options;
 mod paths;
 mod pool;
 mod process;
 mod secrets;
+mod sink;
 mod steps;
 mod targets;
 mod users;
 mod watcher;
 
-use std::sync::Arc;
-
 pub use binds::is_visible;
 pub use hooks::path_variables;
+pub use options::HostOptions;
 pub use paths::make_dirs;
 pub use pool::Pool;
 pub use process::process;
 pub use secrets::{Resolved, Seal, Secrets, text as check_secret};
-pub use steps::{Host, HostOptions};
-
-use crate::model::WorkEvent;
-
-/// Where threads deliver their news. It must not block.
-pub type Sink = Arc<dyn Fn(WorkEvent) + Send + Sync>;
+pub use sink::Sink;
+pub use steps::Host;

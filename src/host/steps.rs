@@ -3,34 +3,15 @@
 use std::collections::HashMap;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
-use std::time::Duration;
 
 use super::bind_notes::BindNotes;
 use super::binds::Binds;
 use super::covers::{self, Covers};
 use super::fault::{HostError, Tried};
 use super::watcher::Watcher;
-use super::{Pool, Sink, hooks, mount_table, mounts, paths, process, targets, users};
+use super::{HostOptions, Pool, Sink, hooks, mount_table, mounts, paths, process, targets, users};
 use crate::limits;
 use crate::model::{Bind, HostWork, MountRecord, Op, Reply, Survey, Task, Work, WorkEvent, clip, printable};
-
-#[derive(Clone, Debug)]
-pub struct HostOptions {
-    /// Directories that berth or a plugin removes things from. No claim's path may overlap one.
-    pub reserved: Vec<PathBuf>,
-    pub hooks_dir: PathBuf,
-    /// For the fence command too.
-    pub hook_timeout: Duration,
-    pub fence_command: Vec<String>,
-    /// The agent's socket, which hooks are told.
-    pub socket: PathBuf,
-}
-
-impl HostOptions {
-    pub fn run_dir(&self) -> &Path {
-        self.socket.parent().unwrap_or(Path::new("/"))
-    }
-}
 
 /// Carries out mount steps, hooks and the fence command.
 pub struct Host {

@@ -176,26 +176,12 @@ fn amend(volume: &Volume, spec: &VolumeSpec, plan: &mut Plan) {
         let request = Request::Expand { name: name.clone(), size: spec.size };
         plan.add(PlannedChange::Expand(name.clone(), spec.size.min), request);
     }
-    let changed = |ours: &Map, theirs: &Map| -> Map {
-        theirs
-            .iter()
-            .filter(|(key, value)| ours.get(*key) != Some(value))
-            .map(|(k, v)| (k.clone(), v.clone()))
-            .collect()
-    };
-    let params = changed(&present.mutable_params, &spec.mutable_params);
+    let mut params = spec.mutable_params.clone();
+    params.retain(|key, value| present.mutable_params.get(key) != Some(value));
     if !params.is_empty() {
         plan.add(PlannedChange::Modify(name.clone(), params.clone()), Request::Modify { name: name.clone(), params });
     }
-    // Labels that a command added stay. Secrets are replaced whole, since a stray key can fail every call.
-    let dropped = present.secrets.keys().filter(|key| !spec.secrets.contains_key(*key)).map(|key| (key.clone(), None));
-    let secrets = spec.secrets.iter().filter(|(key, secret)| present.secrets.get(*key) != Some(secret));
-    let update = Update {
-        labels: changed(&present.labels, &spec.labels).into_iter().map(|(key, value)| (key, Some(value))).collect(),
-        secrets: secrets.map(|(key, secret)| (key.clone(), Some(secret.clone()))).chain(dropped).collect(),
-        group: (present.group != spec.group).then(|| spec.group.clone()),
-        ..Update::default()
-    };
+    let update = Update::between(present, spec);
     if update != Update::default() {
         plan.add(PlannedChange::Update(name.clone()), Request::Update { name: name.clone(), update });
     }

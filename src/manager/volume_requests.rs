@@ -191,20 +191,7 @@ fn start_removal(journal: &mut Journal, mut volume: Volume) -> Result<Accepted, 
 
 pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result<Accepted, Refusal> {
     let mut volume = journal.catalog().copy_of(&name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
-    let mut spec = volume.spec.clone();
-    for (key, value) in update.labels {
-        match value {
-            Some(value) => spec.labels.insert(key, value),
-            None => spec.labels.remove(&key),
-        };
-    }
-    for (key, secret) in update.secrets {
-        match secret {
-            Some(secret) => spec.secrets.insert(key, secret),
-            None => spec.secrets.remove(&key),
-        };
-    }
-    spec.group = update.group.unwrap_or(spec.group);
+    let spec = update.applied_to(&volume.spec);
     let secrets: Map = spec.secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect();
     check_map("labels", &spec.labels).and(check_map("secrets", &secrets)).map_err(Refusal::Invalid)?;
     if spec.secrets != volume.spec.secrets {
