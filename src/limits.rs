@@ -180,7 +180,33 @@ pub const ETCD_ANSWER_BYTES: i32 = 16 << 20;
 pub const COMMITS_IN_FLIGHT: usize = 3;
 /// Leaves three quarters of a lease to find a member that answers.
 pub const RENEWALS_PER_LEASE: u32 = 4;
-/// A key is 64 characters at most; the rest is for white space.
+/// Ten minutes is more than most hardware can count, and a failover waits three times as long.
+pub const WATCHDOG_TIMEOUT: Duration = Duration::from_secs(600);
+/// Leaves three quarters of a watchdog's timeout to a thread that is not scheduled.
+pub const FEEDS_PER_TIMEOUT: u32 = 4;
+/// How long before the end of the lease a watchdog gets its last feed, so that a late timer still gives it.
+pub const WATCHDOG_LAST_FEED: Duration = Duration::from_millis(100);
+/// Between two tries of a watchdog that fails. Volumes wait for it.
+pub const WATCHDOG_RETRY: Duration = Duration::from_secs(1);
+/// Two clocks may differ by one part in this many. Crystals differ by a ten-thousandth, and NTP slews by a 2,000th.
+pub const CLOCK_DRIFT_PARTS: u32 = 32;
+/// From a watchdog's expiry to the last write of the machine that it resets.
+pub const TAKEOVER_MARGIN: Duration = Duration::from_secs(1);
+/// SIGTERM and a shutdown wait no longer than this for etcd to record them, and a third of it more for the watchdog.
+pub const LEAVE_WAIT: Duration = Duration::from_millis(1500);
+/// How long a node's disk may lag behind the history that it has seen. A burst of work then costs it one commit.
+pub const HISTORY_STORE_PAUSE: Duration = Duration::from_millis(500);
+/// A running node is back this soon after etcd, and says so if etcd has been restored.
+pub const RESTORE_NOTICE_WAIT: Duration = Duration::from_secs(3);
+/// How long a call stays with one controller while all of them fail. Each change of sender is a write.
+pub const SENDER_TURN: Duration = Duration::from_secs(30);
+/// How long a controller that has failed is chosen last.
+pub const SENDER_MEMORY: Duration = Duration::from_secs(600);
+/// A node's own problems that other nodes show. They travel in its presence.
+pub const SHARED_PROBLEMS: usize = 16;
+/// Movable consumers in one node's manifests. Their names must fit one etcd request.
+pub const DECLARED_CONSUMERS: usize = 10_000;
+/// A key is 64 characters at most, and a password a line; the rest is for white space.
 pub const KEY_FILE_BYTES: usize = 1024;
 /// Holds a distribution's whole bundle of authorities.
 #[cfg(feature = "tls")]

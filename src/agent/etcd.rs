@@ -10,13 +10,14 @@ use crate::config::Config;
 use crate::host::Secrets;
 use crate::model::ToEtcd;
 
-pub use with_or_without::{Etcd, with_seal};
+pub use with_or_without::{Etcd, check_cluster, with_seal};
 
 #[cfg(feature = "cluster")]
 mod with_or_without {
     use super::*;
-    use crate::cluster::{Link, Sink, seal_from_file};
+    use crate::cluster::{Link, Login, Sink, seal_from_file, watchdog};
     use crate::engine::Input;
+    use crate::host::check_fence_command;
 
     pub struct Etcd(Option<Link>);
 
@@ -48,6 +49,14 @@ mod with_or_without {
         }
     }
 
+    /// Looks at the files that `[cluster]` names. It runs nothing, and opens no watchdog.
+    pub fn check_cluster(config: &Config) -> Result<(), String> {
+        let Some(cluster) = &config.cluster else { return Ok(()) };
+        cluster.fence_command.first().map(|program| check_fence_command(program)).transpose()?;
+        cluster.watchdog.as_ref().map(watchdog::check).transpose()?;
+        cluster.login.as_ref().map(Login::new).transpose().map(drop)
+    }
+
     pub fn with_seal(secrets: Secrets, config: &Config) -> Result<Secrets, String> {
         match config.cluster.as_ref().and_then(|cluster| cluster.secret_key_file.as_ref()) {
             Some(key_file) => Ok(secrets.with_seal(seal_from_file(key_file)?)),
@@ -71,6 +80,10 @@ mod with_or_without {
         pub fn send(&self, _: ToEtcd) {}
 
         pub fn close(&self) {}
+    }
+
+    pub fn check_cluster(_: &Config) -> Result<(), String> {
+        Ok(())
     }
 
     pub fn with_seal(secrets: Secrets, _: &Config) -> Result<Secrets, String> {

@@ -20,6 +20,7 @@ mod threads;
 
 pub use accept::{Acceptance, accept_state};
 pub use built_in::serve_local;
+pub use etcd::check_cluster;
 pub use opening::check_state;
 pub use process::limit_arenas;
 pub use start::run;

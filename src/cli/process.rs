@@ -37,7 +37,8 @@ pub const CHECK: Verb = Verb::new("check", "Check the config and state, or manif
     .help(
         "\
 Without files it checks the config, the manifests in its volumes_dir, that this release can read the state, and that
-the state is not older than the machine.
+the state is not older than the machine. In a cluster it also looks at the fence command, the watchdog and the
+password file, without using them.
 
 Examples:
   berth check --config new.toml
@@ -77,6 +78,7 @@ fn check(given: &Invocation) -> Outcome {
         if files.is_empty() {
             let declared = config::read_manifest_dir(&config.volumes_dir)?;
             checked.manifests = declared.as_deref().map(check_manifests).transpose()?;
+            agent::check_cluster(&config).map_err(Invalid)?;
             checked.state = Some(agent::check_state(&config).map_err(Error::refused)?);
         }
     }

@@ -7,17 +7,21 @@ use grpcio::{ChannelBuilder, Environment};
 
 use self::tls::Credentials;
 use super::etcd::EtcdMember;
-use crate::config::TlsConfig;
+use super::login::Login;
+use crate::config::{LoginConfig, TlsConfig};
 use crate::limits;
 
 pub struct Dialer {
     env: Arc<Environment>,
     credentials: Option<Credentials>,
+    login: Option<Arc<Login>>,
 }
 
 impl Dialer {
-    pub fn new(env: Arc<Environment>, tls: Option<&TlsConfig>) -> Result<Self, String> {
-        Ok(Self { env, credentials: tls.map(Credentials::read).transpose()? })
+    pub fn new(env: Arc<Environment>, tls: Option<&TlsConfig>, login: Option<&LoginConfig>) -> Result<Self, String> {
+        let credentials = tls.map(Credentials::read).transpose()?;
+        let login = login.map(Login::new).transpose()?.map(Arc::new);
+        Ok(Self { env, credentials, login })
     }
 
     pub fn is_secure(&self) -> bool {
@@ -43,7 +47,7 @@ impl Dialer {
             Ok(SocketAddr::V6(_)) => format!("ipv6:{address}"),
             Err(_) => format!("dns:///{address}"),
         };
-        EtcdMember::new(address.to_owned(), builder.connect(&target))
+        EtcdMember::new(address.to_owned(), builder.connect(&target), self.login.clone())
     }
 }
 

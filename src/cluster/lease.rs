@@ -11,14 +11,24 @@ use super::route::Visit;
 use super::shared::Shared;
 use crate::limits;
 use crate::model::{FromEtcd, Lease};
+use crate::proto::etcd::RangeRequest;
 
-pub fn run(link: &Shared, node_timeout: Duration, started: Instant, audits: &Sender<Job>) {
+#[derive(Clone, Copy)]
+pub struct Terms {
+    pub node_timeout: Duration,
+    /// A watchdog is fed for as long as the lease is said to last.
+    pub feeds_watchdog: bool,
+}
+
+pub fn run(link: &Shared, terms: Terms, started: Instant, audits: &Sender<Job>) {
+    let Terms { node_timeout, feeds_watchdog } = terms;
     while let Some(visit) = link.route.next() {
         // etcd starts counting when the request arrives, which is no sooner than this.
         let asked = Instant::now();
-        match extend(link, &visit, node_timeout, audits) {
+        match extend(link, &visit, terms, audits) {
             Ok((lease, seconds)) => {
-                let lasts = Duration::from_secs(seconds.try_into().unwrap_or(0));
+                let granted = Duration::from_secs(seconds.try_into().unwrap_or(0));
+                let lasts = if feeds_watchdog { granted.min(node_timeout) } else { granted };
                 (link.sink)(FromEtcd::Leased { lease, until: asked.duration_since(started).saturating_add(lasts) });
                 link.faults.set(Part::Lease, None);
             }
@@ -33,16 +43,21 @@ pub fn run(link: &Shared, node_timeout: Duration, started: Instant, audits: &Sen
 }
 
 /// The lease that is now held, and its seconds.
-fn extend(link: &Shared, visit: &Visit, node_timeout: Duration, audits: &Sender<Job>) -> etcd::Result<(Lease, i64)> {
+fn extend(link: &Shared, visit: &Visit, terms: Terms, audits: &Sender<Job>) -> etcd::Result<(Lease, i64)> {
     let held = *link.lease.lock();
     if let Some(lease) = held {
         let renewed = visit.renew(lease, link.route.timeout)?;
         if renewed.ttl > 0 {
+            if terms.feeds_watchdog {
+                // etcd's leader renews on its own, even just after it was deposed. A read needs a quorum.
+                let request = RangeRequest { key: link.keyspace.liveness_probe(), ..Default::default() };
+                visit.range(&request, link.route.timeout)?;
+            }
             let _ = audits.send(Job::Audit { revision: renewed.header.revision });
             return Ok((lease, renewed.ttl));
         }
     }
-    let (lease, seconds) = visit.grant(node_timeout.as_secs_f64().ceil() as i64, link.route.timeout)?;
+    let (lease, seconds) = visit.grant(terms.node_timeout.as_secs_f64().ceil() as i64, link.route.timeout)?;
     *link.lease.lock() = Some(lease);
     Ok((lease, seconds))
 }

@@ -32,7 +32,7 @@ impl Link {
     pub fn start(env: Arc<Environment>, config: &ClusterConfig, started: Instant, sink: Sink) -> Result<Self, String> {
         let node_timeout = config.node_timeout;
         let faults = Arc::new(Faults::new(sink.clone()));
-        let dialer = Dialer::new(env, config.tls.as_ref())?;
+        let dialer = Dialer::new(env, config.tls.as_ref(), config.login.as_ref())?;
         let shared = Arc::new(Shared {
             keyspace: Keyspace::new(&config.prefix)?,
             route: Route::new(config.etcd.clone(), dialer, node_timeout, faults.clone())?,
@@ -47,7 +47,8 @@ impl Link {
 
         let link = Self { shared, commits, catch_ups };
         link.spawn("etcd-watch", Box::new(watch::run))?;
-        link.spawn("etcd-lease", Box::new(move |link| lease::run(link, node_timeout, started, &audits)))?;
+        let terms = lease::Terms { node_timeout, feeds_watchdog: config.watchdog.is_some() };
+        link.spawn("etcd-lease", Box::new(move |link| lease::run(link, terms, started, &audits)))?;
         link.spawn("etcd-catch-up", Box::new(move |link| catch_up::run(link, &jobs)))?;
         for _ in 0..limits::COMMITS_IN_FLIGHT {
             let transactions = transactions.clone();

@@ -155,6 +155,20 @@ impl Route {
         self.changed.wait_while_until(&mut self.state.lock(), goes_on, until);
     }
 
+    /// Sleeps until the time has come or the link is closed.
+    pub fn sleep_until(&self, until: Instant) {
+        self.changed.wait_while_until(&mut self.state.lock(), |state| !state.is_closed, until);
+    }
+
+    pub fn addresses(&self) -> &[String] {
+        &self.addresses
+    }
+
+    /// A connection that is no part of any visit.
+    pub fn dial(&self, address: &str) -> EtcdMember {
+        self.dialer.dial(address)
+    }
+
     /// Returns the member that was in use.
     pub fn close(&self) -> Visit {
         let mut state = self.state.lock();

@@ -22,10 +22,7 @@ type Bytes = Zeroizing<Vec<u8>>;
 struct Cipher(XChaCha20Poly1305);
 
 pub fn seal_from_file(path: &Path) -> Result<Box<dyn Seal>, String> {
-    let (contents, mode) = read_key_file(path, limits::KEY_FILE_BYTES)?;
-    if mode & 0o007 != 0 {
-        return Err(format!("the key file {path:?} is open to every user (mode {:03o}): chmod 600 it", mode & 0o777));
-    }
+    let contents = read_private_file(path, limits::KEY_FILE_BYTES)?;
     let cipher = parse_key(&contents).and_then(|key| XChaCha20Poly1305::new_from_slice(&key).ok());
     let advice = "it must hold 32 bytes, raw or as hex or base64; `openssl rand -hex 32` makes one";
     Ok(Box::new(Cipher(cipher.ok_or_else(|| format!("{path:?} is not a key: {advice}"))?)))
@@ -54,6 +51,14 @@ impl Seal for Cipher {
             )
         })
     }
+}
+
+pub fn read_private_file(path: &Path, limit: usize) -> Result<Bytes, String> {
+    let (contents, mode) = read_key_file(path, limit)?;
+    if mode & 0o007 != 0 {
+        return Err(format!("the key file {path:?} is open to every user (mode {:03o}): chmod 600 it", mode & 0o777));
+    }
+    Ok(contents)
 }
 
 /// The file's contents and mode.

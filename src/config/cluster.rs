@@ -20,9 +20,18 @@ const KEYS: &[&str] = &[
     "ca_file",
     "cert_file",
     "key_file",
+    "user",
+    "password_file",
+    "watchdog",
+    "watchdog_timeout",
+    "restart_grace",
+    "rejoin",
+    "import_volumes",
 ];
 
 const NODE_TIMEOUT: Duration = Duration::from_secs(10);
+const WATCHDOG_TIMEOUT: Duration = Duration::from_secs(10);
+const RESTART_GRACE: Duration = Duration::from_secs(60);
 const ETCD_PORT: u16 = 2379;
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -36,6 +45,26 @@ pub struct ClusterConfig {
     pub fence_command: Vec<String>,
     pub secret_key_file: Option<PathBuf>,
     pub tls: Option<TlsConfig>,
+    pub login: Option<LoginConfig>,
+    pub watchdog: Option<WatchdogConfig>,
+    pub restart_grace: Duration,
+    pub rejoin: bool,
+    pub import_volumes: bool,
+}
+
+/// A user of etcd's.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct LoginConfig {
+    pub user: String,
+    pub password_file: PathBuf,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct WatchdogConfig {
+    /// A device, or a multiplexer's socket.
+    pub path: PathBuf,
+    /// In whole seconds.
+    pub timeout: Duration,
 }
 
 /// PEM files for mutual TLS.
@@ -66,7 +95,41 @@ pub fn cluster(table: &Node, base: &Path) -> Result<ClusterConfig, FileError> {
         fence_command: fence_command(fields, base)?,
         secret_key_file: file("secret_key_file")?,
         tls,
+        login: login(table, fields, base)?,
+        watchdog: watchdog(fields, base)?,
+        restart_grace: fields.duration("restart_grace", Duration::ZERO, RESTART_GRACE)?,
+        rejoin: fields.flag("rejoin", false)?,
+        import_volumes: fields.flag("import_volumes", false)?,
     })
+}
+
+fn login(table: &Node, fields: Fields, base: &Path) -> Result<Option<LoginConfig>, FileError> {
+    match (fields.get("user"), path_in(fields.get("password_file"), base)?) {
+        (Some(node), Some(password_file)) => {
+            let user = node.text()?.trim();
+            if user.is_empty() || user.len() > limits::CSI_STRING_BYTES || user.contains(is_unprintable) {
+                return Err(node.fault(&format!("write 1 to {} bytes of text", limits::CSI_STRING_BYTES)));
+            }
+            Ok(Some(LoginConfig { user: user.into(), password_file }))
+        }
+        (None, None) => Ok(None),
+        _ => Err(table.fault("logging in to etcd needs both user and password_file")),
+    }
+}
+
+/// Other nodes work out their wait from this timeout, so it must be one that a device can keep exactly.
+fn watchdog(fields: Fields, base: &Path) -> Result<Option<WatchdogConfig>, FileError> {
+    let path = path_in(fields.get("watchdog"), base)?;
+    let Some(node) = fields.get("watchdog_timeout") else {
+        return Ok(path.map(|path| WatchdogConfig { path, timeout: WATCHDOG_TIMEOUT }));
+    };
+    let path = path.ok_or_else(|| node.fault("has no effect without watchdog = \"/dev/watchdog\" or the like"))?;
+    let timeout = node.duration(Duration::from_secs(1))?;
+    if timeout.subsec_nanos() != 0 || timeout > limits::WATCHDOG_TIMEOUT {
+        let most = limits::WATCHDOG_TIMEOUT.as_secs();
+        return Err(node.fault(&format!("a watchdog counts whole seconds; write 1s to {most}s")));
+    }
+    Ok(Some(WatchdogConfig { path, timeout }))
 }
 
 fn endpoints(members: &Node, has_certificates: bool, insecure: bool) -> Result<Vec<String>, FileError> {

@@ -17,7 +17,7 @@ mod tests;
 pub mod volume_keys;
 pub mod volume_spec;
 
-pub use cluster::{ClusterConfig, TlsConfig};
+pub use cluster::{ClusterConfig, LoginConfig, TlsConfig, WatchdogConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};
 pub use manifest::{Parsed, parse_manifests};
 pub use plugins::LocalConfig;

@@ -1,13 +1,15 @@
 //! The programs that the owner of the machine gives berth to run: consumers' hooks and the fence command.
 
 use std::env;
-use std::ffi::OsString;
+use std::ffi::{OsStr, OsString};
 use std::fs;
-use std::io::ErrorKind;
+use std::io::{ErrorKind, Read};
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
 
+use rustix::fs::{Access, access};
 use rustix::process::geteuid;
 
 use super::fault::{HostError, Tried};
@@ -48,11 +50,43 @@ pub fn run_fence(options: &HostOptions, node: &NodeName) -> Tried<Reply> {
     let Some((program, arguments)) = options.fence_command.split_first() else {
         return Err(HostError::Lasting("this node has no fence_command; set one, or use `berth node fence`".into()));
     };
+    let program = locate(program);
+    run(options, &program, Command::new(&program).args(arguments).arg(node.as_str()))
+}
+
+fn locate(program: &str) -> PathBuf {
     let search = env::var_os("PATH").filter(|_| !program.contains('/'));
     let found =
         search.and_then(|dirs| env::split_paths(&dirs).map(|dir| dir.join(program)).find(|path| path.is_file()));
-    let program = Path::new("/").join(found.unwrap_or_else(|| program.into()));
-    run(options, &program, Command::new(&program).args(arguments).arg(node.as_str()))
+    Path::new("/").join(found.unwrap_or_else(|| program.into()))
+}
+
+/// Finds what would keep the fence command from starting, without running it.
+pub fn check_fence_command(program: &str) -> Result<(), String> {
+    let program = locate(program);
+    let checked = check_trust(&program).and_then(|()| check_executable(&program));
+    checked.map_err(|error| format!("fence_command: {}", error.into_failure(Op::Fence).message))
+}
+
+fn check_executable(program: &Path) -> Tried {
+    let fault = |cause: &str| HostError::Lasting(format!("cannot run {}: {cause}", program.display()));
+    let is_executable = |path: &Path| path.is_file() && access(path, Access::EXEC_OK).is_ok();
+    if !is_executable(program) {
+        return Err(fault("it is not an executable file; make it one with chmod +x"));
+    }
+    // Linux reads this much to tell what a program is. A binary need not be readable.
+    let mut start = Vec::new();
+    if fs::File::open(program).and_then(|file| file.take(256).read_to_end(&mut start)).is_err() {
+        return Ok(());
+    }
+    let Some(line) = start.strip_prefix(b"#!") else {
+        return if start.starts_with(b"\x7fELF") { Ok(()) } else { Err(fault("it does not start with a #! line")) };
+    };
+    let interpreter = line.trim_ascii_start().split(|byte| b" \t\n".contains(byte)).next().unwrap_or_default();
+    if !is_executable(Path::new(OsStr::from_bytes(interpreter))) {
+        return Err(fault("its #! line names no program; check that, and that its lines do not end in CRLF"));
+    }
+    Ok(())
 }
 
 fn run(options: &HostOptions, program: &Path, command: &mut Command) -> Tried<Reply> {
@@ -95,4 +129,32 @@ fn check_trust(program: &Path) -> Tried {
         )));
     }
     Ok(())
+}
+
+#[cfg(test)]
+mod tests {
+    use std::os::unix::fs::PermissionsExt;
+
+    use super::*;
+
+    #[test]
+    fn a_fence_command_that_could_not_start_is_found_without_running_it() {
+        let dir = tempfile::tempdir().unwrap();
+        let check = |contents: &str, mode| {
+            let program = dir.path().join("fence");
+            fs::write(&program, contents).unwrap();
+            fs::set_permissions(&program, fs::Permissions::from_mode(mode)).unwrap();
+            check_fence_command(program.to_str().unwrap())
+        };
+        assert_eq!(check("#! /bin/sh -e\nexit 1\n", 0o755), Ok(()));
+        for (contents, mode, cause) in [
+            ("#!/bin/sh\n", 0o644, "chmod +x"),
+            ("#!/bin/sh\n", 0o777, "chmod go-w"),
+            ("#!/bin/sh\r\n", 0o755, "CRLF"),
+            ("exit 0\n", 0o755, "#! line"),
+        ] {
+            assert!(check(contents, mode).unwrap_err().contains(cause), "{cause}");
+        }
+        assert!(check_fence_command("/no/such/program").unwrap_err().contains("/no/such/program"));
+    }
 }

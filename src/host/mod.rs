@@ -22,7 +22,7 @@ mod users;
 mod watcher;
 
 pub use binds::is_visible;
-pub use hooks::path_variables;
+pub use hooks::{check_fence_command, path_variables};
 pub use options::HostOptions;
 pub use paths::make_dirs;
 pub use pool::Pool;

@@ -1,4 +1,4 @@
-//! How the engine of a cluster member talks to etcd: the few operations it needs, as messages.
+//! How the engine of a cluster member talks to etcd and to its watchdog: the few operations it needs, as messages.
 
 use std::time::Duration;
 
@@ -68,4 +68,37 @@ pub enum FromEtcd {
     },
     /// Why etcd cannot be used, or `None` once it can again.
     Fault(Option<String>),
+}
+
+/// How etcd's members look from this node.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub struct EtcdHealth {
+    /// The configured addresses that do not answer, and why.
+    pub silent: Vec<(String, String)>,
+    pub voters: Vec<Voter>,
+}
+
+/// A member of etcd that counts toward its quorum.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Voter {
+    pub name: String,
+    pub answers: bool,
+    /// It has an address of this machine.
+    pub is_here: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum ToWatchdog {
+    /// Arms it if need be, and feeds it until this time since the agent's start. Does nothing once that has passed.
+    FeedUntil(Duration),
+    /// Stops it, whichever agent armed it.
+    Disarm,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum FromWatchdog {
+    Armed,
+    Disarmed,
+    /// It is no longer fed, and nothing can be relied on.
+    Failed(String),
 }

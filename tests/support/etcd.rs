@@ -12,7 +12,7 @@ use rustix::process::{Pid, Signal, kill_process};
 use tempfile::TempDir;
 
 /// Long enough for a machine that is badly overloaded. Only a failing test waits it out.
-pub const PATIENCE: Duration = Duration::from_secs(120);
+pub const TIMEOUT: Duration = Duration::from_secs(120);
 
 pub struct Etcd {
     dir: TempDir,
@@ -80,6 +80,40 @@ impl Etcd {
         post(0, "maintenance/alarm", &format!(r#"{{"action":"{action}","memberID":{member},"alarm":"NOSPACE"}}"#));
     }
 
+    /// Turns authentication on, with a user who may use the keys under `prefix` and no others.
+    pub fn require_password(&self, user: &str, password: &str, prefix: &str) {
+        control("user add root:root");
+        control("user grant-role root root");
+        control(&format!("user add {user}:{password}"));
+        control(&format!("role add {user}"));
+        control(&format!("role grant-permission {user} --prefix=true readwrite {prefix}"));
+        control(&format!("user grant-role {user} {user}"));
+        control("auth enable");
+    }
+
+    /// Makes the user anew, so that etcd refuses its tokens as it does those that have expired.
+    pub fn end_tokens(&self, user: &str, password: &str) {
+        control(&format!("--user root:root user delete {user}"));
+        control(&format!("--user root:root user add {user}:{password}"));
+        control(&format!("--user root:root user grant-role {user} {user}"));
+    }
+
+    /// Saves a backup, for [`Self::restore`].
+    pub fn back_up(&self) {
+        control(&format!("snapshot save {}", self.dir.path().join("backup").display()));
+    }
+
+    /// Puts the backup in place of the data of an etcd with one member.
+    pub fn restore(&mut self) {
+        self.kill(0);
+        let (backup, data) = (self.dir.path().join("backup"), self.data_dir(0));
+        fs::remove_dir_all(&data).unwrap();
+        let peer = "http://127.0.0.1:12380";
+        let member = format!("--name m0 --initial-cluster m0={peer} --initial-advertise-peer-urls {peer}");
+        control(&format!("snapshot restore {} --data-dir {} {member}", backup.display(), data.display()));
+        self.resume();
+    }
+
     /// Drops all history.
     pub fn compact(&self) {
         post(0, "kv/compaction", &format!(r#"{{"revision":{},"physical":true}}"#, self.revision()));
@@ -116,13 +150,20 @@ pub fn http(address: &str, method_and_path: &str, body: &str) -> Option<String> 
     Some(response.strip_prefix("HTTP/1.0 200")?.split_once("\r\n\r\n")?.1.to_owned())
 }
 
+fn control(words: &str) {
+    let mut command = Command::new("etcdctl");
+    command.args(["--endpoints", &client_address(0), "--command-timeout=60s", "--dial-timeout=60s"]);
+    let run = command.args(words.split(' ')).output().unwrap();
+    assert!(run.status.success(), "etcdctl {words}: {}", String::from_utf8_lossy(&run.stderr));
+}
+
 fn client_address(member: usize) -> String {
     format!("127.0.0.1:{}", 12379 + 10 * member)
 }
 
 /// Calls etcd's JSON gateway until it answers.
 fn post(member: usize, path: &str, body: &str) -> serde_json::Value {
-    let deadline = Instant::now() + PATIENCE;
+    let deadline = Instant::now() + TIMEOUT;
     loop {
         if let Some(answer) = http(&client_address(member), &format!("POST /v3/{path}"), body) {
             return serde_json::from_str(&answer).unwrap();

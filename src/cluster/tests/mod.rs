@@ -10,6 +10,7 @@ use std::time::{Duration, Instant};
 
 use self::rig::{Node, Relay, dial, in_private_network, key, put_raw, secret};
 use self::server::{Etcd, TIMEOUT};
+use crate::config::LoginConfig;
 use crate::limits;
 use crate::model::{Change, Commit, FromEtcd, Guard, Lease, ToEtcd, Transaction};
 
@@ -240,5 +241,26 @@ fn a_member_without_a_quorum_is_a_fault() {
         server.kill(1);
         server.kill(2);
         node.until(|node| node.fault.as_ref().is_some_and(|fault| fault.contains("no leader")));
+    });
+}
+
+#[test]
+fn a_token_that_etcd_no_longer_takes_is_replaced_and_a_wrong_password_is_named() {
+    with_etcd(1, |server, etcd| {
+        server.require_password("berth", "hunter2", "/b/");
+        let file = tempfile::NamedTempFile::new().unwrap();
+        std::fs::write(&file, "hunter3\n").unwrap();
+        let login = LoginConfig { user: "berth".into(), password_file: file.path().into() };
+        let mut node = Node::launch_as(Some(login), etcd, "/b/", LONG);
+        node.until(|node| node.fault.as_ref().is_some_and(|fault| fault.contains("invalid user ID or password")));
+        assert!(!node.fault.as_ref().unwrap().contains("hunter"));
+
+        std::fs::write(&file, "hunter2\n").unwrap();
+        node.put("a");
+        server.end_tokens("berth", "hunter2");
+        let transaction = Transaction { guards: Vec::new(), writes: vec![put("b", None)] };
+        let answer = node.ask(ToEtcd::Commit { id: 1, transaction }, Instant::now() + TIMEOUT);
+        assert!(matches!(answer, FromEtcd::Committed { outcome: Commit::Done(_), .. }), "{answer:?}");
+        node.until(|node| node.has("b"));
     });
 }

@@ -16,8 +16,10 @@ use super::server::TIMEOUT;
 use crate::cluster::Link;
 use crate::cluster::dial::Dialer;
 use crate::cluster::etcd::EtcdMember;
-use crate::config::ClusterConfig;
-use crate::model::{Change, Commit, FromEtcd, Guard, Key, Lease, Record, SealedSecret, ToEtcd, Transaction};
+use crate::config::{ClusterConfig, LoginConfig};
+use crate::model::{
+    Change, Commit, EtcdHealth, FromEtcd, Guard, Key, Lease, Record, SealedSecret, ToEtcd, Transaction,
+};
 use crate::proto::etcd::{PutRequest, RequestOp, TxnRequest};
 
 const INSIDE: &str = "BERTH_TEST_IN_PRIVATE_NETWORK";
@@ -55,7 +57,7 @@ pub fn key(name: &str) -> Key {
 }
 
 pub fn dial(address: &str) -> EtcdMember {
-    Dialer::new(Arc::new(Environment::new(1)), None).unwrap().dial(address)
+    Dialer::new(Arc::new(Environment::new(1)), None, None).unwrap().dial(address)
 }
 
 /// Writes as another program would.
@@ -77,11 +79,16 @@ pub struct Node {
     pub batches: Vec<usize>,
     pub leases: Vec<(Lease, Duration)>,
     pub fault: Option<String>,
+    pub health: EtcdHealth,
 }
 
 impl Node {
     /// Returns at once.
     pub fn launch(etcd: &[String], prefix: &str, seconds: u64) -> Self {
+        Self::launch_as(None, etcd, prefix, seconds)
+    }
+
+    pub fn launch_as(login: Option<LoginConfig>, etcd: &[String], prefix: &str, seconds: u64) -> Self {
         let config = ClusterConfig {
             etcd: etcd.to_vec(),
             prefix: prefix.into(),
@@ -89,12 +96,17 @@ impl Node {
             fence_command: Vec::new(),
             secret_key_file: None,
             tls: None,
+            login,
+            watchdog: None,
+            restart_grace: Duration::ZERO,
+            rejoin: false,
+            import_volumes: false,
         };
         let ((sender, news), started) = (unbounded(), Instant::now());
         let sink = Arc::new(move |message| drop(sender.send(message)));
         let link = Link::start(Arc::new(Environment::new(1)), &config, started, sink).unwrap();
-        let (records, batches, leases) = Default::default();
-        Self { link, news, started, records, revision: 0, snapshots: 0, batches, leases, fault: None }
+        let (records, batches, leases, health) = Default::default();
+        Self { link, news, started, records, revision: 0, snapshots: 0, batches, leases, fault: None, health }
     }
 
     pub fn start(etcd: &[String], prefix: &str, seconds: u64) -> Self {

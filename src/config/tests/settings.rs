@@ -45,6 +45,9 @@ fn the_settings_that_the_example_comments_out_are_the_defaults_or_its_examples()
         plugins.san = { socket = "/run/csi/san.sock", mount_dir = "/srv/san-root/data", plugin_mount_dir = "/data" }
         cluster.etcd = "127.0.0.1"
         cluster.fence_command = "/usr/lib/nas/power-off"
+        cluster.watchdog = "/dev/watchdog"
+        cluster.user = "berth"
+        cluster.password_file = "/etc/berth/etcd-password"
         cluster.secret_key_file = "/var/lib/berth/cluster.key"
     "#;
     assert_eq!(read(all.join("\n")).unwrap(), read(examples).unwrap());
@@ -140,6 +143,10 @@ fn etcd_is_reached_in_the_clear_only_on_loopback_or_by_choice() {
         ("etcd = ['https://localhost']", if cfg!(feature = "tls") { "ca_file" } else { "`tls` feature" }),
         ("etcd = ['http://localhost']\nca_file = 'a'\ncert_file = 'b'\nkey_file = 'c'", "write https://"),
         ("fence_command = 'ipmi -P hunter2'\netcd = 'localhost'", "write a list"),
+        ("watchdog_timeout = '5s'\netcd = 'localhost'", "without watchdog"),
+        ("watchdog_timeout = '0s'\nwatchdog = 'mux'\netcd = 'localhost'", "at least 1s"),
+        ("watchdog_timeout = '2.5s'\nwatchdog = 'mux'\netcd = 'localhost'", "whole seconds"),
+        ("watchdog_timeout = '1h'\nwatchdog = 'mux'\netcd = 'localhost'", "to 600s"),
     ] {
         assert_refused(cluster(keys), "berth.toml:2: ", cause);
     }
