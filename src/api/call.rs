@@ -247,7 +247,7 @@ impl Change {
 
 pub fn unless_refused(answer: Answer) -> Outcome<Answer> {
     match answer {
-        Answer::Refused(reason) => Err(RpcError::refused(reason)),
+        Answer::Refused(reason) | Answer::QueryFailed(_, reason) => Err(RpcError::refused(reason)),
         Answer::Unanswered(reason) => Err(RpcError(RpcStatusCode::DEADLINE_EXCEEDED, reason)),
         answer => Ok(answer),
     }

@@ -9,7 +9,8 @@ use super::{replies, secrets};
 use crate::csi::Scrubber;
 use crate::limits;
 use crate::model::{
-    Ask, Condition, Feature, Finding, Invalid, Page, PluginName, Query, View, VolumeName, check_map, check_secret_refs,
+    Answer, Ask, Code, Condition, Feature, Finding, Invalid, Page, PluginName, Query, View, VolumeName, check_map,
+    check_secret_refs,
 };
 use crate::proto::berth as pb;
 
@@ -27,8 +28,12 @@ fn page_of(call: &Listing, request: &pb::ListRequest) -> Result<(PluginName, Pag
     Ok((plugin, Page { size: request.page_size, token: call.page_tokens().restore(&request.page_token)? }))
 }
 
-fn list(call: Listing, query: Query, wait: &pb::Wait) -> Outcome {
-    call.ask(Ask::Query(query), wait, |call, answer, view| {
+fn list(call: Listing, query: Query, can_restart: bool, wait: &pb::Wait) -> Outcome {
+    call.ask(Ask::Query(query), wait, move |call, answer, view| {
+        // CSI's word for a token that the list has outgrown.
+        if can_restart && matches!(answer, Answer::QueryFailed(Code::Aborted, _)) {
+            return call.reply(&pb::ExternalPage { restart: true, ..Default::default() });
+        }
         let scrubber =
             Scrubber::current().with_passwords(view.volumes("").flat_map(|volume| &volume.spec.mount.flags.0));
         let found = finding(answer)?;
@@ -43,7 +48,7 @@ fn list(call: Listing, query: Query, wait: &pb::Wait) -> Outcome {
 
 pub fn external_volumes(call: Listing, request: pb::ListRequest) -> Outcome {
     let (plugin, page) = page_of(&call, &request)?;
-    list(call, Query::Volumes { plugin, page }, &request.wait)
+    list(call, Query::Volumes { plugin, page }, request.can_restart, &request.wait)
 }
 
 pub fn external_snapshots(call: Listing, request: pb::ListRequest) -> Outcome {
@@ -51,11 +56,11 @@ pub fn external_snapshots(call: Listing, request: pb::ListRequest) -> Outcome {
     let secrets = check_secret_refs(&request.secrets)?;
     let needed = secrets.values().cloned().collect();
     let query = Query::Snapshots { plugin, page, volume: optional_name("volume", &request.volume)?, secrets };
-    secrets::once_present(call, needed, &request.wait, |call, wait| list(call, query, wait))
+    secrets::once_present(call, needed, &request.wait, move |call, wait| list(call, query, request.can_restart, wait))
 }
 
 pub fn external_snapshot(call: Listing, request: pb::NameRequest) -> Outcome {
-    list(call, Query::Snapshot(name("snapshot", &request.name)?), &request.wait)
+    list(call, Query::Snapshot(name("snapshot", &request.name)?), false, &request.wait)
 }
 
 pub fn capacity(call: Call<pb::Capacity>, request: pb::CapacityRequest) -> Outcome {
@@ -86,7 +91,7 @@ pub fn stats(call: Call<pb::VolumeStats>, request: pb::NameRequest) -> Outcome {
             wait.allow(std::time::Duration::from_millis(wait.timeout_ms).saturating_sub(started.elapsed()), false);
         }
         call.ask(Ask::Query(Query::Volume(name)), &wait, |call, answer, _| {
-            call.reply(&worse_of(usage, condition(finding(answer)))?)
+            call.reply(&worse_of(usage, condition(answer))?)
         })
     })
 }
@@ -100,11 +105,12 @@ fn controller_has_opinion(volume: &VolumeName, view: &dyn View) -> bool {
     })
 }
 
-fn condition(found: Outcome<Finding>) -> Option<Condition> {
-    match found {
+fn condition(answer: Answer) -> Option<Condition> {
+    let is_gone = matches!(answer, Answer::QueryFailed(Code::NotFound, _));
+    match finding(answer) {
         Ok(Finding::Volumes { entries, .. }) => entries.into_iter().next()?.condition,
         Ok(_) => None,
-        Err(RpcError(_, message)) => Some(Condition { abnormal: message.contains("with NOT_FOUND"), message }),
+        Err(RpcError(_, message)) => Some(Condition { abnormal: is_gone, message }),
     }
 }
 

@@ -65,16 +65,17 @@ fn page_size(text: &str) -> Result<u32, Invalid> {
 pub fn list(given: &Invocation, kind: &Kind, mut request: pb::ListRequest) -> Outcome {
     request.page_size = given.parsed(&PAGE_SIZE, page_size)?.pop().unwrap_or(0);
     let deadline = Instant::now() + given.change_timeout();
-    let mut fetch = |token: &str| {
+    let mut fetch = |token: &str, can_restart| {
         if Instant::now() > deadline && !token.is_empty() {
             let timeout = format_duration(given.change_timeout());
             return Err(ErrorKind::TimedOut.because(format!("the plugin's list did not end within {timeout}")));
         }
         request.page_token = token.into();
+        request.can_restart = can_restart;
         given.connection()?.get(kind.rpc, &mut request, deadline.saturating_duration_since(Instant::now()))
     };
     let Some(token) = given.text(&PAGE_TOKEN)? else { return kind.print(given, &walk(&mut fetch)?) };
-    let page = fetch(&token)?;
+    let page = fetch(&token, false)?;
     kind.print(given, &page.entries)?;
     if !page.next_page_token.is_empty() {
         output::note(&format!("next page token: {}", printable(&page.next_page_token)));
@@ -82,31 +83,34 @@ pub fn list(given: &Invocation, kind: &Kind, mut request: pb::ListRequest) -> Ou
     Ok(())
 }
 
-type Fetch<'a> = &'a mut dyn FnMut(&str) -> Result<pb::ExternalPage, Error>;
+/// Takes a token, and whether the walk would start again if the plugin says that the list has outgrown it.
+type Fetch<'a> = &'a mut dyn FnMut(&str, bool) -> Result<pb::ExternalPage, Error>;
 
 /// All of the list, each entry once. A list that cannot be had whole is an error, since a part would pass for it.
 fn walk(fetch: Fetch) -> Result<Vec<pb::External>, Error> {
-    for _ in 0..limits::LIST_RESTARTS {
-        match walk_once(fetch) {
-            // CSI's word for a token that the list has outgrown.
-            Err(error) if error.message.contains("failed with ABORTED") => {}
-            walked => return walked,
+    for restarts_left in (0..=limits::LIST_RESTARTS).rev() {
+        if let Some(entries) = walk_once(fetch, restarts_left > 0)? {
+            return Ok(entries);
         }
     }
-    walk_once(fetch)
+    Err(Error::refused("the plugin's list changes faster than it can be read; try again".into()))
 }
 
-fn walk_once(fetch: Fetch) -> Result<Vec<pb::External>, Error> {
+/// `None` if the walk must start again.
+fn walk_once(fetch: Fetch, can_restart: bool) -> Result<Option<Vec<pb::External>>, Error> {
     let (mut entries, mut ids, mut tokens) = (Vec::new(), BTreeSet::new(), BTreeSet::new());
     let (mut token, mut barren_pages) = (String::new(), 0);
     loop {
-        let page = fetch(&token)?;
+        let page = fetch(&token, can_restart)?;
+        if page.restart {
+            return Ok(None);
+        }
         let known = entries.len();
         entries.extend(page.entries.into_iter().filter(|entry| ids.insert(entry.external_id.clone())));
         barren_pages = if entries.len() == known { barren_pages + 1 } else { 0 };
         token = page.next_page_token;
         let fault = if token.is_empty() {
-            return Ok(entries);
+            return Ok(Some(entries));
         } else if !tokens.insert(token.clone()) {
             format!("it gave the page token {} twice", quoted(&token))
         } else if barren_pages >= limits::BARREN_PAGES {
@@ -137,7 +141,7 @@ mod tests {
 
     #[test]
     fn overlapping_and_empty_pages_give_each_entry_once() {
-        let mut fetch = |token: &str| match token {
+        let mut fetch = |token: &str, _| match token {
             "" => page("ab", "1"),
             "1" => page("", "2"),
             _ => page("bc", ""),
@@ -147,22 +151,23 @@ mod tests {
 
     #[test]
     fn a_list_that_never_ends_is_an_error() {
-        assert!(walked(&mut |_| page("a", "again")).contains("\"again\" twice"));
+        assert!(walked(&mut |_, _| page("a", "again")).contains("\"again\" twice"));
         let mut tokens = 0..;
-        assert!(walked(&mut |_| page("", &tokens.next().unwrap().to_string())).contains("nothing new"));
+        assert!(walked(&mut |_, _| page("", &tokens.next().unwrap().to_string())).contains("nothing new"));
     }
 
     #[test]
     fn an_outgrown_token_starts_the_walk_again_but_not_for_ever() {
         let with_aborts = |mut aborts: usize| {
-            walked(&mut |token| match (token, aborts) {
+            walked(&mut |token, can_restart| match (token, aborts) {
                 ("", 0) => page("a", "1"),
                 ("", _) => page("x", "1"),
                 (_, 0) => page("b", ""),
-                _ => {
+                _ if can_restart => {
                     aborts -= 1;
-                    Err(Error::refused("ListVolumes failed with ABORTED: stale".into()))
+                    Ok(pb::ExternalPage { restart: true, ..Default::default() })
                 }
+                _ => Err(Error::refused("ListVolumes failed with ABORTED: stale".into())),
             })
         };
         assert_eq!(with_aborts(limits::LIST_RESTARTS), "ab");

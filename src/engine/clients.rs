@@ -118,13 +118,10 @@ impl Clients {
         self.waiting.retain(|number, client| {
             let Some(answer) = client.poll_answer(parts, late.contains(number), has_shut_down) else { return true };
             self.timeouts.cancel(number);
-            match (client.requester, answer) {
-                (Requester::Api(client), answer) => actions.push(Action::Answer { client, answer }),
-                (Requester::Peer(forwarded), Answer::Found(finding)) => parts.role.answer_peer(forwarded, Ok(finding)),
-                (Requester::Peer(forwarded), Answer::Refused(why) | Answer::Unanswered(why)) => {
-                    parts.role.answer_peer(forwarded, Err(why));
-                }
-                _ => {}
+            match client.requester {
+                Requester::Api(client) => actions.push(Action::Answer { client, answer }),
+                Requester::Peer(forwarded) => parts.role.answer_peer(forwarded, answer),
+                Requester::Manifests | Requester::Engine => {}
             }
             false
         });
@@ -138,9 +135,7 @@ impl Clients {
             let Some(mut client) = self.waiting.remove(&number) else { continue };
             client.state = match (client.state, response) {
                 (State::CatchingUp(ask), Response::CaughtUp) => begin(number, client.requester, *ask, parts),
-                (State::Querying(_), Response::Found(finding)) => {
-                    finished(finding.map_or_else(Answer::Refused, Answer::Found))
-                }
+                (State::Querying(_), Response::Answered(answer)) => finished(answer),
                 (State::Submitted(mut submission), response) => {
                     submission.handle(response);
                     State::Submitted(submission)
@@ -180,6 +175,9 @@ impl Client {
             Ok(Reply::Found(finding)) => finished(Answer::Found(*finding)),
             Ok(_) => refused(QueryError::UnexpectedReply),
             Err(failure) if failure.cause == Cause::Disconnected => State::Routing(query.clone()),
+            Err(failure) if failure.cause == Cause::Status => {
+                finished(Answer::QueryFailed(failure.code, failure.to_string()))
+            }
             Err(failure) => refused(failure),
         };
     }

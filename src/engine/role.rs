@@ -6,9 +6,7 @@ use super::input::{Action, Now};
 use super::reasons::Outage;
 use super::updates::Updates;
 use crate::manager::Catalog;
-use crate::model::{
-    Change, CommitError, Failure, Finding, FromEtcd, Id, NodeName, Query, RecordId, Request, WorkEvent,
-};
+use crate::model::{Answer, Change, CommitError, Failure, FromEtcd, Id, NodeName, Query, RecordId, Request, WorkEvent};
 use crate::node::Node;
 
 /// A client is known by its number among the clients.
@@ -55,7 +53,7 @@ pub trait Role {
 
     fn ask_peer(&mut self, _client: u64, _peer: NodeName, _query: Query) {}
 
-    fn answer_peer(&mut self, _forwarded: Id, _finding: Result<Finding, String>) {}
+    fn answer_peer(&mut self, _forwarded: Id, _answer: Answer) {}
 
     /// The client has stopped waiting.
     fn forget(&mut self, _client: u64) {}

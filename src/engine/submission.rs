@@ -28,7 +28,7 @@ impl Submission {
             Response::Decided(Err(refusal)) => self.refusals.push(refusal),
             Response::Unstored(error) => self.error = Some(RequestError::Unstored(error)),
             Response::Lost => self.error = Some(RequestError::AnswerLost),
-            Response::CaughtUp | Response::Found(_) => return,
+            Response::CaughtUp | Response::Answered(_) => return,
         }
         self.undecided = self.undecided.saturating_sub(1);
     }

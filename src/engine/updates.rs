@@ -7,7 +7,7 @@ use log::Level;
 
 use super::record_events;
 use crate::manager::Catalog;
-use crate::model::{Accepted, CommitError, Event, Finding, Id, Key, Notice, Query, Record, RecordId, SecretRefs};
+use crate::model::{Accepted, Answer, CommitError, Event, Id, Key, Notice, Query, Record, RecordId, SecretRefs};
 
 /// What the manager, or another node, has to say to a client.
 pub enum Response {
@@ -18,7 +18,8 @@ pub enum Response {
     Unstored(CommitError),
     /// It is not known whether the request was accepted.
     Lost,
-    Found(Result<Finding, String>),
+    /// Another node's answer to a query.
+    Answered(Answer),
 }
 
 #[derive(Default)]

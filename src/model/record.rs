@@ -8,8 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Accepted, ConsumerName, Finding, Id, Identity, Invalid, MountRecord, NodeName, NodeRecord, Notice, Presence, Query,
-    Queued, RecordId, Report, Request, SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId, quoted,
+    Accepted, Answer, Code, ConsumerName, Finding, Id, Identity, Invalid, MountRecord, NodeName, NodeRecord, Notice,
+    Presence, Query, Queued, RecordId, Report, Request, SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId,
+    quoted,
 };
 
 /// The format of record bodies. New optional fields and new kinds of key do not change it.
@@ -81,6 +82,30 @@ pub struct Found {
     #[serde(rename = "letter")]
     pub forwarded: Id,
     pub finding: Result<Finding, String>,
+    /// The status that the plugin failed the call with.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub code: Option<Code>,
+}
+
+impl Found {
+    /// `None` for an answer that no query has.
+    pub fn new(node: NodeName, forwarded: Id, answer: Answer) -> Option<Self> {
+        let (finding, code) = match answer {
+            Answer::Found(finding) => (Ok(finding), None),
+            Answer::QueryFailed(code, why) => (Err(why), Some(code)),
+            Answer::Refused(why) | Answer::Unanswered(why) => (Err(why), None),
+            Answer::Done(_) | Answer::Pending { .. } => return None,
+        };
+        Some(Self { node, forwarded, finding, code })
+    }
+
+    pub fn answer(&self) -> Answer {
+        match (self.finding.clone(), self.code) {
+            (Ok(finding), _) => Answer::Found(finding),
+            (Err(why), Some(code)) => Answer::QueryFailed(code, why),
+            (Err(why), None) => Answer::Refused(why),
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

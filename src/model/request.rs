@@ -5,7 +5,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, SealedSecret,
+    Code, ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, SealedSecret,
     SecretName, SecretRefs, Serial, SizeRange, SnapshotName, Update, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
@@ -142,9 +142,6 @@ pub struct Accepted {
     pub notes: Vec<String>,
 }
 
-/// What failed, why, and what to do next.
-pub type Refusal = String;
-
 /// Anything that a client can want from the engine.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Ask {
@@ -183,7 +180,10 @@ pub enum Answer {
         retry_status: Option<RetryStatus>,
     },
     Found(Finding),
-    Refused(Refusal),
+    /// What failed, why, and what to do next.
+    Refused(String),
+    /// The call of a query has ended with this status. The text is the whole message.
+    QueryFailed(Code, String),
     /// The time ran out, and it is not known whether the request will be accepted. Asking again is safe.
     Unanswered(String),
 }

@@ -11,7 +11,7 @@ use super::txn_slot::Batch;
 use crate::engine::reasons::QueryError;
 use crate::engine::updates::{Response, Updates};
 use crate::limits;
-use crate::model::{Change, Content, Finding, ForwardedRequest, Found, Id, Key, Lease, NodeName, Record};
+use crate::model::{Answer, Change, Content, ForwardedRequest, Found, Id, Key, Lease, NodeName, Record};
 
 #[derive(Default)]
 pub struct Forwarder {
@@ -40,11 +40,10 @@ impl Forwarder {
         self.numbers.insert(id, self.last);
     }
 
-    pub fn answer(&mut self, node: &NodeName, forwarded: Id, finding: Result<Finding, String>) {
-        let mut found = Arc::new(Found { node: node.clone(), forwarded, finding });
+    pub fn answer(&mut self, node: &NodeName, forwarded: Id, answer: Answer) {
+        let Some(mut found) = Found::new(node.clone(), forwarded, answer).map(Arc::new) else { return };
         if Batch::of(Change::Put(Record::Finding(Arc::clone(&found))), None).is_oversized() {
-            let refusal = QueryError::TooLargeForEtcd(node.clone()).to_string();
-            found = Arc::new(Found { node: node.clone(), forwarded, finding: Err(refusal) });
+            Arc::make_mut(&mut found).finding = Err(QueryError::TooLargeForEtcd(node.clone()).to_string());
         }
         self.findings.push_back(found);
     }
@@ -67,7 +66,7 @@ impl Forwarder {
                 }
             }
             Change::Put(Record::Finding(found)) => {
-                self.respond(found.forwarded, Response::Found(found.finding.clone()), updates);
+                self.respond(found.forwarded, Response::Answered(found.answer()), updates);
             }
             Change::Put(Record::ForwardedRequest(forwarded)) => {
                 if let Content::Query { to, query } = &forwarded.content

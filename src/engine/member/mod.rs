@@ -22,8 +22,8 @@ use crate::engine::role::Role;
 use crate::engine::updates::Updates;
 use crate::manager::Catalog;
 use crate::model::{
-    Change, CommitError, Content, Failure, Finding, FromEtcd, Id, Identity, Key, Lease, NodeName, Query, Random,
-    Record, RecordId, Request, WorkEvent,
+    Answer, Change, CommitError, Content, Failure, FromEtcd, Id, Identity, Key, Lease, NodeName, Query, Random, Record,
+    RecordId, Request, WorkEvent,
 };
 use crate::node::Node;
 use barrier::Barrier;
@@ -279,8 +279,8 @@ impl Role for Member {
         self.forwarder.send(client, &self.name, self.random.id(), Content::Query { to, query });
     }
 
-    fn answer_peer(&mut self, forwarded: Id, finding: Result<Finding, String>) {
-        self.forwarder.answer(&self.name, forwarded, finding);
+    fn answer_peer(&mut self, forwarded: Id, answer: Answer) {
+        self.forwarder.answer(&self.name, forwarded, answer);
     }
 
     fn forget(&mut self, client: u64) {
