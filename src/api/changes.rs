@@ -22,7 +22,7 @@ pub fn by_name(call: Change, request: &pb::NameRequest, verb: &dyn Fn(VolumeName
 }
 
 pub fn to_node(call: Change, request: &pb::NameRequest, verb: NodeVerb) -> Outcome {
-    by_name(call, request, &|name| Request::Node { name, verb })
+    change(call, Request::Node { name: request.name.parse()?, verb }, &request.wait)
 }
 
 pub fn mount(call: Change, request: pb::MountRequest) -> Outcome {

@@ -80,7 +80,7 @@ pub fn capacity(call: Call<pb::Capacity>, request: pb::CapacityRequest) -> Outco
 
 /// Asks the node, and then the controller if it has an opinion.
 pub fn stats(call: Call<pb::VolumeStats>, request: pb::NameRequest) -> Outcome {
-    let name = name("volume", &request.name)?;
+    let name: VolumeName = name("volume", &request.name)?;
     let (started, mut wait) = (Instant::now(), request.wait.get_or_default().clone());
     call.ask(Ask::Query(Query::Usage(name.clone())), &request.wait, move |call, answer, view| {
         let usage = finding(answer).and_then(|found| replies::stats(found).ok_or_else(RpcError::mismatch));

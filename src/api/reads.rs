@@ -7,7 +7,7 @@ use super::call::{Call, Outcome, RpcError};
 use super::requests::{name, optional_name};
 use super::{metrics, replies};
 use crate::limits;
-use crate::model::{Ask, Name, NodeName, Problem, Queued, View, check_map, check_snapshot_name};
+use crate::model::{Ask, NodeName, Problem, Queued, View, check_map, check_snapshot_name};
 use crate::proto::berth as pb;
 
 pub fn volume(call: Call<pb::Volume>, request: pb::NameRequest) -> Outcome {
@@ -43,7 +43,10 @@ impl Pager {
     }
 
     /// The entries of one page, and the name to go on after if there are more records.
-    fn fill<'a, T: Message>(mut self, records: impl Iterator<Item = (&'a Name, Vec<T>)>) -> (Vec<T>, String) {
+    fn fill<'a, N: ToString + 'a, T: Message>(
+        mut self,
+        records: impl Iterator<Item = (&'a N, Vec<T>)>,
+    ) -> (Vec<T>, String) {
         let (mut page, mut records) = (Vec::new(), records.peekable());
         while let Some((name, entries)) = records.next() {
             self.scans_left -= 1;
@@ -58,7 +61,7 @@ impl Pager {
     }
 }
 
-fn admits(filter: &Option<Name>, value: Option<&Name>) -> bool {
+fn admits<N: PartialEq>(filter: &Option<N>, value: Option<&N>) -> bool {
     filter.is_none() || filter.as_ref() == value
 }
 
@@ -139,7 +142,7 @@ mod tests {
 
     /// Pages over `count` records named by their number, of which every `step`th is wanted.
     fn first_page(page_size: u32, count: usize, step: usize, bytes: usize) -> (usize, String) {
-        let names: Vec<Name> = (1..=count).map(|number| number.to_string().parse().unwrap()).collect();
+        let names: Vec<String> = (1..=count).map(|number| number.to_string().parse().unwrap()).collect();
         let entry = pb::Metrics { text: "x".repeat(bytes), ..Default::default() };
         let records = names.iter().zip(1..).map(|(name, at)| (name, vec![entry.clone(); usize::from(at % step == 0)]));
         let (page, token) = Pager::new(page_size).fill(records);

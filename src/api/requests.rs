@@ -1,12 +1,13 @@
 //! Checks request messages and turns them into the engine's terms. The command line checks with these too.
 
 use std::collections::BTreeSet;
+use std::str::FromStr;
 
 use crate::config::volume_spec;
 use crate::limits;
 use crate::model::{
-    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, Name, NodeName, Request, SizeRange, Unknown, VolumeName,
-    check_at, check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
+    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NodeName, Request, SizeRange, Unknown, VolumeName, check_at,
+    check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
 };
 use crate::proto::berth as pb;
 
@@ -16,11 +17,11 @@ fn invalid<T>(complaint: &str) -> Checked<T> {
     Err(Invalid(complaint.into()))
 }
 
-pub fn name(what: &str, text: &str) -> Checked<Name> {
+pub fn name<T: FromStr<Err = Invalid>>(what: &str, text: &str) -> Checked<T> {
     text.parse().map_err(|invalid: Invalid| invalid.within(what))
 }
 
-pub fn optional_name(what: &str, text: &Option<String>) -> Checked<Option<Name>> {
+pub fn optional_name<T: FromStr<Err = Invalid>>(what: &str, text: &Option<String>) -> Checked<Option<T>> {
     text.as_deref().map(|text| name(what, text)).transpose()
 }
 

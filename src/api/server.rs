@@ -147,7 +147,7 @@ mod tests {
     use super::*;
     use crate::api::{Client, ErrorKind, Gateway, Responder};
     use crate::host::Secrets;
-    use crate::model::{NodeName, WaitOptions};
+    use crate::model::WaitOptions;
 
     /// Has no room for changes, and stops before it answers anything else.
     struct Failing;
@@ -162,7 +162,7 @@ mod tests {
 
     fn start(socket: &Path) -> Result<Server, String> {
         let backend = Backend {
-            node: NodeName::local(),
+            node: "n".parse().unwrap(),
             gateway: Arc::new(Failing),
             secrets: Arc::new(Secrets::new(socket.with_file_name("secrets"), None)),
             calls: Arc::default(),

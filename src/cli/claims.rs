@@ -66,7 +66,7 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
         any_node: given.has(&ANY_NODE),
         ..Default::default()
     };
-    requests::mount_request(&request, &NodeName::local()).map(|_| request)
+    requests::mount_request(&request, &any_node()?).map(|_| request)
 }
 
 fn absolute(at: &str) -> Result<String, Invalid> {
@@ -103,11 +103,16 @@ fn unmount(given: &Invocation) -> Outcome {
         assume_gone: given.has(&ASSUME_GONE),
         ..Default::default()
     };
-    requests::unmount(&request, &NodeName::local())?;
+    requests::unmount(&request, &any_node()?)?;
     given.act(rpc::UNMOUNT, request)
 }
 
 fn wait(given: &Invocation) -> Outcome {
     let (consumer, node) = (given.name(&FOR)?, given.optional_name(&NODE)?);
     print_claims(given, given.change(rpc::AWAIT_CONSUMER, pb::MountRequest { consumer, node, ..Default::default() })?)
+}
+
+/// The agent fills in its own name. Any will do for checking the rest of a request before it is sent.
+fn any_node() -> Result<NodeName, Invalid> {
+    "any".parse()
 }

@@ -42,7 +42,7 @@ impl Node {
     }
 
     /// Its key, as the name of what it declares.
-    pub fn name(&self) -> Result<Name, FileError> {
+    pub fn name<T: FromStr<Err = Invalid>>(&self) -> Result<T, FileError> {
         self.key.parse().map_err(|invalid: Invalid| FileError::new(self.line, invalid.0))
     }
 

@@ -75,7 +75,7 @@ impl<'a> Collector<'a> {
             self.add_volume((&file.name, table.line), table.name()?, native::volume(table)?)?;
         }
         for table in top.entries("consumers")? {
-            let name = table.name()?;
+            let name: ConsumerName = table.name()?;
             self.once(Unique::Consumer(name.clone()), (&file.name, table.line), &format!("the consumer {name}"))?;
             self.parsed.manifest.consumers.insert(name, native::consumer(table)?);
         }

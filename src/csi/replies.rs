@@ -61,7 +61,6 @@ pub fn provision(volume: MessageField<pb::Volume>) -> Tried<Provision> {
     let places = volume.accessible_topology;
     within(places.iter().map(|place| weight(&place.segments) + 1).sum(), limits::CONTEXT_BYTES, "accessible_topology")?;
     Ok(Provision {
-        secret_keys: Vec::new(),
         external_id: id(&volume.volume_id, "volume_id")?,
         size: amount(volume.capacity_bytes, "capacity_bytes")?,
         context: context(volume.volume_context, "volume_context")?.into(),

@@ -15,10 +15,10 @@ use rustix::process::geteuid;
 use super::fault::{HostError, Tried};
 use super::hook_notes::HookNote;
 use super::{HostOptions, child};
-use crate::model::{Hook, Name, NodeName, Op, Reply};
+use crate::model::{Hook, NodeName, Op, Reply, VolumeName};
 
 /// The variables that tell a hook or an `exec` command where its volumes are.
-pub fn path_variables(mounts: &[(Name, PathBuf)]) -> Vec<(String, OsString)> {
+pub fn path_variables(mounts: &[(VolumeName, PathBuf)]) -> Vec<(String, OsString)> {
     let mut variables = Vec::from_iter(mounts.first().map(|(_, path)| ("BERTH_PATH".into(), path.into())));
     for (number, (volume, path)) in (1..).zip(mounts) {
         variables.push((format!("BERTH_PATH_{number}"), path.into()));

@@ -115,7 +115,8 @@ impl Catalog {
         self.notices.drain(..self.notices.len().saturating_sub(limits::NOTICES));
     }
 
-    pub fn notice(&self, subject: Id) -> Option<&str> {
+    pub fn notice(&self, subject: impl Into<Id>) -> Option<&str> {
+        let subject = subject.into();
         self.notices.iter().rev().find(|notice| notice.subject == subject).map(|notice| notice.reason.as_str())
     }
 

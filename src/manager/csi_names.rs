@@ -27,10 +27,9 @@ fn with_id(name: &str, id: RecordId) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::model::Id;
 
     fn sent(prefix: Option<&str>, name: &str) -> Result<String, Refusal> {
-        for_volume(prefix, &name.parse().unwrap(), Id(0xab))
+        for_volume(prefix, &name.parse().unwrap(), RecordId(0xab))
     }
 
     #[test]
@@ -42,7 +41,7 @@ mod tests {
     #[test]
     fn a_snapshot_carries_our_id_even_with_the_longest_prefix() {
         let (prefix, name) = ("p".repeat(limits::NAME_PREFIX_BYTES), "n".repeat(limits::NAME_BYTES));
-        let sent = for_snapshot(Some(&prefix), &name.parse().unwrap(), Id(0xab));
+        let sent = for_snapshot(Some(&prefix), &name.parse().unwrap(), RecordId(0xab));
         assert_eq!(sent, format!("{prefix}{name}-00000000000000ab"));
         assert!(sent.len() <= limits::CSI_STRING_BYTES);
     }

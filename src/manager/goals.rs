@@ -107,7 +107,7 @@ fn not_created(catalog: &Catalog, id: RecordId, lifecycle: &Lifecycle) -> Progre
 }
 
 /// A notice about one of the subjects says more than `otherwise` does.
-fn dropped(catalog: &Catalog, subjects: &[Id], otherwise: Unmet) -> Progress {
+fn dropped(catalog: &Catalog, subjects: &[impl Into<Id> + Copy], otherwise: Unmet) -> Progress {
     let notice = subjects.iter().find_map(|id| catalog.notice(*id));
     Progress::Failed(notice.map_or(otherwise, |notice| Unmet::Dropped(notice.to_owned())))
 }

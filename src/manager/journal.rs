@@ -39,7 +39,7 @@ impl Journal {
         &self.catalog
     }
 
-    pub fn new_id(&mut self) -> Id {
+    pub fn new_id<T: From<u64>>(&mut self) -> T {
         self.random.id()
     }
 
@@ -56,12 +56,13 @@ impl Journal {
     }
 
     /// Tells those who wait for `subject` why its work was dropped.
-    pub fn notify(&mut self, subject: Id, reason: &Dropped) {
-        self.notices.push(Notice { subject, reason: reason.to_string() });
+    pub fn notify(&mut self, subject: impl Into<Id>, reason: &Dropped) {
+        self.notices.push(Notice { subject: subject.into(), reason: reason.to_string() });
     }
 
     /// The latest notice about `subject`, stored or not.
-    pub fn notice(&self, subject: Id) -> Option<&str> {
+    pub fn notice(&self, subject: impl Into<Id>) -> Option<&str> {
+        let subject = subject.into();
         let unstored = self.notices.iter().rfind(|notice| notice.subject == subject);
         unstored.map(|notice| notice.reason.as_str()).or(self.catalog.notice(subject))
     }

@@ -187,8 +187,7 @@ pub fn is_neighbour(volume: &Volume, other: &Volume) -> bool {
 fn adopt(volume: &mut Volume) {
     if let Origin::Registered { external_id, context, topology } = volume.spec.origin.clone() {
         let (size, context) = (volume.spec.size.min, context.into());
-        volume.provision =
-            Some(Provision { external_id, size, context, secret_keys: Vec::new(), topology, unknown: Unknown::new() });
+        volume.provision = Some(Provision { external_id, size, context, topology, unknown: Unknown::new() });
         volume.lifecycle.phase = Phase::Ready;
     }
 }

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Id, NodeName, OpId, Unknown, is_default};
+use super::{NodeName, OpId, Serial, Unknown, is_default};
 
 /// Which call to make. The rest of the request is in the record that holds the order.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -14,8 +14,8 @@ pub enum OpKind {
     Attach(NodeName),
     Detach(NodeName),
     /// Carries out the pending change with this id.
-    Expand(Id),
-    Modify(Id),
+    Expand(Serial),
+    Modify(Serial),
 }
 
 impl OpKind {

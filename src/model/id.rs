@@ -27,115 +27,50 @@ pub fn quoted(text: &str) -> String {
     }
 }
 
-/// What users call a volume, snapshot, consumer, group, secret, plugin or node. Safe as a file name.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Name(Arc<str>);
-
-impl Name {
-    /// The built-in plugin.
-    pub fn local() -> Self {
-        Self("local".into())
+/// The rule for every kind of name. It makes a name safe as a file name.
+fn checked_name(text: &str) -> Result<Arc<str>, Invalid> {
+    let valid = text.len() <= limits::NAME_BYTES
+        && text.starts_with(|first: char| first.is_ascii_alphanumeric())
+        && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
+    if valid {
+        return Ok(text.into());
     }
-
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
+    Err(Invalid(format!(
+        "{} is not a valid name: use 1 to {} of A-Z a-z 0-9 _ . - and start with a letter or digit",
+        quoted(text),
+        limits::NAME_BYTES
+    )))
 }
 
-impl FromStr for Name {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        let valid = text.len() <= limits::NAME_BYTES
-            && text.starts_with(|first: char| first.is_ascii_alphanumeric())
-            && text.bytes().all(|byte| byte.is_ascii_alphanumeric() || b"_.-".contains(&byte));
-        if valid {
-            return Ok(Self(text.into()));
-        }
-        Err(Invalid(format!(
-            "{} is not a valid name: use 1 to {} of A-Z a-z 0-9 _ . - and start with a letter or digit",
-            quoted(text),
-            limits::NAME_BYTES
-        )))
+fn checked_plugin_id(text: &str) -> Result<Arc<str>, Invalid> {
+    match text.len() {
+        1..=limits::EXTERNAL_ID_BYTES => Ok(text.into()),
+        bytes => Err(Invalid(format!("an id has 1 to {} bytes, not {bytes}", limits::EXTERNAL_ID_BYTES))),
     }
 }
 
-pub type VolumeName = Name;
-pub type SnapshotName = Name;
-pub type ConsumerName = Name;
-pub type GroupName = Name;
-pub type SecretName = Name;
-pub type PluginName = Name;
-pub type NodeName = Name;
-
-/// A volume, a snapshot or a queued mount request.
-pub use Id as RecordId;
-pub type VolumeId = Id;
-/// Drawn anew for each change of a claim, an attachment or a node expansion.
-pub type Serial = Id;
-/// One controller operation.
-pub type OpId = Id;
-
-/// Our own random id for a record, or for one pending change within a record.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct Id(pub u64);
-
-impl Id {
-    pub const MIN: Self = Self(u64::MIN);
-    pub const MAX: Self = Self(u64::MAX);
-}
-
-impl fmt::Display for Id {
-    fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
-        write!(out, "{:016x}", self.0)
-    }
-}
-
-impl FromStr for Id {
-    type Err = Invalid;
-
-    fn from_str(text: &str) -> Result<Self, Invalid> {
-        u64::from_str_radix(text, 16).map(Self).map_err(|_| Invalid(format!("{} is not an id", quoted(text))))
-    }
-}
-
-macro_rules! plugin_id {
-    ($(#[$doc:meta])* $name:ident) => {
+/// Makes types of text that has passed `$check`.
+macro_rules! text_types {
+    ($check:ident: $($(#[$doc:meta])* $name:ident,)+) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
+        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
         pub struct $name(Arc<str>);
+
+        impl $name {
+            #[allow(dead_code, reason = "not every kind is read as text")]
+            pub fn as_str(&self) -> &str {
+                &self.0
+            }
+        }
 
         impl FromStr for $name {
             type Err = Invalid;
 
             fn from_str(text: &str) -> Result<Self, Invalid> {
-                match text.len() {
-                    1..=limits::EXTERNAL_ID_BYTES => Ok(Self(text.into())),
-                    bytes => Err(Invalid(format!("an id has 1 to {} bytes, not {bytes}", limits::EXTERNAL_ID_BYTES))),
-                }
+                $check(text).map(Self)
             }
         }
-    };
-}
 
-plugin_id! {
-    /// A plugin's id for a volume or snapshot. Opaque, never empty, and unfit for use in a path.
-    ExternalId
-}
-
-impl ExternalId {
-    pub fn as_str(&self) -> &str {
-        &self.0
-    }
-}
-
-plugin_id! {
-    /// A plugin's id for a node. Never empty: a detach with an empty one detaches from every node.
-    CsiNodeId
-}
-
-macro_rules! shown_as_is {
-    ($($name:ident),+) => {$(
         impl fmt::Display for $name {
             fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
                 out.pad(&self.0)
@@ -146,8 +81,92 @@ macro_rules! shown_as_is {
     )+};
 }
 
-shown_as_is!(Name, ExternalId, CsiNodeId);
-as_text!(Id);
+text_types! { checked_name:
+    /// Of no particular kind, for checking text that should be a name.
+    Name,
+    VolumeName,
+    SnapshotName,
+    ConsumerName,
+    GroupName,
+    SecretName,
+    PluginName,
+    NodeName,
+}
+
+text_types! { checked_plugin_id:
+    /// A plugin's id for a volume or snapshot. Opaque, never empty, and unfit for use in a path.
+    ExternalId,
+    /// A plugin's id for a node. Never empty: a detach with an empty one detaches from every node.
+    CsiNodeId,
+}
+
+impl PluginName {
+    /// The built-in plugin.
+    pub fn local() -> Self {
+        Self("local".into())
+    }
+}
+
+/// Makes types of random numbers that berth draws itself, written as 16 hex digits.
+macro_rules! id_types {
+    ($($(#[$doc:meta])* $name:ident,)+) => {$(
+        $(#[$doc])*
+        #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        pub struct $name(pub u64);
+
+        impl From<u64> for $name {
+            fn from(number: u64) -> Self {
+                Self(number)
+            }
+        }
+
+        impl fmt::Display for $name {
+            fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
+                write!(out, "{:016x}", self.0)
+            }
+        }
+
+        impl FromStr for $name {
+            type Err = Invalid;
+
+            fn from_str(text: &str) -> Result<Self, Invalid> {
+                u64::from_str_radix(text, 16).map(Self).map_err(|_| Invalid(format!("{} is not an id", quoted(text))))
+            }
+        }
+
+        as_text!($name);
+    )+};
+}
+
+id_types! {
+    /// A volume, a snapshot or a queued mount request.
+    RecordId,
+    /// Drawn anew for each change of a claim, an attachment, or a volume's size or parameters.
+    Serial,
+    /// One controller operation.
+    OpId,
+    /// Anything else that must be told from its like: a machine, a session, a fence, a leader's term.
+    Id,
+}
+
+pub type VolumeId = RecordId;
+
+impl From<RecordId> for Id {
+    fn from(id: RecordId) -> Self {
+        Self(id.0)
+    }
+}
+
+impl From<Serial> for Id {
+    fn from(serial: Serial) -> Self {
+        Self(serial.0)
+    }
+}
+
+impl RecordId {
+    pub const MIN: Self = Self(u64::MIN);
+    pub const MAX: Self = Self(u64::MAX);
+}
 
 /// SplitMix64: the source of ids and jitter. Seeded, so that a whole run can be replayed.
 #[derive(Clone, Debug)]
@@ -161,7 +180,7 @@ impl Random {
         mixed ^ (mixed >> 31)
     }
 
-    pub fn id(&mut self) -> Id {
-        Id(self.number())
+    pub fn id<T: From<u64>>(&mut self) -> T {
+        T::from(self.number())
     }
 }

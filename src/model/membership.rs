@@ -33,7 +33,7 @@ pub struct NodeRecord {
     pub fence: Option<Id>,
     /// The plugins whose controller it served at their last handshake. Its absence must not read as their having none.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub controllers: BTreeSet<NodeName>,
+    pub controllers: BTreeSet<PluginName>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

@@ -98,7 +98,7 @@ pub enum Goal {
     Granted {
         volume: VolumeId,
         #[serde(rename = "wish")]
-        pending: Id,
+        pending: Serial,
         /// What the record must then show. A pending change that was refused is gone too, and its notice ends with the agent.
         #[serde(default, skip_serializing_if = "is_default")]
         size: u64,
@@ -129,7 +129,8 @@ pub enum Goal {
 /// Why accepted work was dropped. It reaches those who wait, since no record is left to tell them.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Notice {
-    pub subject: RecordId,
+    /// A record, or a pending change.
+    pub subject: Id,
     pub reason: String,
 }
 

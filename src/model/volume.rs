@@ -57,9 +57,6 @@ pub struct Provision {
     pub size: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Context,
-    /// The keys of `context` whose values held a secret when the plugin gave them.
-    #[serde(default, skip_serializing_if = "is_default")]
-    pub secret_keys: Vec<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology: Vec<Map>,
     #[serde(flatten)]
@@ -103,7 +100,7 @@ pub struct NodeExpansion {
 /// A change that the controller has yet to make.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct PendingChange<T> {
-    pub id: Id,
+    pub id: Serial,
     pub value: T,
     #[serde(flatten)]
     pub unknown: Unknown,

@@ -257,7 +257,6 @@ impl World {
         };
         let lun = &array.luns[index];
         Ok(Reply::Provisioned(Provision {
-            secret_keys: Vec::new(),
             external_id: lun.id.clone(),
             size: lun.size,
             context: lun.context().into(),

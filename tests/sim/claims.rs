@@ -1,7 +1,7 @@
 //! What a consumer may count on: a claim that reads `mounted` is, and its mount is not taken away unasked.
 
 use crate::ledger::lun_of;
-use crate::model::{Ask, ClaimState, ConsumerName, Intent, NodeVerb, Request, View, VolumeId, VolumeName};
+use crate::model::{Ask, ClaimState, ConsumerName, Intent, NodeVerb, Request, Serial, View, VolumeName};
 use crate::mounts::{Kind, Mount, text};
 use crate::plan::OWNER;
 use crate::promises::Promised;
@@ -20,7 +20,7 @@ impl World {
     }
 
     /// The array's volume, the consumer and the claim's serial of each that is sound.
-    fn reported_mounts(&self, node: usize) -> Vec<(usize, ConsumerName, VolumeId)> {
+    fn reported_mounts(&self, node: usize) -> Vec<(usize, ConsumerName, Serial)> {
         let view = self.view(node);
         let mut found = Vec::new();
         for volume in view.volumes("").filter(|volume| volume.claims_on(view.node()).next().is_some()) {

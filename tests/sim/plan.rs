@@ -6,8 +6,8 @@
 use std::time::Duration;
 
 use crate::model::{
-    AccessType, Feature, Features, Map, Name, NodeName, PluginName, Random, Scope, Sharing, SizeRange, VolumeName,
-    VolumeSpec,
+    AccessType, ConsumerName, Feature, Features, Invalid, Map, PluginName, Random, Scope, Sharing, SizeRange,
+    VolumeName, VolumeSpec,
 };
 use crate::user::Verb;
 
@@ -165,7 +165,7 @@ pub fn features(list: &[Feature]) -> Features {
     list.iter().copied().collect()
 }
 
-pub fn named(text: &str) -> Name {
+pub fn named<T: std::str::FromStr<Err = Invalid>>(text: &str) -> T {
     text.parse().expect("a valid name")
 }
 
@@ -184,7 +184,7 @@ pub const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub struct Consumer {
-    pub name: NodeName,
+    pub name: ConsumerName,
     pub has_hook: bool,
 }
 

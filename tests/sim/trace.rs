@@ -15,13 +15,19 @@ fn brief(value: &dyn std::fmt::Debug) -> String {
             text.push_str(part);
         }
     }
+    for kind in ["RecordId(", "Serial(", "OpId("] {
+        text = text.replace(kind, "Id(");
+    }
+    for kind in ["Volume", "Snapshot", "Consumer", "Group", "Secret", "Plugin", "Node"] {
+        text = text.replace(&format!("{kind}Name("), "(");
+    }
     let mut parts = text.split(" Id(");
     let mut text = parts.next().unwrap_or_default().to_string();
     for part in parts {
         let (id, rest) = part.split_once(')').unwrap_or((part, ""));
         _ = write!(text, " {:04x}{rest}", id.parse::<u64>().unwrap_or_default() >> 48);
     }
-    text.replace(", unknown: {}", "").replace("Name(", "(").replace("ExternalId(", "(")
+    text.replace(", unknown: {}", "").replace("ExternalId(", "(")
 }
 
 pub fn event(event: &Input) -> String {

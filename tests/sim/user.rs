@@ -330,7 +330,7 @@ impl World {
                 }
             }
             Verb::Exec if !self.machines[node].off => {
-                let consumer = named(&format!("exec-{}", self.ledger.commands.len()));
+                let consumer: ConsumerName = named(&format!("exec-{}", self.ledger.commands.len()));
                 let mut mount_request =
                     mount_request(consumer.clone(), Some(self.machines[node].name.clone()), self.mount_specs());
                 mount_request.owner = self.start_process(node, consumer);
