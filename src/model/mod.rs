@@ -4,7 +4,9 @@ mod claim;
 mod context;
 mod controller_op;
 mod failure;
+mod fields;
 mod id;
+mod invalid;
 mod manifest;
 mod membership;
 mod mount_record;
@@ -18,6 +20,8 @@ mod snapshot;
 mod spec;
 mod status;
 mod task;
+#[cfg(test)]
+mod tests;
 mod text;
 mod units;
 mod volume;
@@ -28,7 +32,10 @@ pub use claim::*;
 pub use context::*;
 pub use controller_op::*;
 pub use failure::*;
+use fields::is_default;
+pub use fields::{Map, Unknown};
 pub use id::*;
+pub use invalid::*;
 pub use manifest::*;
 pub use membership::*;
 pub use mount_record::*;
@@ -46,14 +53,3 @@ pub use text::*;
 pub use units::*;
 pub use volume::*;
 pub use wire::*;
-
-/// Parameters, contexts, labels and topology segments. Ordered, so that equal maps are stored and shown alike.
-pub type Map = std::collections::BTreeMap<String, String>;
-
-/// Fields that a later release wrote. They go back to disk as they came, since firmware gets rolled back.
-pub type Unknown = std::collections::BTreeMap<String, serde_json::Value>;
-
-/// Keeps default values out of records: every byte of a record is written to flash many times.
-fn is_default<T: Default + PartialEq>(value: &T) -> bool {
-    *value == T::default()
-}

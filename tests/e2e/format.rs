@@ -1,5 +1,6 @@
 //! State that one release wrote, in the hands of another. See tests/fixtures/README.md.
 
+mod json;
 mod released;
 
 use std::fs;
