@@ -135,6 +135,36 @@ pub const HUNG_PULSES: usize = 32;
 /// How long a killed hook has to go. One that is stuck in a hung mount is left behind.
 pub const KILL_TIMEOUT: Duration = Duration::from_secs(1);
 
+// Health
+
+/// Looks at once, for each plugin, and as many again at the kernel. More would only add threads.
+pub const LOOKS: usize = 4;
+/// A look that takes this long no longer counts among those, so that a hung volume does not hide the others.
+pub const SLOW_LOOK: Duration = Duration::from_millis(100);
+/// Looks that are out at once, with the slow ones. Each has a thread.
+pub const LOOKS_OUT: usize = 32;
+/// A look that has not returned within the interval is a problem, but not sooner or later than this.
+pub const LOOK_OVERDUE: std::ops::Range<Duration> = Duration::from_secs(3)..Duration::from_secs(15);
+/// How long a FUSE or network mount has to answer a look. A sleeping disk behind it needs some seconds.
+pub const LOOK_AT_SERVER: Duration = Duration::from_secs(15);
+/// From the agent's start to its first look at what was mounted already. By then it knows each mount's type.
+pub const FIRST_LOOK: Duration = Duration::from_secs(1);
+/// A step on the host that takes this long is a problem. An `umount` may have gigabytes to write first.
+pub const HUNG_STEP: Duration = Duration::from_secs(60);
+/// The interval is cut into this many parts, and the looks of each part share their wake-ups.
+pub const LOOK_SLOTS: u32 = 16;
+/// Failures in a row of a stage, a start hook or a check hook that make a failure of the consumer.
+pub const FAILURES_IN_A_ROW: u32 = 3;
+/// Repairs of one consumer within [`REPAIR_WINDOW`]. What three have not cured, a fourth will not.
+pub const REPAIRS: usize = 3;
+pub const REPAIR_WINDOW: Duration = Duration::from_secs(600);
+/// How soon after a change the problems are compared with the last list, for each thousand volumes.
+pub const PROBLEM_REVIEW: Duration = Duration::from_millis(500);
+/// A problem that has come this often in quick succession is flapping, and gives no more events...
+pub const PROBLEM_COMINGS: u32 = 3;
+/// ...until it has stayed as it is for this many health intervals.
+pub const STEADY_INTERVALS: u32 = 10;
+
 // The built-in plugin
 
 /// The size of a volume when none is asked for.
@@ -159,6 +189,10 @@ pub const LOCAL_CALLS: usize = 256;
 pub const LOCAL_ATTACH_TRIES: u32 = 100;
 /// udev lets go of a loop device within milliseconds; a longer user is a real one.
 pub const LOCAL_RELEASE_WAIT: Duration = Duration::from_secs(2);
+/// A directory that takes longer than this to measure is measured less often...
+pub const LOCAL_QUICK_WALK: Duration = Duration::from_millis(100);
+/// ...so that walking it takes one part in this many of the time.
+pub const LOCAL_WALK_PAUSE_RATIO: u32 = 100;
 /// How long an exit waits for a freeze to take hold, in order to undo it.
 pub const LOCAL_THAW_WAIT: Duration = Duration::from_secs(2);
 
@@ -216,7 +250,7 @@ pub const PEM_BYTES: usize = 1 << 20;
 
 /// Minutes of a busy appliance's history, in about 150 KiB.
 pub const EVENTS: usize = 1024;
-/// Streams of events that are open at once.
+/// Streams of events that are open at once, on each socket.
 pub const EVENT_READERS: usize = 64;
 /// Room for the largest manifest file, and others with it.
 pub const REQUEST_BYTES: usize = 2 * FILE_BYTES;
@@ -263,6 +297,10 @@ pub const EXIT_WAIT: Duration = Duration::from_secs(30);
 pub const WAITING_CLIENTS: usize = 1024;
 /// Further places, for reads and `shutdown` only.
 pub const OPERATOR_CLIENTS: usize = 64;
+/// Of the places for waiting clients, those that the read-only socket may take.
+pub const READ_ONLY_CLIENTS: usize = 128;
+/// A request on the read-only socket. The largest that it answers is a filter on labels, or an operation's token.
+pub const READ_ONLY_REQUEST_BYTES: usize = 256 << 10;
 /// Messages that share one commit. More would delay the answer to the first of them.
 pub const TURN_MESSAGES: usize = 256;
 /// A socket for each client, and a few descriptors for each call in flight.

@@ -20,7 +20,7 @@ use crate::csi::Plugins;
 use crate::engine::{Action, Engine, Input, Now};
 use crate::host::{Host, Secrets};
 use crate::limits::{TRIM_AFTER_MESSAGES, TRIM_AFTER_QUIET, TURN_MESSAGES};
-use crate::model::{Task, View, Work};
+use crate::model::{Event, ProblemChange, Task, View, Work};
 
 pub struct Agent {
     pub started: Instant,
@@ -48,7 +48,7 @@ pub struct Clients {
 
 impl Agent {
     /// Returns after a signal to stop or a finished shutdown.
-    pub fn run(mut self, messages: &Receiver<Message>, server: api::Server) {
+    pub fn run(mut self, messages: &Receiver<Message>, servers: Vec<api::Server>) {
         self.notifier.ready();
         let mut feeding = self.notifier.feeding_interval.map(|_| Now::ZERO);
         // Loading the state was a burst too.
@@ -63,7 +63,7 @@ impl Agent {
                 self.receive(message);
             }
             if stopping || self.turn() {
-                return self.stop(server);
+                return self.stop(servers);
             }
 
             let now = self.started.elapsed();
@@ -115,6 +115,7 @@ impl Agent {
                 self.clients.waiting.insert(self.clients.last, client);
                 self.handle(Input::Ask { client: self.clients.last, ask, wait_options });
             }
+            Message::Reload(then) => self.inputs.reload(Some(then)),
             Message::Configured(plugins, local) => {
                 self.handle(Input::Configured(Ok(plugins)));
                 self.built_in.config = local;
@@ -153,9 +154,9 @@ impl Agent {
                     }
                 }
                 Action::Etcd(message) => self.etcd.send(message),
-                Action::Tell(event) => {
-                    log::log!(event.level, "{} {}: {}", event.kind, event.name, event.message);
-                    self.events.push(event);
+                Action::Tell(event) => self.tell(event, None),
+                Action::TellProblem(problem, change) => {
+                    self.tell(Event::of_problem(&problem, change), Some((change, problem.advice)));
                 }
                 Action::Transition(volume, transition) => log::debug!("{volume}: {transition}"),
                 Action::SealedSecrets(sealed) => {
@@ -167,6 +168,11 @@ impl Agent {
             }
         }
         finished
+    }
+
+    fn tell(&self, event: Event, problem: Option<(ProblemChange, String)>) {
+        log::log!(event.level, "{} {}: {}", event.kind, event.name, event.message);
+        self.events.push(event, problem);
     }
 
     fn dispatch(&mut self, task: Task) {
@@ -187,14 +193,14 @@ impl Agent {
     }
 
     /// Touches no mount and waits for no call. Whatever was cut short is in the records, as after a crash.
-    fn stop(self, server: api::Server) {
+    fn stop(self, servers: Vec<api::Server>) {
         process::exit_soon();
         self.notifier.stopping();
         log::info!("stopping");
         let _still_at_work = ManuallyDrop::new((self.plugins, self.host, self.engine));
         self.built_in.stop();
         self.state.close();
-        drop((self.clients, server));
+        drop((self.clients, servers));
         self.etcd.close();
     }
 }

@@ -1,11 +1,8 @@
 //! How other threads reach the engine thread.
 
-use std::sync::Arc;
-use std::sync::atomic::{AtomicUsize, Ordering};
-
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
-use crate::api::{Gateway, Overloaded, Responder};
+use crate::api::{Gateway, Overloaded, Place, Places, Reloaded, Responder};
 use crate::config::LocalConfig;
 use crate::engine::Input;
 use crate::limits::{OPERATOR_CLIENTS, WAITING_CLIENTS};
@@ -15,6 +12,7 @@ use crate::model::{Ask, PluginConfig, Task, WaitOptions};
 pub enum Message {
     Input(Input),
     Ask(Ask, WaitOptions, Client),
+    Reload(Reloaded),
     /// The config was read again.
     Configured(Vec<PluginConfig>, Option<LocalConfig>),
     /// With the handshake that waited for it.
@@ -28,25 +26,17 @@ pub struct Client {
     _place: Place,
 }
 
-struct Place(Arc<AtomicUsize>);
-
-impl Drop for Place {
-    fn drop(&mut self) {
-        self.0.fetch_sub(1, Ordering::Relaxed);
-    }
-}
-
 /// Sending never blocks. The queue is bounded by its senders: clients by their places, and news by the tasks out.
 #[derive(Clone)]
 pub struct Inbox {
     sender: Sender<Message>,
-    clients: Arc<AtomicUsize>,
+    clients: Places,
 }
 
 impl Inbox {
     pub fn new() -> (Self, Receiver<Message>) {
         let (sender, receiver) = unbounded();
-        (Self { sender, clients: Arc::default() }, receiver)
+        (Self { sender, clients: Places::default() }, receiver)
     }
 
     pub fn send(&self, message: Message) {
@@ -62,11 +52,17 @@ impl Gateway for Inbox {
     fn submit(&self, ask: Ask, wait_options: WaitOptions, respond: Responder) -> Result<(), Overloaded> {
         // A crowd that waits for a stuck plugin must not keep out whoever comes to look, or to power off.
         let extra = if matches!(ask, Ask::Glance | Ask::Read | Ask::Shutdown) { OPERATOR_CLIENTS } else { 0 };
-        let (ahead, place) = (self.clients.fetch_add(1, Ordering::Relaxed), Place(self.clients.clone()));
-        if ahead >= WAITING_CLIENTS + extra {
-            return Err(Overloaded);
-        }
+        let place = self.clients.take(WAITING_CLIENTS + extra)?;
         self.send(Message::Ask(ask, wait_options, Client { respond, _place: place }));
+        Ok(())
+    }
+
+    fn reload(&self, then: Reloaded) -> Result<(), Overloaded> {
+        let place = self.clients.take(WAITING_CLIENTS)?;
+        self.send(Message::Reload(Box::new(move |read| {
+            drop(place);
+            then(read);
+        })));
         Ok(())
     }
 

@@ -9,15 +9,16 @@ use crossbeam_channel::{Receiver, Sender, bounded, unbounded};
 use self::inline_secrets::InlineSecrets;
 use super::inbox::{Inbox, Message};
 use super::notify::Notifier;
+use crate::api::{ReloadError, Reloaded};
 use crate::config::{self, Config, Parsed};
 use crate::engine::Input;
 use crate::host::Secrets;
 use crate::limits::FIRST_READ_WAIT;
 use crate::model::{Manifest, SecretName};
 
-#[derive(PartialEq)]
 enum Job {
-    Reload,
+    /// With the client that waits for it, unless a signal asked.
+    Reload(Option<Reloaded>),
     SecretsChanged,
     CheckSecrets(Vec<SecretName>),
 }
@@ -34,8 +35,8 @@ impl Inputs {
         (Self(sender), Unstarted(receiver))
     }
 
-    pub fn reload(&self) {
-        let _ = self.0.send(Job::Reload);
+    pub fn reload(&self, then: Option<Reloaded>) {
+        let _ = self.0.send(Job::Reload(then));
     }
 
     pub fn secrets_changed(&self) {
@@ -62,7 +63,7 @@ impl Unstarted {
         let mut reader = Reader { config, inbox, secrets, notifier, awaits_secrets: false, inline_secrets };
         super::spawn("inputs", move || {
             reader.secrets.remember_all();
-            reader.read_manifests();
+            let _status_shows_it = reader.read_manifests();
             drop(first_read);
             reader.store_accepted_secrets();
             reader.run(&self.0);
@@ -87,24 +88,26 @@ impl Reader {
     fn run(&mut self, jobs: &Receiver<Job>) {
         for first in jobs {
             let mut batch: Vec<_> = [first].into_iter().chain(jobs.try_iter()).collect();
-            batch.dedup_by(|one, other| one == other && !matches!(one, Job::CheckSecrets(_)));
+            batch.dedup_by(|later, earlier| {
+                matches!(
+                    (earlier, later),
+                    (Job::Reload(_), Job::Reload(None)) | (Job::SecretsChanged, Job::SecretsChanged)
+                )
+            });
             batch.into_iter().for_each(|job| self.perform(job));
         }
     }
 
     fn perform(&mut self, job: Job) {
         match job {
-            Job::Reload => {
-                log::info!("reading the config and the manifests again");
-                self.notifier.reloading();
-                self.secrets.remember_all();
-                self.read_config();
-                self.read_manifests();
-                self.store_accepted_secrets();
-                self.notifier.ready();
+            Job::Reload(then) => {
+                let read = self.reload();
+                if let Some(then) = then {
+                    then(read);
+                }
             }
             Job::SecretsChanged if self.awaits_secrets => {
-                self.read_manifests();
+                let _status_shows_it = self.read_manifests();
                 self.store_accepted_secrets();
             }
             Job::SecretsChanged => {}
@@ -117,16 +120,36 @@ impl Reader {
         }
     }
 
+    fn reload(&mut self) -> Result<(), ReloadError> {
+        log::info!("reading the config and the manifests again");
+        self.notifier.reloading();
+        self.secrets.remember_all();
+        let config = self.read_config();
+        let manifests = self.read_manifests();
+        self.store_accepted_secrets();
+        self.notifier.ready();
+        match (config, manifests) {
+            (config, Ok(())) => config,
+            (Ok(()), Err(why)) => Err(ReloadError::WrongFile(why)),
+            (Err(ReloadError::WrongFile(first) | ReloadError::NeedsRestart(first)), Err(second)) => {
+                Err(ReloadError::WrongFile(format!("{first}\n{second}")))
+            }
+        }
+    }
+
     fn store_accepted_secrets(&mut self) {
         if let Err(why) = self.inline_secrets.settle(&self.inbox) {
             self.inbox.tell(Input::Declared(Err(why)));
         }
     }
 
-    fn read_config(&mut self) {
+    fn read_config(&mut self) -> Result<(), ReloadError> {
         let new = match config::load(self.config.file.as_deref()) {
             Ok(new) => new,
-            Err(invalid) => return self.inbox.tell(Input::Configured(Err(invalid.0))),
+            Err(invalid) => {
+                self.inbox.tell(Input::Configured(Err(invalid.0.clone())));
+                return Err(ReloadError::WrongFile(invalid.0));
+            }
         };
         let fixed = needing_restart(&self.config, &new);
         // The paths of plugins follow from these two.
@@ -135,22 +158,27 @@ impl Reader {
             self.inbox.send(Message::Configured(new.plugins, new.local));
         }
         self.config.volumes_dir = new.volumes_dir;
+        self.inbox.tell(Input::HealthConfigured(new.health));
         if !fixed.is_empty() {
             let message = format!("the change of {} takes effect only when the agent is restarted", fixed.join(", "));
-            self.inbox.tell(Input::Configured(Err(message)));
+            self.inbox.tell(Input::Configured(Err(message.clone())));
+            return Err(ReloadError::NeedsRestart(message));
         }
+        Ok(())
     }
 
-    fn read_manifests(&mut self) {
+    fn read_manifests(&mut self) -> Result<(), String> {
         self.awaits_secrets = false;
         let files = config::read_manifest_dir(&self.config.volumes_dir);
         let parsed = files.and_then(|files| files.map(|files| config::parse_manifests(&files)).transpose());
         let declared = parsed
             .map_err(|invalid| invalid.0)
             .and_then(|parsed| parsed.map(|parsed| self.furnish(parsed)).transpose());
+        let read = declared.as_ref().map(drop).map_err(String::clone);
         if let Some(declared) = declared.transpose() {
             self.inbox.tell(Input::Declared(declared));
         }
+        read
     }
 
     /// Sees to it that every secret which the manifests refer to is there, or will be.
@@ -180,6 +208,7 @@ fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
         ("hook_timeout", old.hook_timeout != new.hook_timeout),
         ("name_prefix", old.name_prefix != new.name_prefix),
         ("[local] dir", local.is_some_and(|(old, new)| old.dir != new.dir)),
+        ("[api]", old.read_only_socket != new.read_only_socket),
         ("[cluster]", old.cluster != new.cluster),
     ];
     settings.into_iter().filter_map(|(name, changed)| changed.then_some(name)).collect()

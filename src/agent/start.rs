@@ -50,16 +50,21 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
     let etcd = Etcd::start(&grpc, &config, started, &inbox)?;
 
     let (node, socket) = (engine.identity().node.clone(), config.socket());
+    let read_only_socket = config.read_only_socket.clone();
     // Before the first client, who may well ask for what a manifest declares.
     reader.start(config, inbox.clone(), secrets.clone(), notifier.clone())?;
     let gateway = Arc::new(inbox);
     let backend = Backend { node: node.clone(), gateway, secrets: secrets.clone(), calls, events: events.clone() };
-    let server = api::serve(grpc, &socket, backend)?;
+    let mut servers = Vec::new();
+    if let Some(socket) = &read_only_socket {
+        servers.push(api::serve_read_only(grpc.clone(), socket, backend.clone())?);
+    }
+    servers.push(api::serve(grpc, &socket, backend)?);
     log::info!("berth {} is running as node {node}, on {}", env!("CARGO_PKG_VERSION"), socket.display());
 
     let clients = Default::default();
     Agent { started, engine, state, plugins, host, built_in, gate, etcd, inputs, secrets, events, notifier, clients }
-        .run(&messages, server);
+        .run(&messages, servers);
     drop(run_lock);
     Ok(())
 }
@@ -87,6 +92,7 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
         name_prefix: config.name_prefix.clone(),
         claims_dir: config.claims_dir(),
         plugins: config.plugins.clone(),
+        health: config.health,
         cluster: cluster.map(|cluster| ClusterSetup {
             has_fence_command: !cluster.fence_command.is_empty(),
             node_timeout: cluster.node_timeout,
@@ -100,7 +106,7 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
 fn follow(mut signals: Signals, inbox: &Inbox, inputs: &Inputs) {
     for signal in signals.forever() {
         match signal {
-            SIGHUP => inputs.reload(),
+            SIGHUP => inputs.reload(None),
             SIGTERM | SIGINT => {
                 inbox.send(Message::Stop);
                 process::exit_soon();

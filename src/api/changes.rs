@@ -52,5 +52,7 @@ pub fn unmount(call: Change, request: pb::UnmountRequest) -> Outcome {
 pub fn await_consumer(call: Change, request: pb::MountRequest) -> Outcome {
     let consumer = requests::name("consumer", &request.consumer)?;
     let node = requests::optional_name("node", &request.node)?.unwrap_or_else(|| call.backend().node.clone());
-    call.operate(Ask::Await(vec![Goal::ConsumerUp { consumer, node }]), &request.wait)
+    let goal =
+        if request.started { Goal::ConsumerStarted { consumer, node } } else { Goal::ConsumerUp { consumer, node } };
+    call.operate(Ask::Await(vec![goal]), &request.wait)
 }

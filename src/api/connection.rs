@@ -43,7 +43,7 @@ impl Connection {
             let why = match error.kind() {
                 io::ErrorKind::NotFound => "it does not exist; start `berth run`, or point BERTH_SOCKET at its socket",
                 io::ErrorKind::ConnectionRefused => "nothing listens there; start `berth run`",
-                io::ErrorKind::PermissionDenied => "permission denied; only the user that runs the agent may use it",
+                io::ErrorKind::PermissionDenied => "permission denied; only the user that runs the agent may use it, and for a read-only socket its group",
                 _ => &error.to_string(),
             };
             no_agent(socket, why)

@@ -7,8 +7,9 @@ use std::time::{SystemTime, UNIX_EPOCH};
 
 use parking_lot::Mutex;
 
+use super::socket::Access;
 use crate::limits;
-use crate::model::Event;
+use crate::model::{Event, ProblemChange};
 
 #[derive(Default)]
 pub struct EventLog(Mutex<Ring>);
@@ -19,7 +20,7 @@ struct Ring {
     /// The sequence number of the newest entry.
     last: u64,
     /// Each open reader, and how to wake it if it has read everything.
-    readers: BTreeMap<u64, Option<Waker>>,
+    readers: BTreeMap<(Access, usize), Option<Waker>>,
 }
 
 #[derive(Clone, Debug)]
@@ -28,6 +29,8 @@ pub struct Entry {
     /// Seconds since 1970.
     pub time: i64,
     pub event: Event,
+    /// If it is about a problem: what has become of that, and its advice.
+    pub problem: Option<(ProblemChange, String)>,
 }
 
 impl EventLog {
@@ -35,7 +38,7 @@ impl EventLog {
         Self::default()
     }
 
-    pub fn push(&self, event: Event) {
+    pub fn push(&self, event: Event, problem: Option<(ProblemChange, String)>) {
         let time = SystemTime::now().duration_since(UNIX_EPOCH).map_or(0, |since| since.as_secs().cast_signed());
         let mut ring = self.0.lock();
         if ring.entries.len() == limits::EVENTS {
@@ -43,17 +46,17 @@ impl EventLog {
         }
         ring.last += 1;
         let sequence = ring.last;
-        ring.entries.push_back(Entry { sequence, time, event });
+        ring.entries.push_back(Entry { sequence, time, event, problem });
         let idle: Vec<Waker> = ring.readers.values_mut().filter_map(Option::take).collect();
         // A reader may run inside `wake`, and takes the lock.
         drop(ring);
         idle.into_iter().for_each(Waker::wake);
     }
 
-    /// `None` if there are too many readers already.
-    pub fn read(self: &Arc<Self>, after: u64, follow: bool) -> Option<Reader> {
+    /// `None` if there are too many readers already. Each socket has its own places for them.
+    pub fn read(self: &Arc<Self>, access: Access, after: u64, follow: bool) -> Option<Reader> {
         let mut ring = self.0.lock();
-        let id = (0..limits::EVENT_READERS as u64).find(|id| !ring.readers.contains_key(id))?;
+        let id = (0..limits::EVENT_READERS).map(|place| (access, place)).find(|id| !ring.readers.contains_key(id))?;
         ring.readers.insert(id, None);
         // A number from the future was given out before a restart, so all that is here is news.
         let after = if after > ring.last { 0 } else { after };
@@ -63,7 +66,7 @@ impl EventLog {
 
 pub struct Reader {
     log: Arc<EventLog>,
-    id: u64,
+    id: (Access, usize),
     after: u64,
     end: u64,
 }
@@ -99,7 +102,7 @@ mod tests {
 
     fn push(log: &EventLog, count: usize) {
         for _ in 0..count {
-            log.push(Event { level: log::Level::Info, kind: "agent", name: "n1".into(), message: "up".into() });
+            log.push(Event { level: log::Level::Info, kind: "agent", name: "n1".into(), message: "up".into() }, None);
         }
     }
 
@@ -117,7 +120,7 @@ mod tests {
     #[test]
     fn a_slow_reader_is_told_what_it_missed() {
         let log = Arc::new(EventLog::new());
-        let mut reader = log.read(0, true).unwrap();
+        let mut reader = log.read(Access::Full, 0, true).unwrap();
         push(&log, 2);
         assert_eq!(drain(&mut reader), (vec![(1, 0), (2, 0)], false));
         push(&log, limits::EVENTS + 5);
@@ -129,7 +132,8 @@ mod tests {
     fn a_reader_that_does_not_follow_ends_with_what_was_there() {
         let log = Arc::new(EventLog::new());
         push(&log, 3);
-        let (mut recent, mut from_an_earlier_run) = (log.read(2, false).unwrap(), log.read(99, false).unwrap());
+        let (mut recent, mut from_an_earlier_run) =
+            (log.read(Access::Full, 2, false).unwrap(), log.read(Access::Full, 99, false).unwrap());
         push(&log, 1);
         assert_eq!(drain(&mut recent), (vec![(3, 0)], true));
         assert_eq!(drain(&mut from_an_earlier_run).0.len(), 3);
@@ -138,9 +142,11 @@ mod tests {
     #[test]
     fn readers_are_limited_until_one_leaves() {
         let log = Arc::new(EventLog::new());
-        let mut readers: Vec<_> = (0..limits::EVENT_READERS).map(|_| log.read(0, true).unwrap()).collect();
-        assert!(log.read(0, true).is_none());
+        let mut readers: Vec<_> =
+            (0..limits::EVENT_READERS).map(|_| log.read(Access::Full, 0, true).unwrap()).collect();
+        assert!(log.read(Access::Full, 0, true).is_none());
+        assert!(log.read(Access::ReadOnly, 0, true).is_some());
         readers.remove(3);
-        assert!(log.read(0, true).is_some());
+        assert!(log.read(Access::Full, 0, true).is_some());
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::fmt::Write;
 
 use super::call::{Call, Outcome};
-use crate::model::{Ask, ClaimState, Load, NodeState, Phase, PluginState, STATE_FORMAT, View};
+use crate::model::{Ask, ClaimState, Load, NodeState, Phase, PluginState, STATE_FORMAT, View, VolumeHealth};
 use crate::proto::berth as pb;
 
 /// Every state is there, so that a series falls to zero instead of vanishing.
@@ -61,6 +61,12 @@ impl Exposition {
         counts.into_iter().for_each(|(state, count)| self.sample(&[("state", state)], count.into()));
     }
 
+    fn by_volume(&mut self, volumes: &[(&str, VolumeHealth)], figure: fn(&VolumeHealth) -> Option<u64>) {
+        for (name, health) in volumes {
+            figure(health).into_iter().for_each(|value| self.sample(&[("volume", name)], value));
+        }
+    }
+
     fn by_plugin(&mut self, loads: &[Load], figure: fn(&Load) -> u64) {
         for load in loads {
             self.sample(&[("plugin", load.plugin.as_ref().map_or("", |plugin| plugin.as_str()))], figure(load));
@@ -87,6 +93,20 @@ fn render(view: &dyn View) -> String {
     for (config, status) in view.plugins() {
         out.sample(&[("plugin", config.name.as_str())], (status.state == PluginState::Ready).into());
     }
+    out.family("plugin_available_bytes", "What the plugin last said that it has left.");
+    for (config, _) in view.plugins() {
+        if let Some(bytes) = view.available_bytes(&config.name) {
+            out.sample(&[("plugin", config.name.as_str())], bytes);
+        }
+    }
+    let in_use = view.volumes("").filter(|volume| !volume.claims.is_empty());
+    let health: Vec<_> = in_use.map(|volume| (volume.name.as_str(), view.volume_health(volume))).collect();
+    out.family("volume_used_bytes", "Of a volume that is mounted on this node.")
+        .by_volume(&health, |it| Some(it.usage?.used));
+    out.family("volume_capacity_bytes", "Of a volume that is mounted on this node.")
+        .by_volume(&health, |it| Some(it.usage?.total));
+    out.family("volume_abnormal", "1 while the kernel or the plugin finds fault with a volume, or does not answer.")
+        .by_volume(&health, |it| Some(it.condition.as_ref()?.abnormal.into()));
     let loads = view.load();
     out.family("queue_depth", "Steps that wait for a thread.").by_plugin(&loads, |load| load.queued as u64);
     out.family("in_flight", "Steps under way.").by_plugin(&loads, |load| load.in_flight as u64);

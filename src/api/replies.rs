@@ -10,7 +10,8 @@ use crate::csi::{REDACTED, Scrubber};
 use crate::host::Secrets;
 use crate::model::{
     Answer, ClaimStatus, ContentSource, Features, Finding, ListedVolume, Map, NodeStatus, Origin, Phase, PluginConfig,
-    PluginStatus, RetryStatus, Snapshot, SnapshotInfo, SnapshotMember, View, Volume, VolumeSpec, format_timestamp,
+    PluginStatus, RetryStatus, Snapshot, SnapshotInfo, SnapshotMember, View, Volume, VolumeHealth, VolumeSpec,
+    format_timestamp,
 };
 use crate::proto::berth as pb;
 
@@ -72,6 +73,7 @@ fn claims(claims: Vec<ClaimStatus>) -> Vec<pb::Claim> {
         read_only: claim.read_only,
         state: claim.state.to_string(),
         path: path(claim.path.as_deref()),
+        on_failure: claim.on_failure.to_string(),
         ..Default::default()
     };
     claims.into_iter().map(show).collect()
@@ -99,7 +101,21 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         state: attachment.state.to_string(),
         ..Default::default()
     });
+    let VolumeHealth { usage, condition } = view.volume_health(volume);
+    let usage = usage.map(|usage| pb::Usage {
+        total_bytes: usage.total,
+        used_bytes: usage.used,
+        available_bytes: usage.available,
+        ..Default::default()
+    });
+    let condition = condition.map(|it| pb::Condition {
+        abnormal: it.abnormal,
+        message: sentence(&it.message),
+        ..Default::default()
+    });
     pb::Volume {
+        usage: usage.into(),
+        condition: condition.into(),
         name: volume.name.to_string(),
         id: volume.id.to_string(),
         plugin: volume.spec.plugin.to_string(),
@@ -194,6 +210,7 @@ fn plugin(config: &PluginConfig, status: &PluginStatus) -> pb::Plugin {
         controller_socket: path(config.controller_socket.as_deref()),
         node_socket: path(config.node_socket.as_deref()),
         node_local: config.node_local,
+        local_dir: path(config.local_dir.as_deref()),
         timeout_ms: config.timeout.as_millis().try_into().unwrap_or(u64::MAX),
         max_calls: count(config.max_calls),
         driver: plugin_info.map(|plugin_info| scrubber.text(&plugin_info.name)),
@@ -282,7 +299,7 @@ fn external_snapshot(cut: &SnapshotInfo, scrubber: &Scrubber) -> pb::External {
     }
 }
 
-pub fn event(Entry { sequence, time, event }: Entry, missed: u64) -> pb::Event {
+pub fn event(Entry { sequence, time, event, problem }: Entry, missed: u64) -> pb::Event {
     pb::Event {
         sequence,
         time: format_timestamp(time),
@@ -291,6 +308,8 @@ pub fn event(Entry { sequence, time, event }: Entry, missed: u64) -> pb::Event {
         name: event.name,
         message: sentence(&event.message),
         missed,
+        problem: problem.as_ref().map(|(change, _)| change.to_string()),
+        advice: problem.map(|(_, advice)| sentence(&advice)),
         ..Default::default()
     }
 }

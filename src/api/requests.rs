@@ -6,8 +6,8 @@ use std::str::FromStr;
 use crate::config::volume_spec;
 use crate::limits;
 use crate::model::{
-    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NodeName, Request, SizeRange, Unknown, VolumeName, check_at,
-    check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
+    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NodeName, OnFailure, Request, SizeRange, Unknown, VolumeName,
+    check_at, check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
 };
 use crate::proto::berth as pb;
 
@@ -74,7 +74,12 @@ pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<Mou
         (named, false) => Some(named.unwrap_or_else(|| here.clone())),
     };
     let consumer = name("consumer", &request.consumer)?;
-    Ok(MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, unknown: Unknown::new() })
+    let on_failure = request.on_failure.as_deref().map(str::parse).transpose();
+    let on_failure = on_failure.map_err(|invalid: Invalid| invalid.within("on failure"))?;
+    if request.process.is_some() && on_failure.is_some_and(|it| it != OnFailure::Report) {
+        return invalid("a process cannot be started again, so its claims cannot ask for a repair");
+    }
+    Ok(MountRequest { consumer, node, mount_specs, on_failure, owner: ClaimOwner::Command, unknown: Unknown::new() })
 }
 
 pub fn unmount(request: &pb::UnmountRequest, here: &NodeName) -> Checked<Request> {

@@ -45,6 +45,7 @@ rpcs! {
     GET_STATUS = GetStatus(Wait) -> Status;
     GET_METRICS = GetMetrics(Wait) -> Metrics;
     WATCH_EVENTS = WatchEvents(WatchEventsRequest) -> Event;
+    RELOAD = Reload(Wait) -> Operation;
     SHUTDOWN = Shutdown(Wait) -> Operation;
     AWAIT_OPERATION = AwaitOperation(AwaitRequest) -> Operation;
     APPLY = Apply(ApplyRequest) -> Operation;
@@ -71,6 +72,7 @@ rpcs! {
     DELETE_SNAPSHOT = DeleteSnapshot(NameRequest) -> Operation;
     FORGET_SNAPSHOT = ForgetSnapshot(NameRequest) -> Operation;
     LIST_PLUGINS = ListPlugins(Wait) -> PluginList;
+    GET_POOL_SPACE = GetPoolSpace(NameRequest) -> PoolSpace;
     GET_CAPACITY = GetCapacity(CapacityRequest) -> Capacity;
     SET_SECRET = SetSecret(SetSecretRequest) -> Operation;
     LIST_SECRETS = ListSecrets(Wait) -> SecretList;

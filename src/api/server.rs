@@ -11,9 +11,11 @@ use protobuf::Message;
 use super::backend::{Backend, Overloaded};
 use super::call::{Call, Exchange, Outcome, RpcError, Service};
 use super::events::{EventLog, Reader};
+use super::read_only::{self, ReadOnlyGateway};
 use super::rpc::{self, Bytes, Rpc};
-use super::socket::{self, SocketFile};
-use super::{apply, changes, metrics, queries, reads, replies, requests, secrets};
+use super::socket::{self, Access, SocketFile};
+use super::{apply, changes, metrics, pool_space, queries, reads, reload, replies, requests, secrets};
+use crate::config::ReadOnlySocket;
 use crate::limits;
 use crate::model::{Ask, Invalid, NodeVerb, Request};
 use crate::proto::berth as pb;
@@ -32,18 +34,34 @@ impl Drop for Server {
 }
 
 pub fn serve(env: Arc<Environment>, socket: &Path, backend: Backend) -> Result<Server, String> {
+    listen(env, socket, Access::Full, None, backend)
+}
+
+pub fn serve_read_only(env: Arc<Environment>, socket: &ReadOnlySocket, backend: Backend) -> Result<Server, String> {
+    let gateway = Arc::new(ReadOnlyGateway::to(backend.gateway.clone()));
+    listen(env, &socket.path, Access::ReadOnly, socket.group, Backend { gateway, ..backend })
+}
+
+fn listen(
+    env: Arc<Environment>,
+    socket: &Path,
+    access: Access,
+    group: Option<u32>,
+    backend: Backend,
+) -> Result<Server, String> {
     let events = backend.events.clone();
     let service = Arc::new(Service::new(backend));
     let watch = rpc::method(MethodType::ServerStreaming, rpc::WATCH_EVENTS.path);
     let routes = ServiceBuilder::new().add_server_streaming_handler(&watch, move |context, request, sink| {
-        watch_events(&events, &context, &request, sink)
+        watch_events(&events, access, &context, &request, sink)
     });
-    let routes = unary_routes(Routes(routes, service.clone())).0.build();
-    let request_bytes = i32::try_from(limits::REQUEST_BYTES).unwrap_or(i32::MAX);
+    let routes = unary_routes(Routes(routes, service.clone(), access)).0.build();
+    let request_bytes = if access == Access::Full { limits::REQUEST_BYTES } else { limits::READ_ONLY_REQUEST_BYTES };
+    let request_bytes = i32::try_from(request_bytes).unwrap_or(i32::MAX);
     let settings = ChannelBuilder::new(env.clone()).max_receive_message_len(request_bytes).http2_bdp_probe(false);
     let builder = ServerBuilder::new(env).channel_args(settings.build_args()).requests_slot_per_cq(limits::API_SLOTS);
     let mut grpc = builder.register_service(routes).build().map_err(|error| format!("cannot start gRPC: {error}"))?;
-    let socket = socket::listen(&mut grpc, socket)?;
+    let socket = socket::listen(&mut grpc, socket, access, group)?;
     Ok(Server { service, _socket: socket, _grpc: grpc })
 }
 
@@ -52,6 +70,7 @@ fn unary_routes(routes: Routes) -> Routes {
     routes
         .add(rpc::GET_STATUS, reads::status)
         .add(rpc::GET_METRICS, metrics::metrics)
+        .add(rpc::RELOAD, reload::reload)
         .add(rpc::SHUTDOWN, |call, wait| call.operate(Ask::Shutdown, &wait))
         .add(rpc::AWAIT_OPERATION, |call, q| call.operate(Ask::Await(requests::goals(&q.token)?), &q.wait))
         .add(rpc::APPLY, apply::apply)
@@ -78,6 +97,7 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::DELETE_SNAPSHOT, |call, q| changes::change(call, requests::delete_snapshot(&q, false)?, &q.wait))
         .add(rpc::FORGET_SNAPSHOT, |call, q| changes::change(call, requests::delete_snapshot(&q, true)?, &q.wait))
         .add(rpc::LIST_PLUGINS, reads::plugins)
+        .add(rpc::GET_POOL_SPACE, pool_space::pool_space)
         .add(rpc::GET_CAPACITY, queries::capacity)
         .add(rpc::SET_SECRET, secrets::set)
         .add(rpc::LIST_SECRETS, secrets::list)
@@ -89,7 +109,7 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::REMOVE_NODE, |call, q| to_node(call, &q, NodeVerb::Remove))
 }
 
-struct Routes(ServiceBuilder, Arc<Service>);
+struct Routes(ServiceBuilder, Arc<Service>, Access);
 
 type Handler = Arc<dyn Fn(Arc<Exchange>, &[u8]) -> Outcome + Send + Sync>;
 
@@ -100,11 +120,12 @@ impl Routes {
 
     fn add_untyped(self, path: &'static str, handle: Handler) -> Self {
         let service = self.1.clone();
+        let is_allowed = self.2 == Access::Full || read_only::answers(path);
         let routes = self.0.add_unary_handler(&rpc::method(MethodType::Unary, path), move |context, request, sink| {
             let exchange = Exchange::open(service.clone(), &context, sink);
-            exchange.settle(handle(exchange.clone(), &request));
+            exchange.settle(if is_allowed { handle(exchange.clone(), &request) } else { Err(read_only::refusal()) });
         });
-        Self(routes, self.1)
+        Self(routes, self.1, self.2)
     }
 }
 
@@ -112,9 +133,15 @@ fn decode<Q: Message>(request: &[u8]) -> Outcome<Q> {
     Q::parse_from_bytes(request).map_err(|_| Invalid(format!("the request is not a valid {}", Q::NAME)).into())
 }
 
-fn watch_events(events: &Arc<EventLog>, context: &RpcContext, request: &[u8], mut sink: ServerStreamingSink<Bytes>) {
+fn watch_events(
+    events: &Arc<EventLog>,
+    access: Access,
+    context: &RpcContext,
+    request: &[u8],
+    mut sink: ServerStreamingSink<Bytes>,
+) {
     let reader = decode(request).and_then(|request: pb::WatchEventsRequest| {
-        events.read(request.after, request.follow).ok_or_else(|| RpcError::from(Overloaded))
+        events.read(access, request.after, request.follow).ok_or_else(|| RpcError::from(Overloaded))
     });
     context.spawn(async move {
         // A client that has left is not an error.
@@ -145,7 +172,7 @@ mod tests {
     use std::os::unix::net::UnixListener;
 
     use super::*;
-    use crate::api::{Client, ErrorKind, Gateway, Responder};
+    use crate::api::{Client, ErrorKind, Gateway, Reloaded, Responder};
     use crate::host::Secrets;
     use crate::model::WaitOptions;
 
@@ -155,6 +182,10 @@ mod tests {
     impl Gateway for Failing {
         fn submit(&self, ask: Ask, _: WaitOptions, _: Responder) -> Result<(), Overloaded> {
             if matches!(ask, Ask::Change(_)) { Err(Overloaded) } else { Ok(()) }
+        }
+
+        fn reload(&self, _: Reloaded) -> Result<(), Overloaded> {
+            Err(Overloaded)
         }
 
         fn secrets_changed(&self) {}

@@ -3,9 +3,18 @@
 use std::fs::{self, DirBuilder, Permissions};
 use std::io::{self, ErrorKind};
 use std::os::unix::ffi::OsStrExt;
-use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileTypeExt, MetadataExt, PermissionsExt, chown};
 use std::os::unix::net::UnixStream;
 use std::path::{Path, PathBuf};
+
+use crate::host::make_dirs;
+
+/// What the clients of a socket may do.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Access {
+    Full,
+    ReadOnly,
+}
 
 /// Removes the socket when it is dropped, unless another has taken its place.
 pub struct SocketFile {
@@ -21,10 +30,15 @@ impl Drop for SocketFile {
     }
 }
 
-/// Starts `server` on `path`.
-pub fn listen(server: &mut grpcio::Server, path: &Path) -> Result<SocketFile, String> {
+/// Starts `server` on `path`. A read-only socket is open to its `group`.
+pub fn listen(
+    server: &mut grpcio::Server,
+    path: &Path,
+    access: Access,
+    group: Option<u32>,
+) -> Result<SocketFile, String> {
     clear(path)
-        .and_then(|()| bind(server, path))
+        .and_then(|()| bind(server, path, access, group))
         .map_err(|error| format!("cannot listen on {}: {error}", path.display()))
 }
 
@@ -43,7 +57,8 @@ fn clear(path: &Path) -> io::Result<()> {
 }
 
 /// gRPC leaves the mode to the umask, which all threads share. So it binds where only we can reach, and we move it.
-fn bind(server: &mut grpcio::Server, path: &Path) -> io::Result<SocketFile> {
+fn bind(server: &mut grpcio::Server, path: &Path, access: Access, group: Option<u32>) -> io::Result<SocketFile> {
+    path.parent().map_or(Ok(()), make_dirs)?;
     let private = path.with_file_name(".bind");
     let unborn = private.join("sock");
     let _ = fs::remove_file(&unborn);
@@ -54,7 +69,11 @@ fn bind(server: &mut grpcio::Server, path: &Path) -> io::Result<SocketFile> {
         .map_err(|_| io::Error::other("gRPC cannot bind a unix socket in that directory"))
         .and_then(|_| {
             server.start();
-            fs::set_permissions(&unborn, Permissions::from_mode(0o600))?;
+            if group.is_some() {
+                chown(&unborn, None, group)
+                    .map_err(|error| io::Error::other(format!("it cannot be given to read_only_group: {error}")))?;
+            }
+            fs::set_permissions(&unborn, Permissions::from_mode(if access == Access::Full { 0o600 } else { 0o660 }))?;
             let inode = fs::symlink_metadata(&unborn)?.ino();
             fs::rename(&unborn, path)?;
             Ok(SocketFile { path: path.to_owned(), inode })

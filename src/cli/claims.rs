@@ -20,12 +20,18 @@ const FOR: Param = Param::value("for", "CONSUMER", "Whose claims these are").req
 const NODE: Param = Param::value("node", "NODE", "The consumer's node [default: this one]");
 const ANY_NODE: Param =
     Param::switch("any-node", "Let berth choose the node, and move the consumer after a drain or fence").excludes(NODE);
+const ON_FAILURE: Param = Param::value(
+    "on-failure",
+    "ACTION",
+    "When a mount dies or a hook keeps failing: report or remount [default: report]",
+);
+const STARTED: Param = Param::switch("started", "Also wait for its start hook, which must not itself use this flag");
 const VOLUMES: Param =
     Param::operand("VOLUME", "[default: all that the consumer has or waits for]").many().required(false);
 const ASSUME_GONE: Param = Param::switch("assume-gone", "Accept the plugin's NOT_FOUND, once nothing is left mounted");
 
 pub const MOUNT: Verb = Verb::new("mount", "Claim volumes for a consumer, and print their paths", mount)
-    .params(&[&[FOR], SOURCES_PER_MOUNT, &[NODE, ANY_NODE, NO_WAIT]])
+    .params(&[&[FOR], SOURCES_PER_MOUNT, &[NODE, ANY_NODE, ON_FAILURE, NO_WAIT]])
     .help(
         "\
 All of the sources are claimed, or none. Claims outlast restarts and reboots, with the same paths.
@@ -48,7 +54,7 @@ Examples:
     );
 
 pub const WAIT: Verb = Verb::new("wait", "Wait until all of a consumer's claims are mounted", wait)
-    .params(&[&[FOR, NODE]])
+    .params(&[&[FOR, NODE, STARTED]])
     .help("It also waits for the consumer to have a claim.\n\nExamples:\n  berth wait --for samba --timeout 2m");
 
 /// Checked as the agent will check it.
@@ -64,6 +70,7 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
         queue: given.has(&QUEUE),
         node: given.text(&NODE)?,
         any_node: given.has(&ANY_NODE),
+        on_failure: given.text(&ON_FAILURE)?,
         ..Default::default()
     };
     requests::mount_request(&request, &any_node()?).map(|_| request)
@@ -109,7 +116,13 @@ fn unmount(given: &Invocation) -> Outcome {
 
 fn wait(given: &Invocation) -> Outcome {
     let (consumer, node) = (given.name(&FOR)?, given.optional_name(&NODE)?);
-    print_claims(given, given.change(rpc::AWAIT_CONSUMER, pb::MountRequest { consumer, node, ..Default::default() })?)
+    print_claims(
+        given,
+        given.change(
+            rpc::AWAIT_CONSUMER,
+            pb::MountRequest { consumer, node, started: given.has(&STARTED), ..Default::default() },
+        )?,
+    )
 }
 
 /// The agent fills in its own name. Any will do for checking the rest of a request before it is sent.

@@ -12,6 +12,8 @@ mod output;
 mod param;
 mod plugin;
 mod process;
+mod reload;
+mod report;
 mod secret;
 mod snapshot;
 mod spec;
@@ -37,6 +39,7 @@ static BERTH: Verb = Verb::family(
         process::CHECK,
         state::STATE,
         status::STATUS,
+        reload::RELOAD,
         process::SHUTDOWN,
         volume::VOLUME,
         claims::MOUNT,
@@ -50,6 +53,7 @@ static BERTH: Verb = Verb::family(
         node::NODE,
         status::EVENTS,
         status::METRICS,
+        report::REPORT,
         process::COMPLETIONS,
     ],
 )

@@ -4,13 +4,14 @@ use std::path::Path;
 use std::time::Duration;
 
 use super::grammar::{Param, Verb};
+use super::output;
 use super::spec::PARAM;
 use super::table::{Listing, Table, pairs, text, yes_no};
 use super::{Invocation, Outcome};
 use crate::agent;
 use crate::api::{Error, rpc};
 use crate::limits;
-use crate::model::{check_map, format_duration, format_size, parse_segments};
+use crate::model::{PluginState, check_map, format_duration, format_size, parse_segments};
 use crate::proto::berth as pb;
 
 const NAME: Param = Param::operand("NAME", "The plugin");
@@ -49,7 +50,11 @@ fn inspect(given: &Invocation) -> Outcome {
     let name = given.name(&NAME)?;
     let plugins = given.get(rpc::LIST_PLUGINS, pb::Wait::new())?.plugins;
     let unknown = || Error::refused(format!("there is no plugin {name}; `berth plugin ls` lists them"));
-    given.show(plugins.iter().find(|plugin| plugin.name == name).ok_or_else(unknown)?, |plugin| {
+    let mut plugin = plugins.iter().find(|plugin| plugin.name == name).ok_or_else(unknown)?.clone();
+    if let Err(error) = add_space(given, &mut plugin) {
+        output::note(&format!("its space is not known: {error}"));
+    }
+    given.show(&plugin, |plugin| {
         Table::default()
             .field("Name", &plugin.name)
             .field("State", &plugin.state)
@@ -67,8 +72,40 @@ fn inspect(given: &Invocation) -> Outcome {
             .field("Plugin can", &plugin.plugin_capabilities.join(", "))
             .field("Controller can", &plugin.controller_capabilities.join(", "))
             .field("Node can", &plugin.node_capabilities.join(", "))
+            .field("Data directory", text(&plugin.local_dir))
             .render()
+            + &plugin.space.as_ref().map(describe_space).unwrap_or_default()
     })
+}
+
+/// Does nothing unless it is a pool of the built-in plugin, and ready.
+pub fn add_space(given: &Invocation, plugin: &mut pb::Plugin) -> Result<(), Error> {
+    if plugin.local_dir.is_some() && plugin.state == PluginState::Ready.as_str() {
+        let request = pb::NameRequest { name: plugin.name.clone(), ..Default::default() };
+        plugin.space = Some(given.query(rpc::GET_POOL_SPACE, request)?).into();
+    }
+    Ok(())
+}
+
+fn describe_space(space: &pb::PoolSpace) -> String {
+    let [free, reserved, promised, unallocated] =
+        [space.free_bytes, space.reserved_bytes, space.promised_bytes, space.promised_unallocated_bytes]
+            .map(format_size);
+    let fits = space.promised_unallocated_bytes <= space.free_bytes;
+    Table::default()
+        .field("Disk size", &format_size(space.total_bytes))
+        .field("Used", &format_size(space.used_bytes))
+        .field("Free", &format!("{free}, of which {reserved} is kept in reserve"))
+        .field("Volumes hold", &format_size(space.volume_bytes))
+        .field("Snapshots hold", &format_size(space.snapshot_bytes))
+        .field(
+            "Promised",
+            &format!(
+                "{promised} to thin volumes, which may yet take {unallocated}{}",
+                if fits { "" } else { ": more than is free" }
+            ),
+        )
+        .section()
 }
 
 fn capacity(given: &Invocation) -> Outcome {

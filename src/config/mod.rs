@@ -1,10 +1,12 @@
 //! The agent's config and the manifests, from bytes on disk to checked values.
 
+mod api;
 mod block;
 mod cluster;
 mod fields;
 mod files;
 mod foreign;
+mod health;
 mod manifest;
 mod native;
 mod nomad;
@@ -17,6 +19,7 @@ mod tests;
 pub mod volume_keys;
 pub mod volume_spec;
 
+pub use api::ReadOnlySocket;
 pub use cluster::{ClusterConfig, LoginConfig, TlsConfig, WatchdogConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};
 pub use manifest::{Parsed, parse_manifests};

@@ -67,11 +67,12 @@ fn topology(entry: &Node) -> Result<Map, FileError> {
 }
 
 pub fn consumer(table: &Node) -> Result<DeclaredConsumer, FileError> {
-    let fields = table.fields(&["mounts", "any_node"])?;
+    let fields = table.fields(&["mounts", "on_failure", "any_node"])?;
     let mounts = fields.get("mounts").ok_or_else(|| table.fault("needs mounts = [{ source = \"VOLUME\" }]"))?;
     let mount_specs = mounts.items().iter().map(mount_spec).collect::<Result<Vec<_>, _>>()?;
     mounts.blame(check_mount_specs(&mount_specs))?;
-    Ok(DeclaredConsumer { mount_specs, any_node: fields.flag("any_node", false)? })
+    let on_failure = fields.get("on_failure").map(Node::parse).transpose()?;
+    Ok(DeclaredConsumer { mount_specs, on_failure, any_node: fields.flag("any_node", false)? })
 }
 
 /// A table, or just a source.

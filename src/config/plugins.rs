@@ -48,6 +48,7 @@ fn common(name: PluginName, fields: Fields, timeout: Duration, run_dir: &Path) -
         node_local: fields.flag("node_local", false)?,
         plugin_mount_dir: mount_dir.clone(),
         mount_dir,
+        local_dir: None,
     })
 }
 
@@ -56,6 +57,7 @@ pub fn built_in(fields: Fields, local: &LocalConfig, run_dir: &Path) -> Result<P
         controller_socket: Some(local.socket.clone()),
         node_socket: Some(local.socket.clone()),
         node_local: true,
+        local_dir: Some(local.dir.clone()),
         ..common(PluginName::local(), fields, LOCAL_TIMEOUT, run_dir)?
     })
 }

@@ -5,14 +5,16 @@ use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
+use super::api::{ReadOnlySocket, read_only_socket};
 use super::cluster::{ClusterConfig, cluster};
 use super::fields::Fields;
 use super::files::read_file;
+use super::health::health;
 use super::paths::{Defaults, Place, check_socket, path_in, resolved, suffixed};
 use super::plugins::{LOCAL_KEYS, LocalConfig, built_in, plugin};
 use super::syntax::{FileError, Node, decode, read_toml};
 use crate::limits;
-use crate::model::{Invalid, NodeName, PluginConfig};
+use crate::model::{HealthConfig, Invalid, NodeName, PluginConfig};
 
 const KEYS: &[&str] = &[
     "node",
@@ -26,6 +28,8 @@ const KEYS: &[&str] = &[
     "local",
     "plugins",
     "cluster",
+    "health",
+    "api",
 ];
 
 const HOOK_TIMEOUT: Duration = Duration::from_secs(120);
@@ -49,6 +53,8 @@ pub struct Config {
     /// With the built-in one, if it is enabled.
     pub plugins: Vec<PluginConfig>,
     pub cluster: Option<ClusterConfig>,
+    pub health: HealthConfig,
+    pub read_only_socket: Option<ReadOnlySocket>,
 }
 
 impl Config {
@@ -113,7 +119,11 @@ pub(super) fn parse(file: Option<PathBuf>, bytes: &[u8], defaults: &Defaults) ->
         plugins.push(plugin(table, &base, &run_dir)?);
     }
 
+    let sockets = [run_dir.join(SOCKET), run_dir.join("local.sock")];
+    let api = top.get("api").map(|table| read_only_socket(table, &base, &sockets));
     let config = Config {
+        health: top.get("health").map(health).transpose()?.unwrap_or_default(),
+        read_only_socket: api.transpose()?.flatten(),
         node: top.get("node").map(Node::parse).transpose()?,
         secrets_dir: dir("secrets_dir", state_dir.join("secrets"))?,
         volumes_dir: dir("volumes_dir", defaults.config.join("volumes.d"))?,

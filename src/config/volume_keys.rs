@@ -6,7 +6,7 @@
 
 #![deny(unused_variables)]
 
-use crate::model::{Invalid, Map, format_size, parse_bound};
+use crate::model::{Invalid, Map, format_size, parse_bound, parse_size};
 use crate::proto::berth as pb;
 
 /// The commands that have a flag.
@@ -49,6 +49,8 @@ const CONTEXT: Key = key("context", "context", "KEY=VALUE", "What the plugin nee
 const TOPOLOGY: Key = key("topology", "topology", "K=V,K=V", "A place from which it can be reached");
 pub const SIZE: Key = key("size", "size", "SIZE", "The least size, such as 64MiB or 10GB");
 pub const MAX_SIZE: Key = key("max_size", "max-size", "SIZE", "The most that the plugin may round up to");
+const AUTO_GROW: Key =
+    key("auto_grow", "auto-grow", "MAX", "Expand it by a quarter whenever it is full, up to MAX; 0 for never");
 const SCOPE: Key = key("scope", "scope", "SCOPE", "On how many nodes it may be up: single or multi [default: single]");
 const SHARING: Key =
     key("sharing", "sharing", "SHARING", "Who may use it at once: none, readonly, onewriter or all [default: none]");
@@ -78,6 +80,7 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         topology,
         size_bytes,
         max_size_bytes,
+        auto_grow_bytes,
         scope,
         sharing,
         block,
@@ -103,6 +106,7 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         (TOPOLOGY.only(Commands::Register), Field::Topologies(topology)),
         (SIZE, Field::Bound(size_bytes)),
         (MAX_SIZE, Field::Bound(max_size_bytes)),
+        (AUTO_GROW.shown("Grows up to"), Field::Size(auto_grow_bytes)),
         (SCOPE.shown("Scope"), Field::Text(scope)),
         (SHARING.shown("Sharing"), Field::Text(sharing)),
         (BLOCK, Field::Switch(block)),
@@ -131,6 +135,7 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
         remove_labels,
         secrets,
         remove_secrets,
+        auto_grow_bytes,
         group,
         name: _,
         wait: _,
@@ -148,6 +153,7 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
         (SECRETS, Field::Pairs(secrets)),
         (flag("remove-secret", "KEY", "A secret to stop sending"), Field::List(remove_secrets)),
         (GROUP, Field::Text(group)),
+        (AUTO_GROW, Field::Size(auto_grow_bytes)),
     ]
 }
 
@@ -157,6 +163,8 @@ pub enum Field<'a> {
     Text(&'a mut Option<String>),
     /// A size that is not zero.
     Bound(&'a mut Option<u64>),
+    /// A size that may be zero.
+    Size(&'a mut Option<u64>),
     List(&'a mut Vec<String>),
     Pairs(&'a mut Map),
     Topologies(&'a mut Vec<pb::Topology>),
@@ -181,6 +189,10 @@ pub fn read<G: Given>(table: Vec<(Key, Field)>, given: &G) -> Result<(), G::Erro
             Field::Switch(field) => *field = given.switch(&key)?,
             Field::Text(field) => *field = given.text(&key)?,
             Field::Bound(field) => *field = bound(&key, given)?,
+            Field::Size(field) => {
+                let bytes = given.text(&key)?.as_deref().map(parse_size).transpose();
+                *field = bytes.map_err(|invalid| given.blame(&key, invalid.within(&key.name.replace('_', " "))))?;
+            }
             Field::List(field) => *field = given.list(&key)?,
             Field::Pairs(field) => *field = given.pairs(&key)?,
             Field::Topologies(field) => *field = topologies(given.topologies(&key)?),
@@ -208,7 +220,7 @@ impl Field<'_> {
         match self {
             Self::Switch(on) => if **on { "yes" } else { "" }.into(),
             Self::Text(text) => text.as_deref().unwrap_or_default().into(),
-            Self::Bound(bytes) => bytes.map(format_size).unwrap_or_default(),
+            Self::Bound(bytes) | Self::Size(bytes) => bytes.map(format_size).unwrap_or_default(),
             Self::List(list) => list.join(", "),
             Self::Pairs(map) => show_pairs(map),
             Self::Topologies(list) => show_topologies(list),

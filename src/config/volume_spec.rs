@@ -23,6 +23,7 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
         topology,
         size_bytes,
         max_size_bytes,
+        auto_grow_bytes,
         scope,
         sharing,
         block,
@@ -44,6 +45,7 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
     let mut spec = VolumeSpec {
         origin: origin(external_id, context, topology, from_snapshot, from_volume)?,
         size: check_size_range(size_bytes.unwrap_or(0), max_size_bytes.unwrap_or(0))?,
+        auto_grow: auto_grow(auto_grow_bytes)?.unwrap_or(0),
         scope: parse("scope", scope)?.unwrap_or_default(),
         sharing: parse("sharing", sharing)?.unwrap_or_default(),
         access: if block { AccessType::Block } else { AccessType::Mount },
@@ -68,6 +70,10 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
         "a block volume has no filesystem type, mount flags or mount group: leave out either those or block",
     )?;
     require(
+        spec.auto_grow == 0 || spec.auto_grow >= spec.size.min,
+        "auto grow is the size that the volume may reach, so it cannot be below its size",
+    )?;
+    require(
         !spec.is_registered() || (spec.topology_required.is_empty() && spec.topology_preferred.is_empty()),
         "a volume with an external id exists already: give its topology, not a required or preferred one",
     )?;
@@ -85,6 +91,7 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         plugin,
         origin,
         size,
+        auto_grow,
         scope,
         sharing,
         access,
@@ -105,6 +112,7 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         plugin: Some(plugin.to_string()),
         size_bytes: Some(size.min).filter(|bytes| *bytes > 0),
         max_size_bytes: Some(size.max).filter(|bytes| *bytes > 0),
+        auto_grow_bytes: Some(auto_grow).filter(|bytes| *bytes > 0),
         scope: Some(scope.to_string()),
         sharing: Some(sharing.to_string()),
         block: access == AccessType::Block,
@@ -143,6 +151,7 @@ pub fn check_update(given: pb::UpdateVolumeRequest) -> Result<Update, Invalid> {
         remove_labels,
         secrets,
         remove_secrets,
+        auto_grow_bytes,
         group,
         name: _,
         wait: _,
@@ -151,6 +160,7 @@ pub fn check_update(given: pb::UpdateVolumeRequest) -> Result<Update, Invalid> {
     let update = Update {
         availability: parse("availability", availability)?,
         force,
+        auto_grow: auto_grow(auto_grow_bytes)?,
         labels: edits("labels", map("labels", labels)?, remove_labels)?,
         secrets: edits("secrets", check_secret_refs(&secrets)?, remove_secrets)?,
         group: match group.as_deref() {
@@ -169,6 +179,10 @@ pub fn secret_names(secrets: &SecretRefs) -> Map {
 
 fn parse<T: FromStr<Err = Invalid>>(what: &str, text: Option<String>) -> Result<Option<T>, Invalid> {
     text.map(|text| text.trim().parse().map_err(|invalid: Invalid| invalid.within(what))).transpose()
+}
+
+fn auto_grow(bytes: Option<u64>) -> Result<Option<u64>, Invalid> {
+    check_size_range(0, bytes.unwrap_or(0)).map(|_| bytes).map_err(|invalid| invalid.within("auto grow"))
 }
 
 fn map(what: &str, map: Map) -> Result<Map, Invalid> {

@@ -359,6 +359,7 @@ mod tests {
 
     fn caller(env: Arc<Environment>) -> Caller {
         let config = PluginConfig {
+            local_dir: None,
             name: PluginName::local(),
             controller_socket: None,
             node_socket: None,

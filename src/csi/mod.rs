@@ -16,4 +16,4 @@ mod scrub;
 pub use clock::start_of_time;
 pub use metrics::CallMetrics;
 pub use plugins::Plugins;
-pub use scrub::{REDACTED, Scrubber};
+pub use scrub::{REDACTED, Scrubber, names_a_secret};

@@ -12,6 +12,7 @@ use super::connection::{Caller, Connection, closed};
 use super::scrub::Scrubber;
 use super::{CallMetrics, calls, handshake};
 use crate::host::{Pool, Secrets, Sink};
+use crate::limits;
 use crate::model::{Cause, Code, Failure, Op, Outcome, PluginConfig, PluginName, Reply, Task, Work, WorkEvent};
 
 /// Carries out handshakes, probes and calls.
@@ -45,8 +46,9 @@ impl Plugins {
                     sink: self.sink.clone(),
                     connection: Mutex::default(),
                 };
-                // The node has at most `max_calls` calls out, and one probe or handshake, so none waits for a thread.
-                let threads = config.max_calls + 1;
+                // The node has at most `max_calls` calls out, its looks, and one probe or handshake, so none waits
+                // for a thread.
+                let threads = config.max_calls + limits::LOOKS_OUT + 1;
                 (Arc::new(plugin), Pool::with_resident(&format!("csi-{}", config.name), threads))
             });
         }

@@ -161,9 +161,12 @@ pub fn passwords<'a>(flags: impl IntoIterator<Item = &'a String>) -> impl Iterat
 
 /// The values of those mount flags whose key says that they are secret.
 fn secret_values<'a>(flags: impl IntoIterator<Item = &'a String>) -> impl Iterator<Item = &'a str> {
-    let is_secret =
-        |key: &str| ["pass", "secret", "key", "token"].iter().any(|word| key.to_ascii_lowercase().contains(word));
-    parts(flags).filter_map(key_and_value).filter(move |(key, _)| is_secret(key)).map(|(_, value)| value)
+    parts(flags).filter_map(key_and_value).filter(|(key, _)| names_a_secret(key)).map(|(_, value)| value)
+}
+
+/// Whether the key of a flag or parameter says that its value is secret.
+pub fn names_a_secret(key: &str) -> bool {
+    ["pass", "secret", "key", "token"].iter().any(|word| key.to_ascii_lowercase().contains(word))
 }
 
 #[cfg(test)]

@@ -67,6 +67,7 @@ enum State {
     Routing(Box<Query>),
     /// A plugin, here or on another node, has its query.
     Querying(Box<Query>),
+    AwaitingManifests,
     ShuttingDown,
     Finished(Box<Answer>),
 }
@@ -112,6 +113,7 @@ impl Clients {
         for (number, outcome) in parts.node.take_answers() {
             self.waiting.entry(number).and_modify(|client| client.handle_plugin_reply(outcome));
         }
+        self.waiting.values_mut().for_each(|client| client.conclude_submission(parts));
         let late = self.timeouts.expire(parts.now);
         let has_shut_down = waits::has_shut_down(parts.role, parts.node, parts.disk);
         let mut actions = Vec::new();
@@ -182,7 +184,7 @@ impl Client {
         };
     }
 
-    fn poll_answer(&mut self, parts: &mut Parts, is_late: bool, has_shut_down: bool) -> Option<Answer> {
+    fn conclude_submission(&mut self, parts: &mut Parts) {
         if let State::Submitted(submission) = &mut self.state
             && let Some(outcome) = submission.take_outcome()
         {
@@ -197,10 +199,19 @@ impl Client {
                 Err(error) => refused(error),
             };
         }
+    }
+
+    fn poll_answer(&mut self, parts: &mut Parts, is_late: bool, has_shut_down: bool) -> Option<Answer> {
         let must_answer = is_late || !self.until_done;
         match &mut self.state {
             State::Finished(answer) => Some(std::mem::replace(answer, Answer::Done(Accepted::default()))),
             State::Working(wait) => wait.poll(parts.role, parts.disk, parts.updates, must_answer),
+            State::AwaitingManifests if parts.manifests.verdict().is_some() => {
+                Some(match parts.manifests.verdict()? {
+                    [] => Answer::Done(Accepted::default()),
+                    refusals => Answer::Refused(RequestError::Refused(refusals.to_vec()).to_string()),
+                })
+            }
             State::ShuttingDown if has_shut_down => Some(waits::shutdown_done(parts.role, parts.node, parts.disk)),
             State::ShuttingDown => must_answer.then(|| waits::shutdown_pending(parts.role, parts.node, parts.disk)),
             _ if !is_late => None,
@@ -252,6 +263,7 @@ fn begin(number: u64, requester: Requester, ask: Ask, parts: &mut Parts) -> Stat
         Ask::Await(goals) => State::Working(GoalWait::new(Accepted { goals, notes: Vec::new() })),
         Ask::Query(query) => State::Routing(Box::new(query)),
         Ask::Read | Ask::Glance => finished(Answer::Done(Accepted::default())),
+        Ask::Declared => State::AwaitingManifests,
         Ask::Shutdown => {
             if !parts.node.machine().halting {
                 parts.updates.log(Level::Info, "shutdown", "taking every volume down");

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::manager::Title;
 use crate::model::{
-    Answer, Ask, Event, FromEtcd, Manifest, NodeName, PluginConfig, Record, SealedSecret, SecretName, Survey, Task,
-    ToEtcd, WaitOptions, WorkEvent,
+    Answer, Ask, Event, FromEtcd, HealthConfig, Manifest, NodeName, PluginConfig, Problem, ProblemChange, Record,
+    SealedSecret, SecretName, Survey, Task, ToEtcd, WaitOptions, WorkEvent,
 };
 use crate::node::Transition;
 
@@ -19,6 +19,7 @@ pub struct Setup {
     /// Holds the stable path of each claim, `VOLUME/CONSUMER`.
     pub claims_dir: PathBuf,
     pub plugins: Vec<PluginConfig>,
+    pub health: HealthConfig,
     pub cluster: Option<ClusterSetup>,
     /// Everything in the node's own database.
     pub records: Vec<Record>,
@@ -45,6 +46,7 @@ pub enum Input {
     Etcd(FromEtcd),
     /// The config was read again: its plugins, or what is wrong with it.
     Configured(Result<Vec<PluginConfig>, String>),
+    HealthConfigured(HealthConfig),
     /// `volumes_dir` was read: what it declares, or what is wrong with it.
     Declared(Result<Manifest, String>),
     /// A secret was set or removed.
@@ -64,6 +66,7 @@ pub enum Action {
     },
     Etcd(ToEtcd),
     Tell(Event),
+    TellProblem(Problem, ProblemChange),
     /// A move of a volume's state machine, for the debug log.
     Transition(Title, Transition),
     /// All of the cluster's sealed secrets, whenever one has changed.

@@ -69,6 +69,11 @@ impl Manifests {
         self.unapplied.take_if(|_| self.due.is_none());
     }
 
+    /// What was refused of the last reading. `None` until that is decided.
+    pub fn verdict(&self) -> Option<&[String]> {
+        (self.due.is_none() && !self.is_under_way).then_some(&self.refusals)
+    }
+
     /// What `volumes_dir` declares and has not got.
     pub fn faults<'a>(&'a self, catalog: &'a Catalog) -> impl Iterator<Item = &'a str> {
         let dropped = self.volumes.iter().filter_map(|goal| match (goal, goals::progress(catalog, goal)) {

@@ -4,11 +4,13 @@
 
 mod assignments;
 mod clients;
+mod health;
 mod identity;
 mod input;
 mod manifests;
 #[cfg(feature = "cluster")]
 mod member;
+mod problem_events;
 mod problems;
 mod queries;
 mod queued_commands;
@@ -26,11 +28,12 @@ use log::Level;
 
 use crate::limits;
 use crate::manager::Title;
-use crate::model::{Ask, Identity, Random, Request, Store, View, WaitOptions};
+use crate::model::{Ask, Identity, Problem, Random, Request, Store, View, WaitOptions};
 use crate::node::{Machine, Node};
 use clients::{Clients, Parts, Requester};
 pub use input::*;
 use manifests::Manifests;
+use problem_events::ProblemEvents;
 use problems::Problems;
 use queued_commands::QueuedCommands;
 pub use reasons::*;
@@ -48,6 +51,7 @@ pub struct Engine {
     manifests: Manifests,
     queued_commands: QueuedCommands,
     problems: Problems,
+    problem_events: ProblemEvents,
     updates: Updates,
     name_prefix: Option<String>,
     random: Random,
@@ -75,7 +79,7 @@ impl Engine {
             fence: None,
         };
         let identity_is_stored = stored == Some(&identity);
-        let mut node = Node::new(machine, &setup.records, &setup.survey, random.number());
+        let mut node = Node::new(machine, setup.health, &setup.records, &setup.survey, random.number());
         node.configure(std::mem::take(&mut setup.plugins));
         let name_prefix = setup.name_prefix.clone();
         let role = new_role(setup, &identity, &mut node, random.number())?;
@@ -91,6 +95,7 @@ impl Engine {
             manifests: Manifests::default(),
             queued_commands,
             problems: Problems::default(),
+            problem_events: ProblemEvents::default(),
             updates,
             name_prefix,
             random,
@@ -110,6 +115,14 @@ impl Engine {
     /// Takes note of an event. Nothing comes of it before the next turn.
     pub fn handle(&mut self, now: Now, input: Input) {
         self.advance(now);
+        match &input {
+            Input::Work(_) | Input::Etcd(_) => {}
+            // Whoever has seen a problem in the status finds its event too. At the start, no plugin is ready yet.
+            Input::Ask { ask: Ask::Glance, .. } => {
+                self.problem_events.review_within(limits::PROBLEM_REVIEW.saturating_sub(now), now)
+            }
+            _ => self.review_problems_soon(),
+        }
         match input {
             Input::Ask { client, ask, wait_options } => {
                 self.clients.admit(Requester::Api(client), ask, Some(wait_options), now);
@@ -129,6 +142,7 @@ impl Engine {
                 self.updates.log(Level::Error, "config", &fault);
                 self.problems.set_config_fault(Some(fault));
             }
+            Input::HealthConfigured(config) => self.node.configure_health(config),
             Input::Declared(manifest) => self.manifests.declare(manifest, &mut self.updates, now),
             Input::SecretsChanged => self.review_secrets(),
             Input::SecretsMissing(mut names) => {
@@ -155,10 +169,14 @@ impl Engine {
         actions.extend(self.node.dispatch(&unstored).into_iter().map(Action::Run));
         self.queued_commands.reconcile(self.role.catalog(), self.updates.changed(), &self.node.machine().name);
         actions.extend(self.queued_commands.poll_check(now, || self.node.task_id()).map(Action::Run));
+        if self.node.take_pools_changed() || !self.updates.is_empty() {
+            self.review_problems_soon();
+        }
         let answers = self.with_clients(Clients::poll_answers);
         actions.extend(self.role.poll_writes(&mut self.node, &mut self.updates));
         actions.extend(self.poll_transitions());
         actions.extend(self.node.take_events().into_iter().chain(self.updates.take_events()).map(Action::Tell));
+        actions.extend(self.poll_problem_events());
         actions.extend(answers);
         actions
     }
@@ -173,6 +191,7 @@ impl Engine {
             self.role.next_deadline(),
             self.clients.next_deadline(),
             self.manifests.next_deadline(),
+            self.problem_events.next_deadline(),
             self.queued_commands.next_deadline(),
         ];
         deadlines.into_iter().flatten().min()
@@ -218,6 +237,21 @@ impl Engine {
             actions.push(Action::CheckSecrets(self.role.catalog().secret_names()));
         }
         actions
+    }
+
+    fn review_problems_soon(&mut self) {
+        let thousands = u32::try_from(self.role.catalog().volume_count() / 1000).unwrap_or(u32::MAX);
+        self.problem_events.review_within(limits::PROBLEM_REVIEW.saturating_mul(thousands.max(1)), self.now);
+    }
+
+    fn poll_problem_events(&mut self) -> Vec<Action> {
+        let interval = self.node.health().config().interval;
+        if !self.problem_events.is_due(interval, self.now) {
+            return Vec::new();
+        }
+        let problems = self.problems.list(&*self.role, &self.node, &self.disk, &self.manifests).map(Problem::from);
+        let told = self.problem_events.review(problems, interval * limits::STEADY_INTERVALS, self.now);
+        told.into_iter().map(|(problem, change)| Action::TellProblem(problem, change)).collect()
     }
 
     fn poll_transitions(&mut self) -> Vec<Action> {

@@ -2,13 +2,14 @@
 
 use std::collections::BTreeSet;
 
+use super::health;
 use super::manifests::Manifests;
 use super::reasons::ProblemKind;
 use super::role::Role;
 use super::state_disk::StateDisk;
 use crate::limits;
-use crate::manager::{Catalog, Title, status};
-use crate::model::{Intent, NodeRecord, Phase, PluginName, PluginState, Report, Snapshot, Volume};
+use crate::manager::{Catalog, Title, Waiting, status};
+use crate::model::{Intent, NodeRecord, Phase, PluginName, PluginState, Queued, Report, Snapshot, Volume};
 use crate::node::{Node, Transition};
 
 /// Keeps those problems that nothing else has a record of.
@@ -47,9 +48,14 @@ impl Problems {
             .chain(unready.map(|(config, status)| ProblemKind::PluginNotReady(&config.name, status)))
             .chain(unconfigured_plugins(catalog).map(ProblemKind::PluginNotConfigured))
             .chain(catalog.nodes().filter_map(|record| node_problem(role, record)))
+            .chain(
+                node.plugins().filter_map(|(it, _)| Some(ProblemKind::Pool(it, node.health().pool_concern(&it.name)?))),
+            )
             .chain(manifests.faults(catalog).map(ProblemKind::Manifests))
             .chain(self.impossible.iter().map(|(volume, it)| ProblemKind::ImpossibleTransition(volume, *it)))
             .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
+            .chain(health::problems(catalog, node))
+            .chain(catalog.line(0).filter_map(|queued| queued_problem(catalog, queued)))
             .chain(catalog.snapshots_after("").filter_map(|snapshot| snapshot_problem(catalog, snapshot)))
             .chain(node.reports().filter_map(|report| leftover(catalog, node, report)))
     }
@@ -87,8 +93,17 @@ fn volume_problem<'a>(catalog: &Catalog, volume: &'a Volume) -> Option<ProblemKi
     if let Some(claim) = volume.claims.iter().find(|claim| claim.intent == Intent::Evict) {
         return Some(ProblemKind::Evicting(&volume.name, &claim.consumer, waiting));
     }
+    if matches!(waiting, Waiting::DeleteCapability(_)) {
+        return Some(ProblemKind::CannotDelete(&volume.name, waiting));
+    }
     let away = status::unavailable(catalog, &volume.spec.plugin, &volume.lifecycle, status::nodes_of(volume))?;
     Some(ProblemKind::Blocked(Title::Volume(volume.name.clone()), away))
+}
+
+fn queued_problem<'a>(catalog: &Catalog, queued: &'a Queued) -> Option<ProblemKind<'a>> {
+    let request = &queued.mount_request;
+    let is_unattended = queued.proven || request.owner.is_from_manifest();
+    is_unattended.then(|| ProblemKind::ConsumerInLine(&request.consumer, status::queued_waiting(catalog, queued)))
 }
 
 fn snapshot_problem<'a>(catalog: &'a Catalog, snapshot: &'a Snapshot) -> Option<ProblemKind<'a>> {

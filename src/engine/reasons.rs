@@ -2,8 +2,8 @@
 
 use crate::manager::{Refusal, Title, Waiting};
 use crate::model::{
-    CommitError, ConsumerName, Failure, NodeName, PluginName, PluginStatus, RetryStatus, SecretName, Snapshot,
-    SnapshotName, Volume, VolumeName,
+    Claim, CommitError, Concern, ConsumerFailure, ConsumerName, Failure, NodeName, PluginConfig, PluginName,
+    PluginStatus, PoolConcern, RetryStatus, SecretName, Snapshot, SnapshotName, Volume, VolumeName,
 };
 use crate::node::Transition;
 
@@ -100,6 +100,18 @@ pub enum ProblemKind<'a> {
         volumes: usize,
         fence_failure: Option<&'a Failure>,
     },
+    Pool(&'a PluginConfig, PoolConcern),
+    /// `on` is the node that has found it, in a cluster.
+    Concern {
+        volume: &'a Volume,
+        on: Option<&'a NodeName>,
+        concern: &'a Concern,
+    },
+    /// With one of the consumer's volumes, and its claim on that.
+    ConsumerFails(&'a VolumeName, &'a Claim, &'a ConsumerFailure),
+    /// Nobody is watching it wait: a manifest declares it, or it has lost its place on a node.
+    ConsumerInLine(&'a ConsumerName, Waiting),
+    CannotDelete(&'a VolumeName, Waiting),
     VolumeFails(&'a Volume, RetryStatus),
     Evicting(&'a VolumeName, &'a ConsumerName, Waiting),
     SnapshotFails(&'a Snapshot, &'a RetryStatus),

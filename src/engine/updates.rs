@@ -71,6 +71,10 @@ impl Updates {
         self.all_changed || self.changed.contains(&id)
     }
 
+    pub fn is_empty(&self) -> bool {
+        !self.all_changed && self.changed.is_empty() && self.events.is_empty()
+    }
+
     pub fn clear_changed(&mut self) {
         self.changed.clear();
         self.all_changed = false;

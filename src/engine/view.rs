@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::health;
 use super::manifests::Manifests;
 use super::problems::Problems;
 use super::role::Role;
@@ -9,8 +10,9 @@ use super::state_disk::StateDisk;
 use crate::limits;
 use crate::manager::{Title, goals, status};
 use crate::model::{
-    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, Goal, Load, NodeName, NodeState, NodeStatus, PluginConfig,
-    PluginStatus, Problem, Queued, SecretName, Snapshot, View, Volume, VolumeName,
+    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerFailure, Goal, Load, NodeName, NodeState,
+    NodeStatus, PluginConfig, PluginName, PluginStatus, Problem, Queued, SecretName, Snapshot, View, Volume,
+    VolumeHealth, VolumeName,
 };
 use crate::node::Node;
 
@@ -33,6 +35,10 @@ impl EngineView<'_> {
                 Some(ClaimProgress::Failed(_)) => ClaimState::Failed,
                 _ => ClaimState::Pending,
             };
+        }
+        let failure = health::consumer_failure(self.role.catalog(), self.node, volume, claim);
+        if matches!(failure, Some(ConsumerFailure::NotRepaired(_))) {
+            status.state = ClaimState::Failed;
         }
         status
     }
@@ -57,6 +63,14 @@ impl View for EngineView<'_> {
         Activity { step, retry_status: status::volume_failure(catalog, volume) }
     }
 
+    fn volume_health(&self, volume: &Volume) -> VolumeHealth {
+        health::of_volume(self.role.catalog(), self.node, volume)
+    }
+
+    fn available_bytes(&self, plugin: &PluginName) -> Option<u64> {
+        self.node.health().available_bytes(plugin)
+    }
+
     fn claims(&self, volume: &Volume) -> Vec<ClaimStatus> {
         volume.claims.iter().map(|claim| self.claim_status(volume, claim)).collect()
     }
@@ -67,7 +81,9 @@ impl View for EngineView<'_> {
             Goal::Mounted { mount_request, .. } => {
                 goals::claims_for(catalog, mount_request).into_iter().flatten().collect()
             }
-            Goal::ConsumerUp { consumer, node } => goals::claims_seen_from(catalog, node, consumer),
+            Goal::ConsumerUp { consumer, node } | Goal::ConsumerStarted { consumer, node } => {
+                goals::claims_seen_from(catalog, node, consumer)
+            }
             _ => Vec::new(),
         });
         held.map(|(volume, claim)| self.claim_status(volume, claim)).collect()

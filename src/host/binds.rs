@@ -7,15 +7,17 @@ use log::warn;
 use super::bind_notes::{BindNotes, Inode};
 use super::covers::{self, Cover, Covers};
 use super::fault::{HostError, Tried};
+use super::filesystems::{self, Fault, Filesystems, Served};
 use super::mount_table::Mount;
 use super::watcher::{Watched, Watcher};
-use super::{mounts, paths, targets};
-use crate::model::{AccessType, Bind, ConsumerName, VolumeId};
+use super::{looks, mounts, paths, targets};
+use crate::model::{AccessType, Bind, ConsumerName, Finding, VolumeId};
 
 pub struct Binds {
     watcher: Watcher,
     covers: Covers,
     notes: BindNotes,
+    filesystems: Filesystems,
 }
 
 /// What has become of a bind.
@@ -40,7 +42,7 @@ pub enum Unbound {
 
 impl Binds {
     pub fn new(watcher: Watcher, covers: Covers, notes: BindNotes) -> Self {
-        Self { watcher, covers, notes }
+        Self { watcher, covers, notes, filesystems: Filesystems::default() }
     }
 
     pub fn covers(&self) -> &Covers {
@@ -52,12 +54,28 @@ impl Binds {
         if bind.covered && access == AccessType::Block {
             return Err(HostError::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
         }
+        self.require_sound(bind, target)?;
         if !bind.direct && !self.is_bound(volume, bind, target)? {
             self.watcher.forget(volume, &bind.consumer);
             self.clear(volume, bind)?;
             self.make(volume, bind, target, access)?;
         }
         self.watch(volume, bind, is_mount.then_some(target))
+    }
+
+    /// A plugin answers OK to a stage and a publish over a filesystem that has died.
+    fn require_sound(&self, bind: &Bind, target: &Path) -> Tried {
+        let point = paths::resolve_parent(target);
+        let served = looks::presumably_served(&self.watcher, target);
+        match self.filesystems.fault(target, served, !bind.read_only_target) {
+            Some(fault) => Err(HostError::Dead(fault.to_string())),
+            None if !self.watcher.is_suspect(&point) => Ok(()),
+            None => self.death(target, &point).map_or(Ok(()), |why| Err(HostError::Dead(why))),
+        }
+    }
+
+    pub fn look(&self, target: &Path, writable: bool) -> Tried<Finding> {
+        looks::at_target(&self.filesystems, &self.watcher, target, writable)
     }
 
     fn make(&self, volume: VolumeId, bind: &Bind, target: &Path, access: AccessType) -> Tried {
@@ -182,9 +200,24 @@ impl Binds {
             }
             let of_target = targets.iter().find(|(checked, _)| checked == target).and_then(|(_, why)| why.clone());
             let of_bind = if bind.direct { None } else { self.bind_loss(volume, bind, target)? };
-            lost.extend(of_target.or(of_bind).map(|why| (bind.consumer.clone(), why)));
+            let why = match of_target.or(of_bind) {
+                None => self.fault(volume, bind, target)?.map(|fault| fault.to_string()),
+                why => why,
+            };
+            lost.extend(why.map(|why| (bind.consumer.clone(), why)));
         }
         Ok(lost)
+    }
+
+    /// A reader keeps a filesystem that has turned read-only.
+    fn fault(&self, volume: VolumeId, bind: &Bind, target: &Path) -> Tried<Option<Fault>> {
+        let served = looks::served(&self.watcher, target)?;
+        let fault = self.filesystems.fault(target, served, !bind.read_only);
+        let has_turned = || {
+            (served == Served::ByServer && filesystems::has_turned_read_only(target))
+                || (!bind.direct && filesystems::was_remounted_read_only(&self.last_point(volume, bind), target))
+        };
+        Ok(fault.or_else(|| (!bind.read_only && has_turned()).then_some(Fault::TurnedReadOnly)))
     }
 
     fn target_loss(&self, target: &Path) -> Tried<Option<String>> {

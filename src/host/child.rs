@@ -1,7 +1,7 @@
 //! Runs a program for a limited time, apart from the agent, and keeps the end of what it complains of.
 
 use std::io::{self, Read};
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd, RawFd};
 use std::os::unix::process::CommandExt;
 use std::process::{Child, ChildStderr, Command, ExitStatus, Stdio};
 use std::time::{Duration, Instant};
@@ -50,13 +50,17 @@ fn isolate(command: &mut Command) -> &mut Command {
     }
 }
 
-/// Closes every descriptor.
+/// Closes every descriptor but `kept`, which it gives under a new number.
 ///
 /// # Safety
 /// Only for a forked child that uses none of them afterwards.
-pub unsafe fn close_all() {
-    // SAFETY: by this function's own contract.
-    unsafe { close_from(0, 0) }
+pub unsafe fn close_all_but(kept: RawFd) -> BorrowedFd<'static> {
+    // SAFETY: by this function's own contract, and nothing closes descriptor 0 afterwards.
+    unsafe {
+        libc::dup2(kept, 0);
+        close_from(1, 0);
+        BorrowedFd::borrow_raw(0)
+    }
 }
 
 /// # Safety

@@ -14,6 +14,8 @@ pub enum HostError {
     Lasting(String),
     /// The machine contradicts the plugin's OK to this call.
     Belied(Op, String),
+    /// The filesystem at the target no longer works.
+    Dead(String),
 }
 
 pub type Tried<T = ()> = Result<T, HostError>;
@@ -36,6 +38,7 @@ impl HostError {
         let (op, code, cause, text) = match self {
             Self::Passing(text) => (op, Code::Unavailable, Cause::Local, text),
             Self::Lasting(text) => (op, Code::FailedPrecondition, Cause::Local, text),
+            Self::Dead(text) => (Op::CheckMount, Code::Unavailable, Cause::Local, text),
             Self::Belied(call, text) => (call, Code::Internal, Cause::BadReply, text),
         };
         Failure::new(op, code, cause, clip(&printable(&text), limits::MESSAGE_BYTES))

@@ -15,7 +15,7 @@ use rustix::process::{Pid, Signal, kill_process_group};
 use super::fault::{HostError, Tried};
 use super::process;
 use crate::limits;
-use crate::model::{ConsumerName, Process};
+use crate::model::Process;
 
 /// A file in `run_dir` with the boot id, and the hook's own line of `/proc/self/stat`.
 pub struct HookNote {
@@ -23,8 +23,8 @@ pub struct HookNote {
 }
 
 impl HookNote {
-    pub fn of(run_dir: &Path, consumer: &ConsumerName) -> Self {
-        Self { file: run_dir.join("running-hooks").join(consumer.as_str()) }
+    pub fn of(run_dir: &Path, file_name: &str) -> Self {
+        Self { file: run_dir.join("running-hooks").join(file_name) }
     }
 
     /// Waits for a hook that an earlier agent started. At the time limit it is killed, as that agent would have done.

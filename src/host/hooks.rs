@@ -1,5 +1,6 @@
 //! The programs that the owner of the machine gives berth to run: consumers' hooks and the fence command.
 
+use std::collections::BTreeSet;
 use std::env;
 use std::ffi::{OsStr, OsString};
 use std::fs;
@@ -8,14 +9,17 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 use std::process::Command;
+use std::time::Duration;
 
 use rustix::fs::{Access, access};
+use rustix::fs::{Dir, DirEntry};
 use rustix::process::geteuid;
 
 use super::fault::{HostError, Tried};
 use super::hook_notes::HookNote;
+use super::paths;
 use super::{HostOptions, child};
-use crate::model::{Hook, NodeName, Op, Reply, VolumeName};
+use crate::model::{CHECK_SUFFIX, ConsumerName, Hook, NodeName, Op, Reply, VolumeName};
 
 /// The variables that tell a hook or an `exec` command where its volumes are.
 pub fn path_variables(mounts: &[(VolumeName, PathBuf)]) -> Vec<(String, OsString)> {
@@ -28,14 +32,20 @@ pub fn path_variables(mounts: &[(VolumeName, PathBuf)]) -> Vec<(String, OsString
 }
 
 pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
-    let note = HookNote::of(options.run_dir(), &hook.consumer);
+    if hook.op == Op::StopHook {
+        // A check that hangs with a file open would keep the volume from being unmounted.
+        let check = HookNote::of(options.run_dir(), &format!("{}{CHECK_SUFFIX}", hook.consumer));
+        let _the_unmount_names_it_if_it_stays = check.await_earlier(Duration::ZERO);
+    }
+    let file_name = hook.file_name();
+    let note = HookNote::of(options.run_dir(), &file_name);
     note.await_earlier(options.hook_timeout)?;
-    let program = options.hooks_dir.join(hook.consumer.as_str());
+    let program = options.hooks_dir.join(file_name);
     if fs::symlink_metadata(&program).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return Ok(Reply::NoHook);
     }
     let mut command = Command::new(&program);
-    command.arg(if hook.op == Op::StartHook { "start" } else { "stop" });
+    command.arg(hook.argument());
     command.envs(path_variables(&hook.mounts)).env("BERTH_CONSUMER", hook.consumer.as_str());
     // A full `run_dir` must not keep a consumer from being stopped.
     if let Err(error) = note.write_at_start(&mut command) {
@@ -44,6 +54,17 @@ pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
     let outcome = run(options, &program, &mut command);
     note.remove();
     outcome
+}
+
+/// The consumers that have a check hook. One look at the directory spares a task for each of the others.
+pub fn find_checks(options: &HostOptions) -> Tried<BTreeSet<ConsumerName>> {
+    let dir = &options.hooks_dir;
+    let entries = match paths::open_without_atime(dir).and_then(|open| Ok(Dir::new(open)?)) {
+        Err(error) if error.kind() == ErrorKind::NotFound => return Ok(BTreeSet::new()),
+        entries => entries.map_err(|error| HostError::Passing(format!("cannot list {}: {error}", dir.display())))?,
+    };
+    let consumer = |entry: DirEntry| entry.file_name().to_str().ok()?.strip_suffix(CHECK_SUFFIX)?.parse().ok();
+    Ok(entries.flatten().filter_map(consumer).collect())
 }
 
 pub fn run_fence(options: &HostOptions, node: &NodeName) -> Tried<Reply> {

@@ -29,6 +29,8 @@ pub struct Mount {
     pub source: String,
     /// Whether this mount, or the whole filesystem under it, refuses writes.
     pub read_only: bool,
+    /// Whether this mount would take writes, if the filesystem under it did.
+    pub mounted_writable: bool,
 }
 
 /// Calls `each` for every mount of this namespace, in the table's order. One `Mount` is reused throughout.
@@ -133,9 +135,10 @@ fn parse(line: &[u8], mount: &mut Mount) -> Option<()> {
     fields.find(|&field| field == b"-")?;
     set_text(&mut mount.fs_type, fields.next()?);
     set_text(&mut mount.source, fields.next()?);
-    mount.read_only = [mount_options, fields.next()?]
-        .iter()
-        .any(|options| options.split(|&byte| byte == b',').next().is_some_and(|first| first == b"ro"));
+    let says_read_only = |options: &[u8]| options.split(|&byte| byte == b',').next() == Some(b"ro");
+    let filesystem_options = fields.next()?;
+    mount.mounted_writable = !says_read_only(mount_options);
+    mount.read_only = says_read_only(mount_options) || says_read_only(filesystem_options);
     Some(())
 }
 
@@ -188,6 +191,7 @@ mod tests {
         assert_eq!((&*mounts[0].fs_type, &*mounts[0].source), ("ext4", "/dev/loop12"));
         assert_eq!((&*mounts[1].fs_type, &*mounts[1].source), ("tmpfs", ""));
         assert_eq!(mounts.iter().map(|mount| mount.read_only).collect::<Vec<_>>(), [false, true, true]);
+        assert_eq!(mounts.iter().map(|mount| mount.mounted_writable).collect::<Vec<_>>(), [true, false, true]);
     }
 
     #[test]

@@ -2,7 +2,7 @@
 
 use std::fs::{self, File, Permissions};
 use std::io::{self, ErrorKind};
-use std::os::unix::fs::PermissionsExt;
+use std::os::unix::fs::{OpenOptionsExt, PermissionsExt};
 use std::path::{Component, Path, PathBuf};
 
 use rustix::fs::{AtFlags, CWD, FileType, Statx, StatxFlags, statx};
@@ -23,6 +23,12 @@ pub fn make_dirs(dir: &Path) -> io::Result<()> {
         Err(error) if error.kind() == ErrorKind::AlreadyExists => Ok(()),
         Err(error) => Err(error),
     }
+}
+
+/// For what is read at each health interval: even `relatime` would write, and so wake the disk, once a day.
+pub fn open_without_atime(path: &Path) -> io::Result<File> {
+    // Only the file's owner may ask for that.
+    File::options().read(true).custom_flags(libc::O_NOATIME).open(path).or_else(|_| File::open(path))
 }
 
 /// Makes a place to mount a directory, or else a device.

@@ -9,7 +9,7 @@ use super::binds::Binds;
 use super::covers::{self, Covers};
 use super::fault::{HostError, Tried};
 use super::watcher::Watcher;
-use super::{HostOptions, Pool, Sink, hooks, mount_table, mounts, paths, process, targets, users};
+use super::{HostOptions, Pool, Sink, hooks, looks, mount_table, mounts, paths, process, targets, users};
 use crate::limits;
 use crate::model::{Bind, HostWork, MountRecord, Op, Reply, Survey, Task, Work, WorkEvent, clip, printable};
 
@@ -21,6 +21,8 @@ pub struct Host {
     steps: Pool,
     /// Apart from the steps, since a hook may itself wait for a mount.
     programs: Pool,
+    /// Looks and check hooks, which must not take a thread from a mount or a stop hook. The node bounds their number.
+    looks: Pool,
 }
 
 impl Host {
@@ -32,6 +34,7 @@ impl Host {
             binds: Arc::new(binds),
             sink,
             steps: Pool::new("host", limits::HOST_STEPS),
+            looks: Pool::new("look", usize::MAX),
             programs: Pool::new("hook", limits::HOOKS),
         }
     }
@@ -39,6 +42,8 @@ impl Host {
     /// Never blocks. The sink gets one `Finished` for the task.
     pub fn submit(&self, Task { id, work }: Task) {
         let (pool, op) = match &work {
+            Work::Host(step) if step.is_look() => (&self.looks, op(step)),
+            Work::Hook(hook) if hook.op == Op::CheckHook => (&self.looks, hook.op),
             Work::Host(step) => (&self.steps, op(step)),
             Work::Hook(hook) => (&self.programs, hook.op),
             Work::Fence(_) => (&self.programs, Op::Fence),
@@ -115,6 +120,8 @@ fn op(step: &HostWork) -> Op {
         HostWork::Unbind { .. } => Op::Unbind,
         HostWork::RemoveDir { after, .. } => *after,
         HostWork::Inspect { .. } | HostWork::Verify { .. } => Op::CheckMount,
+        HostWork::Look { .. } | HostWork::Measure { .. } => Op::CheckMount,
+        HostWork::FindChecks => Op::CheckHook,
         HostWork::CheckProcess { .. } => Op::CheckProcess,
     }
 }
@@ -135,6 +142,9 @@ fn perform(options: &HostOptions, binds: &Binds, step: &HostWork) -> Tried<Reply
         }
         HostWork::RemoveDir { path, after } => targets::sweep(path, *after)?,
         HostWork::Verify { volume, binds: all } => return binds.verify(*volume, all).map(Reply::Lost),
+        HostWork::Look { target, writable } => return Ok(Reply::Found(Box::new(binds.look(target, *writable)?))),
+        HostWork::Measure { dir } => return Ok(Reply::Found(Box::new(looks::measure(dir)?))),
+        HostWork::FindChecks => return hooks::find_checks(options).map(Reply::Checks),
         HostWork::CheckProcess { process, terminate } => {
             if !process::check(process, *terminate).map_err(HostError::Passing)? {
                 return Ok(Reply::Ended);

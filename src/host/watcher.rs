@@ -18,6 +18,7 @@ use rustix::io::Errno;
 use rustix::time::{ClockId, clock_gettime};
 
 use super::fault::{HostError, Tried};
+use super::filesystems::Served;
 use super::liveness_probe::{self, LivenessProbe};
 use super::mount_table::{self, Mount};
 use super::{Sink, covers, pool};
@@ -58,6 +59,7 @@ struct Point {
     /// `None` until a reading has shown its filesystem type.
     mortal: Option<bool>,
     device: (u32, u32),
+    writable: bool,
 }
 
 impl Point {
@@ -72,6 +74,8 @@ struct List {
     claims: BTreeMap<(VolumeId, ConsumerName), Watched>,
     points: BTreeMap<Arc<OsStr>, Point>,
     reading: u64,
+    /// Volumes with a mount that took writes at the reading before, and no longer does.
+    turned_read_only: BTreeSet<VolumeId>,
 }
 
 impl List {
@@ -109,6 +113,9 @@ impl List {
             point.seen = self.reading;
             point.mortal = Some(liveness_probe::is_mortal(mount));
             point.device = mount.device;
+            if std::mem::replace(&mut point.writable, !mount.read_only) && mount.read_only {
+                self.turned_read_only.insert(point.volume);
+            }
         }
     }
 
@@ -125,7 +132,7 @@ impl List {
 
     /// The volumes of those points that `is_lost` picks and that are not reported yet.
     fn report(&mut self, is_lost: &dyn Fn(&Point) -> bool) -> BTreeSet<VolumeId> {
-        let mut volumes = BTreeSet::new();
+        let mut volumes = std::mem::take(&mut self.turned_read_only);
         for point in self.points.values_mut().filter(|point| !point.reported && is_lost(point)) {
             point.reported = true;
             volumes.insert(point.volume);
@@ -170,8 +177,21 @@ impl Watcher {
 
     /// Why the mount at `point` is dead, if it is. Waits a short time at most.
     pub fn death(&self, point: &Path) -> Option<Errno> {
-        let mortal = self.0.list.lock().points.get(point.as_os_str()).and_then(|point| point.mortal);
-        if mortal == Some(false) { None } else { self.0.liveness_probe.death(point) }
+        if self.served(point) == Some(Served::ByKernel) { None } else { self.0.liveness_probe.death(point) }
+    }
+
+    /// `None` unless the point is watched, and a reading of the table has shown it.
+    pub fn served(&self, point: &Path) -> Option<Served> {
+        let mortal = self.0.list.lock().points.get(point.as_os_str())?.mortal?;
+        Some(if mortal { Served::ByServer } else { Served::ByKernel })
+    }
+
+    pub fn is_suspect(&self, point: &Path) -> bool {
+        self.0.list.lock().points.get(point.as_os_str()).is_some_and(|point| point.reported)
+    }
+
+    pub fn liveness_probe(&self) -> &LivenessProbe {
+        &self.0.liveness_probe
     }
 
     fn wake(&self) -> io::Result<()> {

@@ -1,11 +1,12 @@
 //! File operations that hold through a power cut.
 
 use std::fs::{self, DirBuilder, File, OpenOptions};
-use std::io::{ErrorKind, Write};
+use std::io::{self, ErrorKind, Read, Write};
 use std::os::unix::fs::{DirBuilderExt, OpenOptionsExt};
 use std::path::Path;
 
 use super::fault::{Context, Result, if_present};
+use crate::host::open_without_atime;
 
 /// Flushes a file, or the entries of a directory.
 pub fn sync(path: &Path) -> Result<()> {
@@ -14,6 +15,11 @@ pub fn sync(path: &Path) -> Result<()> {
 
 pub fn sync_parent(path: &Path) -> Result<()> {
     path.parent().map_or(Ok(()), sync)
+}
+
+pub fn read(path: &Path) -> io::Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open_without_atime(path)?.read_to_end(&mut bytes).map(|_| bytes)
 }
 
 /// Opens an empty file that only our user can read.

@@ -10,7 +10,7 @@ use super::shelf::{Item, Kind};
 use super::size::signed;
 use super::space::Space;
 use super::targets::{self, Shown};
-use super::{filesystem, remains, tree, uuid};
+use super::{filesystem, remains, uuid};
 use crate::model::format_size;
 use crate::proto::csi::volume_usage::Unit;
 use crate::proto::csi::*;
@@ -38,7 +38,7 @@ pub fn stats(plugin: &Plugin, request: NodeGetVolumeStatsRequest) -> Result<Node
             ]
         }
         Shown::Directory => {
-            let used = tree::survey(&item.place.data())?.bytes;
+            let used = plugin.directory_sizes.of(id, &item.place.data())?;
             if used > size {
                 condition = abnormal(format!("the directory holds {}, more than its size", format_size(used)));
             }

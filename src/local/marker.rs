@@ -7,6 +7,7 @@ use std::path::Path;
 use super::fault::{Context, Result, fault, if_present};
 use super::files;
 use super::shelf::{Kind, Shelf};
+use crate::host::open_without_atime;
 use crate::limits::LOCAL_MARKER_BYTES;
 
 const FILE: &str = "identity";
@@ -72,7 +73,7 @@ fn initialise(dir: &Path, token: &str) -> Result<String> {
 /// People write this file with `echo` or an editor, so a byte order mark and white space are let through.
 fn read(dir: &Path) -> Result<Option<(File, String)>> {
     let path = dir.join(FILE);
-    let Some(file) = if_present(File::open(&path)).context("read", &path)? else { return Ok(None) };
+    let Some(file) = if_present(open_without_atime(&path)).context("read", &path)? else { return Ok(None) };
     let mut bytes = Vec::new();
     (&file).take(LOCAL_MARKER_BYTES).read_to_end(&mut bytes).context("read", &path)?;
     let token = String::from_utf8_lossy(&bytes).trim_start_matches('\u{feff}').trim().to_owned();

@@ -5,9 +5,11 @@
 
 mod about;
 mod access;
+mod accounting;
 mod busy;
 mod copy;
 mod devices;
+mod directory_sizes;
 mod fault;
 mod files;
 mod filesystem;
@@ -49,5 +51,6 @@ mod view;
 mod volumes;
 mod walk;
 
+pub use accounting::account;
 pub use marker::Identity;
 pub use server::{Options, Server, serve};

@@ -10,6 +10,7 @@ use rustix::fs::{FlockOperation, flock};
 
 use super::access::{Access, Rights};
 use super::busy::{Busy, Hold, Use};
+use super::directory_sizes::DirectorySizes;
 use super::fault::{Context, Result, fault};
 use super::freeze::Freezer;
 use super::loop_device;
@@ -23,6 +24,7 @@ pub struct Plugin {
     pub node_id: String,
     pub busy: Busy,
     pub freezer: Freezer,
+    pub directory_sizes: DirectorySizes,
     /// Why a staged ext4 did not grow before its mount, by volume. Only for the message of `NodeExpandVolume`.
     pub growth_failures: Mutex<BTreeMap<String, String>>,
     identity: Mutex<Identity>,
@@ -39,6 +41,7 @@ impl Plugin {
             shelf: Shelf { root: dir },
             node_id,
             busy: Busy::default(),
+            directory_sizes: DirectorySizes::default(),
             growth_failures: Mutex::default(),
             identity: Mutex::new(identity),
             initialising: Mutex::new(()),

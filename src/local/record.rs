@@ -1,7 +1,6 @@
 //! What is written down beside each volume and snapshot.
 
 use std::collections::BTreeMap;
-use std::fs;
 use std::path::Path;
 
 use serde::{Deserialize, Serialize};
@@ -90,7 +89,7 @@ impl Record {
     /// `None` only if `dir` itself is missing: data without a readable record is never taken for absent.
     pub fn load(dir: &Path) -> Result<Option<Record>> {
         let path = dir.join(FILE);
-        match fs::read(&path) {
+        match files::read(&path) {
             Ok(bytes) => Record::decode(&bytes).map(Some).map_err(|why| {
                 fault!(DATA_LOSS, "{} is unreadable: {why}. The data beside it is untouched", path.display())
             }),
@@ -129,6 +128,8 @@ impl Record {
 
 #[cfg(test)]
 mod tests {
+    use std::fs;
+
     use super::*;
 
     #[test]

@@ -38,6 +38,10 @@ impl Space {
         self.free
     }
 
+    pub fn reserve(&self) -> u64 {
+        self.reserve
+    }
+
     pub fn available(&self) -> u64 {
         self.free.saturating_sub(self.reserve)
     }

@@ -222,6 +222,7 @@ pub fn delete(plugin: &Plugin, request: DeleteVolumeRequest) -> Result<DeleteVol
             return Err(fault!(FAILED_PRECONDITION, "the volume is still in use: {holder}"));
         }
         tree::require_no_mounts(&place.0)?;
+        plugin.directory_sizes.forget(&request.volume_id);
     }
     loop_device::require_detached(&place.image())?;
     plugin.shelf.remove(Kind::Volume, &id).map(|()| Default::default())

@@ -7,8 +7,8 @@ use super::journal::Journal;
 use super::scheduler;
 use crate::model::AttachmentState::{PendingNodeUnpublish, PendingPublish, PendingUnpublish, Published};
 use crate::model::{
-    Attachment, AttachmentState, Context, Effect, Feature, Intent, NodeName, OpKind, Phase, Reply, TeardownPolicy,
-    Unknown, Volume,
+    Attachment, AttachmentDoubt, AttachmentState, Context, Effect, Feature, Intent, NodeName, OpKind, Phase, Reply,
+    TeardownPolicy, Unknown, Volume, VolumeId,
 };
 
 pub fn handle_result(volume: &mut Volume, result: OpResult) {
@@ -19,6 +19,7 @@ pub fn handle_result(volume: &mut Volume, result: OpResult) {
     match (&result.kind, result.reply) {
         (OpKind::Attach(_), Some(Reply::Attached(context))) => {
             attachment.attach = Effect::Done;
+            attachment.repeat = false;
             attachment.context = context.into();
         }
         (OpKind::Attach(_), _) => attachment.attach = after_failed_attach(attachment.attach, result.effect),
@@ -43,6 +44,7 @@ fn after_failed_attach(before: Effect, of_call: Effect) -> Effect {
 pub fn reconcile(journal: &mut Journal, volume: &mut Volume, profile: Option<Profile>, wanted: &mut Vec<WantedOp>) {
     let mut attachments = std::mem::take(&mut volume.attachments);
     attachments.retain_mut(|attachment| {
+        handle_doubt(journal.catalog(), volume.id, attachment, profile);
         let state = next_state(journal.catalog(), volume, attachment, profile);
         if let Some(state) = state.filter(|state| *state != attachment.state) {
             enter(journal, attachment, state);
@@ -60,7 +62,9 @@ pub fn reconcile(journal: &mut Journal, volume: &mut Volume, profile: Option<Pro
         }
         let op_kind = match attachment.state {
             // `published` too, in case the plugin has learned to attach since.
-            PendingPublish | Published if attachment.attach != Effect::Done => OpKind::Attach(node),
+            PendingPublish | Published if attachment.attach != Effect::Done || attachment.repeat => {
+                OpKind::Attach(node)
+            }
             PendingUnpublish if attachment.attach != Effect::None => OpKind::Detach(node),
             _ => continue,
         };
@@ -68,6 +72,22 @@ pub fn reconcile(journal: &mut Journal, volume: &mut Volume, profile: Option<Pro
             wanted.push((op_kind, Some(Feature::Attach)));
         }
     }
+}
+
+/// Takes up what the node asks about its attachment.
+fn handle_doubt(catalog: &Catalog, volume: VolumeId, attachment: &mut Attachment, profile: Option<Profile>) {
+    let report = catalog.report(volume, &attachment.node).filter(|report| catalog.is_current(report));
+    match report.and_then(|report| report.doubt) {
+        Some(AttachmentDoubt::Repeat(request)) if attachment.last_doubt != Some(request) => {
+            attachment.last_doubt = Some(request);
+            attachment.repeat = true;
+        }
+        // The teardown detaches under the old id, and the claims then get an attachment under the new one.
+        Some(AttachmentDoubt::Replace(id)) if id == attachment.id => attachment.remount = true,
+        _ => {}
+    }
+    let no_longer_attaches = profile.is_some_and(|it| it.controller.is_some() && !it.controls(Feature::Attach));
+    attachment.repeat &= attachment.state == Published && !no_longer_attaches;
 }
 
 /// `None` once it is gone.
@@ -146,6 +166,8 @@ fn add_attachments(journal: &mut Journal, volume: &mut Volume, profile: Option<P
                 context: Context::default(),
                 teardown_policy: TeardownPolicy::Strict,
                 remount: false,
+                repeat: false,
+                last_doubt: None,
                 unknown: Unknown::new(),
             });
         }

@@ -7,8 +7,8 @@ use super::journal::Journal;
 use super::reasons::Dropped;
 use super::status;
 use crate::model::{
-    Availability, Claim, ClaimProgress, Intent, MountRequest, MountSpec, Phase, Queued, Record, RecordId, Serial,
-    Standing, TeardownPolicy, Unknown, Volume, VolumeId,
+    Availability, Claim, ClaimProgress, Intent, MountRequest, MountSpec, OnFailure, Phase, Queued, Record, RecordId,
+    Serial, Standing, TeardownPolicy, Unknown, Volume, VolumeId,
 };
 
 pub fn reconcile(journal: &mut Journal, volume: &mut Volume) {
@@ -113,13 +113,14 @@ pub fn displace(journal: &mut Journal, volume: &Volume, claim: &Claim) {
             && (other.intent != Intent::Release || of.id == volume.id)
     });
     let proven = fellows.clone().any(|(_, other)| other.proven);
+    let on_failure = fellows.clone().map(|(_, other)| other.on_failure).max().filter(|it| *it != OnFailure::Report);
     let mount_specs = fellows
         .map(|(of, other)| MountSpec { member: keeps(of).then_some(of.id), ..other.mount_spec.clone() })
         .collect();
     let (consumer, owner) = (claim.consumer.clone(), claim.owner.clone());
     enqueue(
         journal,
-        MountRequest { consumer, node, mount_specs, owner, unknown: Unknown::new() },
+        MountRequest { consumer, node, mount_specs, owner, on_failure, unknown: Unknown::new() },
         proven || claim.proven,
     );
 }

@@ -25,6 +25,7 @@ pub fn spec() -> VolumeSpec {
 /// With no `node`, the scheduler chooses.
 pub fn mount_request(consumer: &str, node: Option<&str>, sources: &[&str]) -> MountRequest {
     MountRequest {
+        on_failure: None,
         consumer: name(consumer),
         node: node.map(name),
         mount_specs: sources.iter().map(|source| MountSpec::new(name(source), false, None)).collect(),

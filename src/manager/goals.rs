@@ -47,6 +47,10 @@ pub fn progress(catalog: &Catalog, goal: &Goal) -> Progress {
         },
         Goal::Mounted { mount_request, batches } => mounting(catalog, mount_request, batches),
         Goal::ConsumerUp { consumer, node } => consumer_progress(catalog, consumer, node),
+        Goal::ConsumerStarted { consumer, node } => match consumer_progress(catalog, consumer, node) {
+            Progress::Done => starting(catalog, consumer, node),
+            not_mounted => not_mounted,
+        },
         Goal::Released(claims) => {
             let holds = |(id, serial): &&(VolumeId, Serial)| {
                 catalog.volume(*id).is_some_and(|volume| volume.claims.iter().any(|claim| claim.serial == *serial))
@@ -188,6 +192,20 @@ fn consumer_progress(catalog: &Catalog, consumer: &ConsumerName, node: &NodeName
         (Some(queued), _) => Progress::Pending(queued.id),
         (None, held) if held.is_empty() => Progress::Waiting(Waiting::FirstClaim),
         (None, held) => all_mounted(catalog, &held),
+    }
+}
+
+fn starting(catalog: &Catalog, consumer: &ConsumerName, node: &NodeName) -> Progress {
+    let is_starting = |(volume, claim): &Held| {
+        catalog
+            .report(volume.id, &claim.node)
+            .and_then(|report| report.claim(claim.serial))
+            .is_some_and(|it| it.starting)
+    };
+    match claims_seen_from(catalog, node, consumer).into_iter().find(is_starting) {
+        Some((volume, _)) if status::failure(catalog, volume.id).is_some() => Progress::Pending(volume.id),
+        Some(_) => Progress::Waiting(Waiting::StartHook),
+        None => Progress::Done,
     }
 }
 

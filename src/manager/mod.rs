@@ -6,6 +6,7 @@
 //! The public modules only read a [`Catalog`], so every node can use them. The others change it, through a [`Journal`].
 
 mod attachments;
+mod auto_grow;
 pub mod capabilities;
 mod catalog;
 mod claims;

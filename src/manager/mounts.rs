@@ -83,6 +83,10 @@ fn grant(
     let mut batches = Vec::new();
     for ((mount_spec, volume), offset) in mount_request.mount_specs.iter().zip(volumes).zip(0..) {
         let mut volume = (*volume).clone();
+        // A manifest says all that it wants, and a command only what it changes.
+        let earlier =
+            volume.claims_on(&node).find(|it| it.consumer == mount_request.consumer && it.intent != Intent::Release);
+        let kept = earlier.map(|claim| claim.on_failure).filter(|_| !mount_request.owner.is_from_manifest());
         let fresh = Claim {
             consumer: mount_request.consumer.clone(),
             node: node.clone(),
@@ -98,6 +102,7 @@ fn grant(
             proven,
             assume_gone: false,
             repairs: 0,
+            on_failure: mount_request.on_failure.or(kept).unwrap_or_default(),
             unknown: Unknown::new(),
         };
         batches.push(hold(journal.catalog(), &mut volume, fresh, &undecided, asks_anew));
@@ -130,6 +135,7 @@ fn hold(catalog: &Catalog, volume: &mut Volume, fresh: Claim, undecided: &[Recor
     }
     if is_held {
         claim.movable |= fresh.movable;
+        claim.on_failure = fresh.on_failure;
         claim.stands_alone |= undecided.contains(&claim.batch);
         if fresh.owner.is_from_manifest() && !matches!(claim.owner, ClaimOwner::Declared(_)) {
             claim.owner = fresh.owner;

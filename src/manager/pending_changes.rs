@@ -77,7 +77,7 @@ fn changeable(catalog: &Catalog, name: &VolumeName) -> Result<Volume, Refusal> {
     }
 }
 
-fn new_change<T>(journal: &mut Journal, value: T) -> Box<PendingChange<T>> {
+pub fn new_change<T>(journal: &mut Journal, value: T) -> Box<PendingChange<T>> {
     Box::new(PendingChange { id: journal.new_id(), value, unknown: Unknown::new() })
 }
 
@@ -151,6 +151,10 @@ fn reconcile_node_expansion(catalog: &Catalog, volume: &mut Volume) {
 
 fn drop_change(journal: &mut Journal, volume: &mut Volume, id: Serial, reason: Refusal) {
     if volume.expansion.take_if(|change| change.id == id).is_some() {
+        if let Some(step) = volume.growth_step.as_mut().filter(|step| step.change == id) {
+            step.refusal = Some(reason.to_string());
+            step.retries = volume.lifecycle.retries;
+        }
         journal.notify(id, &Dropped::NotExpanded(volume.name.clone(), reason));
     } else if volume.modification.take_if(|change| change.id == id).is_some() {
         journal.notify(id, &Dropped::NotModified(volume.name.clone(), reason));

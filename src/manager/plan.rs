@@ -85,13 +85,14 @@ pub fn plan(catalog: &Catalog, manifest: &Manifest, node: &NodeName, owner: &Cla
     // Releases go first, since they may free what another consumer now declares.
     let mut mounts = Plan::default();
     for consumer in consumers {
-        let nothing = DeclaredConsumer { mount_specs: Vec::new(), any_node: false };
+        let nothing = DeclaredConsumer { mount_specs: Vec::new(), any_node: false, on_failure: None };
         let declared = manifest.consumers.get(consumer).unwrap_or(&nothing);
         let mount_request = MountRequest {
             consumer: consumer.clone(),
             node: (!declared.any_node).then(|| node.clone()),
             mount_specs: declared.mount_specs.clone(),
             owner: owner.clone(),
+            on_failure: declared.on_failure,
             unknown: Unknown::new(),
         };
         let (mut losses, mut gains) = (Plan::default(), Plan::default());

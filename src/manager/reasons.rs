@@ -189,6 +189,7 @@ pub enum Waiting {
     PluginNotReady(PluginName, NodeName, PluginState, String),
     Controller(PluginName),
     FirstClaim,
+    StartHook,
     /// `None` when its turn has come.
     InLine(Option<Obstacles>),
     /// What one record of a goal waits for, if that is known.

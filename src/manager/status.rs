@@ -22,6 +22,11 @@ pub fn claim_progress<'a>(catalog: &'a Catalog, volume: &Volume, claim: &Claim) 
     }
 }
 
+/// What each node that is running now says of a volume.
+pub fn current_reports(catalog: &Catalog, volume: RecordId) -> impl Iterator<Item = &Arc<Report>> {
+    catalog.reports(volume).iter().filter(|report| catalog.is_current(report))
+}
+
 /// Why a claim cannot be mounted until something changes.
 pub fn claim_failure(catalog: &Catalog, volume: &Volume, claim: &Claim) -> Option<RetryStatus> {
     match claim_progress(catalog, volume, claim) {
@@ -70,6 +75,7 @@ pub fn claim_status(catalog: &Catalog, volume: &Volume, claim: &Claim) -> ClaimS
         node: claim.node.clone(),
         read_only: claim.mount_spec.read_only,
         state: claim_state(catalog, volume, claim),
+        on_failure: claim.on_failure,
         path: reported().or_else(|| claim.mount_spec.at.clone()),
     }
 }

@@ -8,7 +8,7 @@ use super::controller_ops::{self, OpResult, WantedOp};
 use super::journal::Journal;
 use super::reasons::{Dropped, Purpose, Refusal, Title};
 use super::silent_nodes::SilentNodes;
-use super::{attachments, claims, lifecycle, pending_changes};
+use super::{attachments, auto_grow, claims, lifecycle, pending_changes};
 use crate::model::{
     Cause, Code, ContentSource, ExternalId, Failure, Feature, Key, NodeName, Op, OpKind, Origin, Phase, Provision,
     Reply, RetryStatus, Unknown, Volume, VolumeId,
@@ -24,6 +24,7 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, here: &NodeNam
     let mut wanted = Vec::new();
     claims::reconcile(journal, &mut volume);
     attachments::reconcile(journal, &mut volume, profile, &mut wanted);
+    auto_grow::reconcile(journal, &mut volume);
     pending_changes::reconcile(journal, &mut volume, profile, &mut wanted);
     match volume.lifecycle.phase {
         Phase::Creating => reconcile_creation(journal, &mut volume, profile, &mut wanted),

@@ -15,6 +15,7 @@ macro_rules! display {
 }
 
 mod engine;
+mod health;
 mod lists;
 mod obstacles;
 mod problems;

@@ -1,12 +1,13 @@
 //! The problems that `berth status` lists: what is wrong, and the command that cures it.
 
+use super::health;
 use super::lists::listing;
 use crate::engine::{Outage, ProblemKind};
 use crate::model::{Code, Intent, Op, Phase, Problem, RetryStatus, Snapshot, Volume};
 
 impl From<ProblemKind<'_>> for Problem {
     fn from(kind: ProblemKind) -> Self {
-        const MEND_FILES: &str = "mend that, and send the agent SIGHUP";
+        const MEND_FILES: &str = "mend that, then `berth reload`";
         match kind {
             ProblemKind::StateDisk(reason) => {
                 Self::new("state", reason, "free space there or mend the disk; work then goes on by itself")
@@ -22,7 +23,7 @@ impl From<ProblemKind<'_>> for Problem {
             ProblemKind::PluginNotConfigured(plugin) => Self::new(
                 format!("plugin {plugin}"),
                 "it has volumes, and is not in the config",
-                "put it back and send the agent SIGHUP, or `berth volume deregister` them",
+                "put it back and `berth reload`, or `berth volume deregister` them",
             ),
             ProblemKind::FencedNodeRuns(node) => Self::new(
                 format!("node {node}"),
@@ -45,6 +46,19 @@ impl From<ProblemKind<'_>> for Problem {
                     format!("start it; or, once it is off or cut from the storage, `berth node fence {node}`"),
                 )
             }
+            ProblemKind::Pool(config, concern) => health::of_pool(config, &concern),
+            ProblemKind::Concern { volume, on, concern } => health::of_volume(volume, on, concern),
+            ProblemKind::ConsumerFails(volume, claim, failure) => health::of_consumer(volume, claim, failure),
+            ProblemKind::ConsumerInLine(consumer, waiting) => Self::new(
+                format!("consumer {consumer}"),
+                waiting.to_string(),
+                format!("undo that, and it comes up by itself; or `berth unmount --for {consumer}` gives it up"),
+            ),
+            ProblemKind::CannotDelete(name, waiting) => Self::new(
+                format!("volume {name}"),
+                waiting.to_string(),
+                format!("bring back a plugin that does; or `berth volume deregister {name} --force` leaves its data"),
+            ),
             ProblemKind::VolumeFails(volume, failure) => {
                 Self::new(format!("volume {}", volume.name), failure.to_string(), volume_advice(volume, &failure))
             }
@@ -105,12 +119,17 @@ fn volume_advice(volume: &Volume, retry_status: &RetryStatus) -> String {
         _ if volume.lifecycle.phase == Phase::Deleting => {
             format!("mend the cause; or `berth volume deregister {name} --force` forgets it, and may leave its data")
         }
-        (Op::CheckMount, ..) => format!("`berth volume remount {name}` takes it down and up again"),
+        (Op::CheckMount, ..) => {
+            format!("once its storage is sound, `berth volume remount {name}` takes it down and up again")
+        }
         (Op::NodeExpand, ..) if retry_status.given_up => {
             format!("`berth volume remount {name}` lets it finish growing")
         }
         (Op::Unbind, ..) => {
             "close the files that are open in it, or stop what has it; it is then released by itself".to_owned()
+        }
+        (Op::StartHook, ..) => {
+            format!("mend the hook or its service; it is run again by itself, or now by `berth volume retry {name}`")
         }
         (Op::StopHook, ..) => format!("mend the hook, or `berth volume update {name} --availability drain --force`"),
         (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, Some(consumer)) => {
@@ -118,6 +137,9 @@ fn volume_advice(volume: &Volume, retry_status: &RetryStatus) -> String {
         }
         (Op::Detach, Code::NotFound, None) if volume.claims.is_empty() => {
             format!("if it is gone for good, `berth volume deregister {name} --force`")
+        }
+        (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, None) if !volume.claims.is_empty() => {
+            format!("if that is gone for good, `berth unmount {name} --for CONSUMER --assume-gone`, and mount it again")
         }
         _ if retry_status.given_up => format!("mend the cause, then `berth volume retry {name}`"),
         _ => format!("mend the cause; it is tried again by itself, or now by `berth volume retry {name}`"),

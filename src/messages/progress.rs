@@ -27,6 +27,7 @@ display!(Waiting {
     Self::PluginMissing(plugin, node) => ("waiting for plugin {plugin}, which node {node} does not have in its config"),
     Self::PluginNotReady(plugin, node, state, reason) => ("waiting for plugin {plugin} on {node} ({state}: {reason})"),
     Self::Controller(plugin) => ("waiting for a controller of plugin {plugin}"),
+    Self::StartHook => ("waiting for the consumer's start hook"),
     Self::FirstClaim => ("waiting for the consumer to have a claim"),
     Self::InLine(Some(obstacles)) => ("in line: {obstacles}"),
     Self::InLine(None) => ("in line: its turn has come"),

@@ -7,7 +7,9 @@ use std::str::FromStr;
 use serde::{Deserialize, Serialize};
 
 use super::words::{as_text, words};
-use super::{ConsumerName, GroupName, Invalid, NodeName, RecordId, Serial, Unknown, VolumeId, VolumeName, is_default};
+use super::{
+    ConsumerName, GroupName, Invalid, NodeName, OnFailure, RecordId, Serial, Unknown, VolumeId, VolumeName, is_default,
+};
 
 /// A volume, or any usable member of a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -142,6 +144,8 @@ pub struct Claim {
     /// Counts the times that its own consumer has asked for it anew. A change replaces its mount, if that is dead.
     #[serde(default, skip_serializing_if = "is_default")]
     pub repairs: u32,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_failure: OnFailure,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -157,6 +161,9 @@ pub struct MountRequest {
     pub mount_specs: Vec<MountSpec>,
     #[serde(rename = "tenure", default, skip_serializing_if = "is_default")]
     pub owner: ClaimOwner,
+    /// With `None`, a command leaves the claims that the consumer has already as they are.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub on_failure: Option<OnFailure>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

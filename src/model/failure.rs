@@ -48,6 +48,7 @@ words! {
         CheckProcess = "process check",
         StartHook = "start hook",
         StopHook = "stop hook",
+        CheckHook = "check hook",
         Fence = "fence command",
     }
 }

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ConsumerName, MountSpec, VolumeName, VolumeSpec};
+use super::{ConsumerName, MountSpec, OnFailure, VolumeName, VolumeSpec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
@@ -14,4 +14,5 @@ pub struct Manifest {
 pub struct DeclaredConsumer {
     pub mount_specs: Vec<MountSpec>,
     pub any_node: bool,
+    pub on_failure: Option<OnFailure>,
 }

@@ -129,4 +129,6 @@ pub struct PluginConfig {
     pub mount_dir: PathBuf,
     /// The same directory as the plugin sees it.
     pub plugin_mount_dir: PathBuf,
+    /// Where the data is, if this is a pool of the built-in plugin.
+    pub local_dir: Option<PathBuf>,
 }

@@ -4,7 +4,10 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{Effect, Id, NodeName, Op, OpId, RecordId, Reply, RetryStatus, Serial};
+use super::{
+    AttachmentDoubt, Concern, ConsumerFailure, Effect, Id, NodeName, Op, OpId, RecordId, Reply, RetryStatus, Serial,
+    is_default,
+};
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -24,6 +27,11 @@ pub struct ClaimReport {
     pub serial: Serial,
     pub progress: ClaimProgress,
     pub path: Option<PathBuf>,
+    /// It is mounted, and its consumer's start hook has yet to succeed.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub starting: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub failure: Option<Box<ConsumerFailure>>,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -65,6 +73,10 @@ pub struct Report {
     pub retry_status: Option<Box<RetryStatus>>,
     /// The step in flight.
     pub step: Option<Op>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub concerns: Vec<Concern>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub doubt: Option<AttachmentDoubt>,
 }
 
 impl Report {
@@ -82,7 +94,11 @@ impl Report {
             (Some(ours), Some(theirs)) => ours.is_like(theirs),
             (ours, theirs) => ours == theirs,
         };
+        let same_concerns = self.concerns.len() == other.concerns.len()
+            && self.concerns.iter().zip(&other.concerns).all(|(ours, theirs)| ours.is_like(theirs));
         same_status
+            && same_concerns
+            && self.doubt == other.doubt
             && (self.session, self.retries, self.torn_down) == (other.session, other.retries, other.torn_down)
             && (self.expanded, &self.expansion_refused) == (other.expanded, &other.expansion_refused)
             && (&self.claims, &self.controller_ops) == (&other.claims, &other.controller_ops)

@@ -119,6 +119,11 @@ pub enum Goal {
         consumer: ConsumerName,
         node: NodeName,
     },
+    /// The same, and its start hook has succeeded.
+    ConsumerStarted {
+        consumer: ConsumerName,
+        node: NodeName,
+    },
     /// These claims are gone: each a volume and the serial of its release.
     Released(Vec<(VolumeId, Serial)>),
     NodeEmpty(NodeName),
@@ -159,6 +164,8 @@ pub enum Ask {
     Read,
     /// Answered at once, from what this node knows.
     Glance,
+    /// Answered once the manager has decided on all that `volumes_dir` declares. Refused if it has refused any of that.
+    Declared,
     /// Takes this node's volumes down; the agent exits when that is done.
     Shutdown,
 }

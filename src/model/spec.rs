@@ -150,6 +150,9 @@ pub struct VolumeSpec {
     pub origin: Origin,
     #[serde(default, skip_serializing_if = "is_default")]
     pub size: SizeRange,
+    /// The size up to which it is expanded whenever it is full. Zero for never.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub auto_grow: u64,
     #[serde(default, skip_serializing_if = "is_default")]
     pub scope: Scope,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -191,6 +194,7 @@ impl VolumeSpec {
             csi_name: None,
             origin: Origin::Empty,
             size: SizeRange::default(),
+            auto_grow: 0,
             scope: Scope::Single,
             sharing: Sharing::None,
             mode: None,
@@ -268,6 +272,7 @@ impl VolumeSpec {
             csi_name,
             origin,
             size,
+            auto_grow,
             scope,
             sharing,
             mode,
@@ -297,6 +302,7 @@ impl VolumeSpec {
             ("set of parameters", Fixed, *params == other.params),
             ("required topology", Fixed, *topology_required == other.topology_required),
             ("preferred topology", Fixed, *topology_preferred == other.topology_preferred),
+            ("bound for auto-grow", Changeable, *auto_grow == other.auto_grow),
             ("size", Changeable, *size == other.size),
             ("set of mutable parameters", Changeable, *mutable_params == other.mutable_params),
             ("set of secrets", Changeable, *secrets == other.secrets),
@@ -322,6 +328,8 @@ pub struct Update {
     pub labels: Vec<(String, Option<String>)>,
     pub secrets: Vec<(String, Option<SecretName>)>,
     pub group: Option<Option<GroupName>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub auto_grow: Option<u64>,
 }
 
 impl Update {
@@ -330,6 +338,7 @@ impl Update {
         Self {
             availability: None,
             force: false,
+            auto_grow: (present.auto_grow != wanted.auto_grow).then_some(wanted.auto_grow),
             // Labels that a command added stay. Secrets are replaced whole, since a stray key can fail every call.
             labels: additions(&present.labels, &wanted.labels).collect(),
             secrets: replacement(&present.secrets, &wanted.secrets),
@@ -339,11 +348,12 @@ impl Update {
 
     /// `spec`, with this change made.
     pub fn applied_to(&self, spec: &VolumeSpec) -> VolumeSpec {
-        let Self { labels, secrets, group, availability: _, force: _ } = self.clone();
+        let Self { labels, secrets, group, auto_grow, availability: _, force: _ } = self.clone();
         let mut spec = spec.clone();
         edit(&mut spec.labels, labels);
         edit(&mut spec.secrets, secrets);
         spec.group = group.unwrap_or(spec.group);
+        spec.auto_grow = auto_grow.unwrap_or(spec.auto_grow);
         spec
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::words::words;
 use super::{
-    ConsumerName, Goal, NodeName, PluginConfig, PluginName, PluginStatus, Queued, RetryStatus, SecretName, Snapshot,
-    Standing, Volume, VolumeName,
+    ConsumerName, Goal, NodeName, OnFailure, PluginConfig, PluginName, PluginStatus, Queued, RetryStatus, SecretName,
+    Snapshot, Standing, Volume, VolumeHealth, VolumeName,
 };
 
 words! {
@@ -26,6 +26,7 @@ pub struct ClaimStatus {
     pub node: NodeName,
     pub read_only: bool,
     pub state: ClaimState,
+    pub on_failure: OnFailure,
     /// Where it is or will be mounted, once its node has said.
     pub path: Option<PathBuf>,
 }
@@ -72,6 +73,13 @@ impl Problem {
     }
 }
 
+words! {
+    pub enum ProblemChange {
+        Raised = "raised",
+        Cleared = "cleared",
+    }
+}
+
 /// Figures for metrics.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Load {
@@ -93,6 +101,20 @@ pub struct Event {
     pub message: String,
 }
 
+impl Event {
+    pub fn of_problem(problem: &Problem, change: ProblemChange) -> Self {
+        let (first, name) = problem.subject.split_once(' ').unwrap_or_default();
+        let kinds = ["volume", "snapshot", "schedule", "consumer", "plugin", "node"];
+        let (kind, name) =
+            kinds.into_iter().find(|kind| *kind == first).map_or(("agent", &*problem.subject), |kind| (kind, name));
+        let (level, message) = match change {
+            ProblemChange::Raised => (log::Level::Warn, format!("problem: {}", problem.reason)),
+            ProblemChange::Cleared => (log::Level::Info, format!("no longer a problem: {}", problem.reason)),
+        };
+        Self { level, kind, name: name.into(), message }
+    }
+}
+
 /// A look at the engine's state, lent to a client's handler on the engine thread.
 pub trait View {
     /// This node.
@@ -101,6 +123,10 @@ pub trait View {
     /// In the order of their names, ignoring case, and only those after `after`.
     fn volumes(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Volume>> + '_>;
     fn volume_activity(&self, volume: &Volume) -> Activity;
+    /// Usage is known only on a node that has the volume mounted.
+    fn volume_health(&self, volume: &Volume) -> VolumeHealth;
+    /// What the plugin last answered to GetCapacity.
+    fn available_bytes(&self, plugin: &PluginName) -> Option<u64>;
     fn claims(&self, volume: &Volume) -> Vec<ClaimStatus>;
     /// The claims that these goals are about, in the order of their sources.
     fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus>;

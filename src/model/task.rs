@@ -1,5 +1,6 @@
 //! Work that the pure core hands to threads, and what comes back. A task holds all that it needs.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
@@ -42,6 +43,8 @@ impl Work {
             Self::Host(HostWork::Inspect { .. } | HostWork::RemoveDir { .. } | HostWork::Verify { .. }) => {
                 Op::CheckMount
             }
+            Self::Host(HostWork::Look { .. } | HostWork::Measure { .. }) => Op::CheckMount,
+            Self::Host(HostWork::FindChecks) => Op::CheckHook,
             Self::Host(HostWork::CheckProcess { .. }) => Op::CheckProcess,
             Self::Hook(hook) => hook.op,
             Self::Fence(_) => Op::Fence,
@@ -259,6 +262,19 @@ pub enum HostWork {
     Verify { volume: VolumeId, binds: Vec<(Bind, PathBuf)> },
     /// Gives [`Reply::Ended`] if the process is gone or a zombie. Otherwise sends it SIGTERM, if asked to.
     CheckProcess { process: Process, terminate: bool },
+    /// Gives [`Finding::Usage`] by the kernel's word. Its condition is abnormal if the filesystem no longer works.
+    Look { target: PathBuf, writable: bool },
+    /// Gives [`Finding::Usage`] for the disk of a pool.
+    Measure { dir: PathBuf },
+    /// Gives [`Reply::Checks`].
+    FindChecks,
+}
+
+impl HostWork {
+    /// Whether it is done at each health interval, apart from the steps that a user may wait for.
+    pub fn is_look(&self) -> bool {
+        matches!(self, Self::Look { .. } | Self::Measure { .. } | Self::FindChecks)
+    }
 }
 
 /// A look for users of a volume that `umount` does not see, such as a container's copy of the mount.
@@ -273,10 +289,31 @@ pub struct UseCheck {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Hook {
     pub consumer: ConsumerName,
-    /// [`Op::StartHook`] or [`Op::StopHook`].
+    /// Which hook it is.
     pub op: Op,
     /// The consumer's volumes and their paths, in the order it asked for them.
     pub mounts: Vec<(VolumeName, PathBuf)>,
+}
+
+pub const CHECK_SUFFIX: &str = "@check";
+
+impl Hook {
+    /// Its file in `hooks_dir`. Each kind but start and stop has its own, since many hooks take any word for one of those.
+    pub fn file_name(&self) -> String {
+        let suffix = match self.op {
+            Op::CheckHook => CHECK_SUFFIX,
+            _ => "",
+        };
+        format!("{}{suffix}", self.consumer)
+    }
+
+    pub fn argument(&self) -> &'static str {
+        match self.op {
+            Op::StartHook => "start",
+            Op::CheckHook => "check",
+            _ => "stop",
+        }
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -305,6 +342,9 @@ pub enum Reply {
     Ended,
     #[serde(skip)]
     NoHook,
+    /// The consumers that have a check hook.
+    #[serde(skip)]
+    Checks(BTreeSet<ConsumerName>),
 }
 
 impl Reply {
@@ -334,5 +374,5 @@ pub struct Survey {
     pub boot: String,
     pub can_bind: bool,
     /// Those targets and binds of the stored mount records that are in place. A cover alone does not count.
-    pub live: std::collections::BTreeSet<PathBuf>,
+    pub live: BTreeSet<PathBuf>,
 }

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::words::words;
 use super::{
     AccessMode, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
-    ExternalId, Failure, Id, Map, NodeName, RecordId, RetryStatus, Serial, SizeRange, Unknown, VolumeId, VolumeName,
-    VolumeSpec, is_default,
+    ExternalId, Failure, GrowthStep, Id, Map, NodeName, RecordId, RetryStatus, Serial, SizeRange, Unknown, VolumeId,
+    VolumeName, VolumeSpec, is_default,
 };
 
 words! {
@@ -84,6 +84,12 @@ pub struct Attachment {
     /// Goes all the way down although it has claims, which then bring it up again.
     #[serde(default, skip_serializing_if = "is_default")]
     pub remount: bool,
+    /// The attach is to be repeated, although it has succeeded: its node doubts that the array still knows of it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub repeat: bool,
+    /// The node's last request for that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub last_doubt: Option<Id>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -216,6 +222,8 @@ pub struct Volume {
     #[serde(default, skip_serializing_if = "is_default")]
     pub node_expansion: Option<Box<NodeExpansion>>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub growth_step: Option<Box<GrowthStep>>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub modification: Option<Box<PendingChange<Map>>>,
     #[serde(flatten)]
     pub unknown: Unknown,
@@ -239,6 +247,7 @@ impl Volume {
             attachments: Vec::new(),
             expansion: None,
             node_expansion: None,
+            growth_step: None,
             modification: None,
             unknown: Unknown::new(),
         }

@@ -43,4 +43,11 @@ impl NodeView<'_> {
     pub fn node_has(&self, feature: Feature) -> Option<bool> {
         self.plugin?.node_has(feature)
     }
+
+    /// Whether the volume is attached under another id than the plugin gives this node now.
+    pub fn has_other_id(&self, volume: &Volume) -> bool {
+        let present = self.plugin.and_then(|plugin| plugin.info()?.node.as_ref()?.id.as_ref());
+        let attached = volume.attachment(&self.machine.name).and_then(|attachment| attachment.csi_node.as_ref());
+        present.zip(attached).is_some_and(|(present, attached)| present != attached)
+    }
 }

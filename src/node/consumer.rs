@@ -5,7 +5,11 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::retry::Retry;
-use crate::model::{ConsumerName, Hook, Op, Outcome, Random, Reply, RetryStatus, Started, VolumeId, VolumeName};
+use crate::limits;
+use crate::model::{
+    ConsumerFailure, ConsumerName, Failure, Hook, OnFailure, Op, Outcome, Random, Reply, RetryStatus, Started,
+    VolumeId, VolumeName,
+};
 
 /// Where one of a consumer's volumes stands.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -25,6 +29,26 @@ pub struct ConsumerMount {
     pub name: VolumeName,
     pub path: PathBuf,
     pub phase: MountPhase,
+    pub on_failure: OnFailure,
+}
+
+#[derive(Debug, Default, PartialEq, Eq)]
+pub enum RepairState {
+    #[default]
+    None,
+    /// Its claims are taken down. Once they all are, they come up again.
+    TakingDown,
+    /// It has had its repairs, and still fails for this reason. That lasts for as long as the failure does.
+    GivenUp(String),
+}
+
+/// The check hook, since the last start.
+#[derive(Default)]
+struct Checks {
+    is_running: bool,
+    failures: u32,
+    /// The failure that made it too many in a row.
+    failure: Option<Box<Failure>>,
 }
 
 #[derive(Default)]
@@ -54,6 +78,10 @@ pub struct Consumer {
     is_due: bool,
     /// A hook is running.
     busy: bool,
+    /// As its claims' reports have it.
+    was_started: bool,
+    checks: Checks,
+    repair: RepairState,
 }
 
 impl Consumer {
@@ -137,6 +165,11 @@ impl Consumer {
     pub fn begin(&mut self, consumer: &ConsumerName, op: Op) -> Hook {
         self.busy = true;
         self.state = State::Running;
+        self.checks = Checks::default();
+        self.hook(consumer, op)
+    }
+
+    fn hook(&self, consumer: &ConsumerName, op: Op) -> Hook {
         Hook {
             consumer: consumer.clone(),
             op,
@@ -160,5 +193,70 @@ impl Consumer {
             }
             Err(failure) => drop(self.retry.get_or_insert_default().fail(failure, false, now, random)),
         }
+    }
+
+    /// Whether `start` has succeeded for all the volumes that it has now, and they are up.
+    pub fn is_started(&self) -> bool {
+        let has_started =
+            matches!(&self.state, State::Started { record, .. } if record.volumes.iter().copied().eq(self.volumes()));
+        has_started && !self.is_due && self.mounts.iter().all(|it| it.phase == MountPhase::Up)
+    }
+
+    /// True if it has become started, or ceased to be, since the last call.
+    pub fn review_started(&mut self) -> bool {
+        let is_started = self.is_started();
+        std::mem::replace(&mut self.was_started, is_started) != is_started
+    }
+
+    /// `None` unless it is started.
+    pub fn begin_check(&mut self, consumer: &ConsumerName) -> Option<Hook> {
+        self.checks.is_running = self.is_started();
+        self.checks.is_running.then(|| self.hook(consumer, Op::CheckHook))
+    }
+
+    /// The outcome of a check that a start or stop has overtaken is dropped.
+    pub fn finish_check(&mut self, outcome: Outcome) {
+        match outcome {
+            _ if !std::mem::take(&mut self.checks.is_running) => {}
+            Ok(_) => self.checks = Checks::default(),
+            Err(failure) => {
+                self.checks.failures = self.checks.failures.saturating_add(1);
+                if self.checks.failures == limits::FAILURES_IN_A_ROW {
+                    self.checks.failure = Some(Box::new(failure));
+                }
+            }
+        }
+    }
+
+    pub fn has_failed_checks(&self) -> bool {
+        self.checks.failures > 0
+    }
+
+    /// Of its start hook or its check hook, once that has failed often enough to count.
+    pub fn hook_failure(&self) -> Option<&Failure> {
+        let of_start =
+            self.retry_status().filter(|it| it.failure.op == Op::StartHook && it.attempts >= limits::FAILURES_IN_A_ROW);
+        of_start.map(|retry_status| &retry_status.failure).or(self.checks.failure.as_deref())
+    }
+
+    /// For its claims' reports. A start hook that fails is in those as a step that is repeated.
+    pub fn failure(&self) -> Option<ConsumerFailure> {
+        match (&self.repair, &self.checks.failure) {
+            (RepairState::GivenUp(reason), _) => Some(ConsumerFailure::NotRepaired(reason.clone())),
+            (_, failure) => failure.as_ref().map(|failure| ConsumerFailure::CheckFails(failure.message.clone())),
+        }
+    }
+
+    /// What any one of its claims asks holds for the consumer as a whole.
+    pub fn on_failure(&self) -> OnFailure {
+        self.mounts.iter().map(|it| it.on_failure).max().unwrap_or_default()
+    }
+
+    pub fn repair(&self) -> &RepairState {
+        &self.repair
+    }
+
+    pub fn set_repair(&mut self, repair: RepairState) {
+        self.repair = repair;
     }
 }

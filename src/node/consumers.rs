@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use log::Level;
 
-use super::consumer::{Consumer, ConsumerMount};
+use super::consumer::{Consumer, ConsumerMount, RepairState};
 use super::retry::is_news;
 use crate::model::{ConsumerName, Event, Hook, Op, Outcome, Random, Reply, Started, VolumeId};
 use crate::timer::Wheel;
@@ -92,7 +92,8 @@ impl Consumers {
             _ => {}
         }
         let has_recovered = was_failing && consumer.retry_status().is_none();
-        let outdated = if has_recovered { consumer.volumes().collect() } else { Vec::new() };
+        let outdated =
+            if consumer.review_started() || has_recovered { consumer.volumes().collect() } else { Vec::new() };
         if was_stored != (consumer.stored().is_some() && !consumer.is_finished()) {
             self.unsaved.insert(name.clone());
         }
@@ -141,6 +142,40 @@ impl Consumers {
             _ => return None,
         };
         Some(Event { level, kind: "consumer", name: name.to_string(), message })
+    }
+
+    pub fn is_empty(&self) -> bool {
+        self.all.is_empty()
+    }
+
+    /// Those that have a check hook, and those whose failing one may have been removed.
+    pub fn to_be_checked(&self, have_hook: &BTreeSet<ConsumerName>) -> Vec<ConsumerName> {
+        let meant =
+            self.all.iter().filter(|(name, consumer)| have_hook.contains(*name) || consumer.has_failed_checks());
+        meant.map(|(name, _)| name.clone()).collect()
+    }
+
+    pub fn begin_check(&mut self, name: &ConsumerName) -> Option<Hook> {
+        self.all.get_mut(name)?.begin_check(name)
+    }
+
+    /// Gives the volumes whose reports that has outdated.
+    pub fn finish_check(&mut self, name: &ConsumerName, outcome: Outcome) -> Vec<VolumeId> {
+        let Some(consumer) = self.all.get_mut(name) else { return Vec::new() };
+        let was_failing = consumer.hook_failure().is_some();
+        consumer.finish_check(outcome);
+        if was_failing == consumer.hook_failure().is_some() { Vec::new() } else { consumer.volumes().collect() }
+    }
+
+    /// Gives the volumes that must be looked at again.
+    pub fn set_repair(&mut self, name: &ConsumerName, repair: RepairState) -> Vec<VolumeId> {
+        let Some(consumer) = self.all.get_mut(name).filter(|it| *it.repair() != repair) else { return Vec::new() };
+        consumer.set_repair(repair);
+        consumer.volumes().collect()
+    }
+
+    pub fn is_taken_down(&self, name: &ConsumerName) -> bool {
+        self.get(name).is_some_and(|consumer| *consumer.repair() == RepairState::TakingDown)
     }
 
     pub fn waiting(&self) -> usize {

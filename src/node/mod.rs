@@ -6,12 +6,15 @@
 //! [`volume`].
 
 mod assignment;
+mod attachment_check;
 mod consumer;
 mod consumers;
 mod controller_ops;
+mod health;
 mod machine;
 mod plugin_health;
 mod plugins;
+mod repairs;
 mod retry;
 mod step;
 mod tasks;
@@ -28,8 +31,10 @@ use assignment::NodeView;
 pub use assignment::Subject;
 use consumer::ConsumerMount;
 use consumers::{Consumers, HookRun};
+use health::Health;
 pub use machine::Machine;
 use plugins::Plugins;
+use repairs::Repairs;
 use step::Step;
 pub use volume::Transition;
 use volume::{BindState, VolumeMounts};
@@ -39,9 +44,9 @@ use workers::Workers;
 
 use crate::limits;
 use crate::model::{
-    Cause, Change, Code, ConsumerName, Event, Failure, Id, Key, Load, Op, Outcome, PluginCall, PluginConfig,
-    PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey, Task, Unknown,
-    VolumeId, VolumeName, Work, WorkEvent,
+    Cause, Change, Code, ConsumerName, Event, Failure, HealthConfig, Id, Key, Load, Op, Outcome, PluginCall,
+    PluginConfig, PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey,
+    Task, Unknown, VolumeId, VolumeName, Work, WorkEvent,
 };
 
 /// A macro, so that the node's other fields can be changed while the view is held.
@@ -63,6 +68,8 @@ pub struct Node {
     workers: Workers,
     consumers: Consumers,
     queue: WorkQueue,
+    health: Health,
+    repairs: Repairs,
     /// Calls that touch the storage may start until then: a node whose lease has lapsed may have been fenced.
     trusted_until: Duration,
     missing_secrets: Vec<SecretName>,
@@ -81,7 +88,7 @@ struct Outbox {
 
 impl Node {
     /// Picks up from its stored records and from what is mounted now.
-    pub fn new(machine: Machine, records: &[Record], survey: &Survey, seed: u64) -> Self {
+    pub fn new(machine: Machine, health: HealthConfig, records: &[Record], survey: &Survey, seed: u64) -> Self {
         let mut node = Self {
             machine,
             random: Random(seed),
@@ -90,10 +97,13 @@ impl Node {
             workers: Workers::default(),
             consumers: Consumers::default(),
             queue: WorkQueue::default(),
+            health: Health::default(),
+            repairs: Repairs::default(),
             trusted_until: Duration::ZERO,
             missing_secrets: Vec::new(),
             out: Outbox { presence_changed: true, ..Outbox::default() },
         };
+        node.configure_health(health);
         let is_same_boot = records.iter().any(|it| matches!(it, Record::Identity(last) if last.boot == survey.boot));
         for record in records {
             let Record::MountRecord(record) = record else { continue };
@@ -101,6 +111,9 @@ impl Node {
             // Short of a reboot, a consumer runs on although its mount has gone.
             for claim in mounts.claims().filter(|claim| is_same_boot || claim.state().is_with_consumer()) {
                 node.consumers.may_be_running(claim.consumer());
+            }
+            if mounts.is_bound() {
+                node.health.inherit(record.volume);
             }
             node.workers.mark_stale([record.volume]);
             node.workers.put(record.volume, Box::new(Worker::new(record.volume, Some(mounts))));
@@ -123,11 +136,21 @@ impl Node {
         self.workers.advance(now);
         self.consumers.advance(now);
         self.plugins.advance(now);
+        self.with_health(Health::advance);
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
         let timers = [self.workers.next_deadline(), self.plugins.next_deadline(), self.consumers.next_deadline()];
-        timers.into_iter().flatten().min()
+        timers.into_iter().chain([self.health.next_deadline(self.now)]).flatten().min()
+    }
+
+    fn with_health(&mut self, verb: impl FnOnce(&mut Health, &mut health::Parts)) {
+        let Self { health, machine, plugins, workers, consumers, queue, random, now, .. } = self;
+        verb(health, &mut health::Parts { machine, plugins, workers, consumers, queue, random, now: *now });
+    }
+
+    pub fn health(&self) -> &Health {
+        &self.health
     }
 
     // What the node is told
@@ -135,7 +158,12 @@ impl Node {
     pub fn configure(&mut self, configs: Vec<PluginConfig>) {
         self.plugins.configure(configs);
         self.queue.retain_plugins(|name| self.plugins.get(name).is_some());
+        self.configure_health(self.health.config());
         self.review_everything();
+    }
+
+    pub fn configure_health(&mut self, config: HealthConfig) {
+        self.with_health(|health, parts| health.configure(config, parts));
     }
 
     /// The present record of a volume or snapshot, or `None` if it has none that concerns this node.
@@ -232,7 +260,7 @@ impl Node {
                 self.settle_worker(id);
             } else if let Some(volumes) = self.consumers.settle_one(self.now) {
                 self.workers.mark_stale(volumes);
-            } else {
+            } else if !self.repairs.settle_one(&mut self.consumers, &mut self.workers, self.now, &mut self.out.events) {
                 return;
             }
         }
@@ -250,8 +278,10 @@ impl Node {
         concerned.extend(worker.claims().map(|claim| claim.consumer().clone()));
         for consumer in concerned {
             let mount = worker.mounts().and_then(|mounts| consumer_mount(id, mounts, &consumer));
-            self.consumers.set_mount(consumer, id, mount);
+            self.consumers.set_mount(consumer.clone(), id, mount);
+            self.repairs.mark_stale(&consumer, &self.consumers);
         }
+        self.health.set_bound(id, worker.mounts().is_some_and(VolumeMounts::is_bound), self.now);
         if !worker.is_busy() {
             self.enqueue(id, &mut worker);
         }
@@ -316,6 +346,7 @@ impl Node {
             let in_flight = InFlight::Hook { consumer: hook.consumer.clone(), op: hook.op, volumes };
             tasks.push(self.queue.launch(in_flight, Work::Hook(hook), is_retry));
         }
+        self.with_health(|health, parts| health.dispatch(parts, &mut tasks));
         tasks
     }
 
@@ -340,6 +371,9 @@ impl Node {
         };
         if let Work::Call(call) = &mut work {
             call.send_by = step.needs_lease().then_some(self.trusted_until);
+            worker.sources(&step).into_iter().chain([id]).for_each(|volume| self.health.call_begins(volume));
+        } else {
+            self.workers.set_timer(id, Some(self.now.saturating_add(limits::HUNG_STEP)));
         }
         let in_flight = InFlight::Step { worker: id, lane: lane.clone(), sources: worker.sources(&step) };
         let is_retry = worker.begin(step, work.op(), view!(self, worker));
@@ -360,7 +394,7 @@ impl Node {
                 Some(InFlight::Check(plugin)) => self.finish_check(&plugin, task, outcome),
                 Some(InFlight::Step { worker, lane, .. }) => self.finish_step(worker, &lane, outcome),
                 Some(InFlight::Hook { consumer, op, volumes }) => self.finish_hook(consumer, op, volumes, outcome),
-                None => {}
+                None => self.with_health(|health, parts| health.finish(task, outcome, parts)),
             },
             WorkEvent::Disconnected(plugin) => {
                 let failure =
@@ -458,6 +492,10 @@ impl Node {
         std::mem::take(&mut self.out.events)
     }
 
+    pub fn take_pools_changed(&mut self) -> bool {
+        self.health.take_pools_changed()
+    }
+
     pub fn take_transitions(&mut self) -> Vec<(VolumeId, Transition)> {
         std::mem::take(&mut self.out.transitions)
     }
@@ -525,5 +563,12 @@ fn lane_of(work: &Work) -> Lane {
 fn consumer_mount(volume: VolumeId, mounts: &VolumeMounts, consumer: &ConsumerName) -> Option<ConsumerMount> {
     let claim = mounts.claim(consumer)?;
     let path = claim.bind().path.clone();
-    Some(ConsumerMount { rank: claim.rank(), volume, name: mounts.name().clone(), path, phase: claim.phase()? })
+    Some(ConsumerMount {
+        rank: claim.rank(),
+        volume,
+        name: mounts.name().clone(),
+        path,
+        phase: claim.phase()?,
+        on_failure: claim.on_failure(),
+    })
 }

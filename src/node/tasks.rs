@@ -95,6 +95,19 @@ impl Tasks<'_> {
         Some(self.plugin_call(Call::Stats { id: self.mounts.external_id()?.clone(), staging: self.staging()?, target }))
     }
 
+    pub fn get_volume_call(&self) -> Option<PluginCall> {
+        Some(self.plugin_call(Call::GetVolume { id: self.mounts.external_id()?.clone() }))
+    }
+
+    /// `None` unless a consumer has the volume, and is to keep it.
+    pub fn kernel_look(&self) -> Option<HostWork> {
+        let mode = self.mounts.bound_target()?;
+        let flags = self.volume.iter().flat_map(|volume| &volume.spec.mount.flags.0);
+        let writable =
+            mode == Mode::ReadWrite && !flags.flat_map(|flag| flag.split(',')).any(|flag| flag.trim() == "ro");
+        Some(HostWork::Look { target: self.target(mode)?.host, writable })
+    }
+
     fn plugin_call(&self, call: Call) -> PluginCall {
         PluginCall::about(self.mounts.plugin(), self.volume, call)
     }

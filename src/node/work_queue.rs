@@ -82,7 +82,11 @@ impl WorkQueue {
     }
 
     pub fn has_room(&self, lane: &Lane, threads: usize) -> bool {
-        self.lanes.get(lane).is_none_or(|state| state.in_flight < threads)
+        self.in_flight(lane) < threads
+    }
+
+    pub fn in_flight(&self, lane: &Lane) -> usize {
+        self.lanes.get(lane).map_or(0, |state| state.in_flight)
     }
 
     /// Drops the lanes of the plugins that are no longer configured.

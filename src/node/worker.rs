@@ -7,14 +7,19 @@ use std::time::Duration;
 use log::Level;
 
 use super::assignment::{NodeView, Subject};
+use super::attachment_check::AttachmentCheck;
+use super::consumer::Consumer;
+use super::consumers::Consumers;
 use super::controller_ops::{self, ControllerOps};
+use super::machine::Machine;
 use super::retry::{Retries, is_news};
 use super::step::{Step, StepResult};
 use super::tasks::Tasks;
 use super::volume::{ClaimMount, RecordChange, Transition, Transitions, VolumeMounts};
 use crate::model::{
-    Attachment, AttachmentState, Cause, Claim, ClaimProgress, ClaimReport, Event, Feature, Intent, NodeName, Op,
-    Outcome, PluginCall, PluginName, Random, RecordId, Report, RetryStatus, TeardownPolicy, Volume, VolumeId, Work,
+    Attachment, AttachmentDoubt, AttachmentState, Cause, Claim, ClaimProgress, ClaimReport, Concern, ConsumerName,
+    Event, Failure, Feature, Intent, NodeName, Op, Outcome, PluginCall, PluginName, Random, RecordId, Report,
+    RetryStatus, TeardownPolicy, Volume, VolumeId, Work,
 };
 
 pub struct Worker {
@@ -32,6 +37,11 @@ pub struct Worker {
     is_forgotten: bool,
     report: Option<Arc<Report>>,
     transitions: Transitions,
+    attachment_check: AttachmentCheck,
+    /// What the looks have found.
+    concerns: Vec<Concern>,
+    /// The step in flight is one on the host, and has taken far too long.
+    is_hung: bool,
 }
 
 /// When the mount record is to be stored.
@@ -63,6 +73,9 @@ impl Worker {
             is_forgotten: false,
             report: None,
             transitions: Transitions::default(),
+            attachment_check: AttachmentCheck::default(),
+            concerns: Vec::new(),
+            is_hung: false,
         }
     }
 
@@ -99,6 +112,42 @@ impl Worker {
         self.in_flight.is_some()
     }
 
+    /// Whether the plugin is working on it.
+    pub fn is_calling(&self) -> bool {
+        let is_call = |step: &Step| {
+            matches!(step, Step::Query(_) | Step::Controller(_) | Step::Mount(_) | Step::Unmount(_) | Step::NodeExpand)
+        };
+        self.in_flight.as_ref().is_some_and(|(step, _)| is_call(step))
+    }
+
+    /// Its timer has run out.
+    pub fn handle_timer(&mut self) {
+        self.is_hung = self.is_busy() && !self.is_calling();
+    }
+
+    pub fn concerns(&self) -> &[Concern] {
+        &self.concerns
+    }
+
+    pub fn set_concerns(&mut self, concerns: Vec<Concern>) {
+        self.concerns = concerns;
+    }
+
+    /// The nodes that the controller says the volume is attached to.
+    pub fn handle_published_nodes(&mut self, nodes: &[String], machine: &Machine, random: &mut Random) {
+        let Some(ours) = self.attachment(&machine.name).and_then(|it| it.csi_node.as_ref()) else { return };
+        let is_listed = nodes.iter().any(|node| node == ours.as_str());
+        self.attachment_check.handle_listing(is_listed, random.id());
+    }
+
+    pub fn failure_of(&self, consumer: &ConsumerName) -> Option<&Failure> {
+        self.mounts()?.failure_of(consumer, &self.retries)
+    }
+
+    pub fn is_down_for_repair(&self, consumers: &Consumers) -> bool {
+        self.mounts().is_none_or(|mounts| mounts.is_down_for_repair(consumers))
+    }
+
     pub fn report(&self) -> Option<&Arc<Report>> {
         self.report.as_ref()
     }
@@ -106,6 +155,8 @@ impl Worker {
     /// Takes the present record. An earlier agent may have acted on an `inherited` one. True if it asks for a retry.
     pub fn assign(&mut self, subject: Option<Subject>, node: &NodeName, inherited: bool) -> bool {
         let old = std::mem::replace(&mut self.subject, subject);
+        let [before, after] = [&old, &self.subject].map(|subject| subject.as_ref()?.volume()?.attachment(node));
+        self.attachment_check.handle_record(before, after, inherited);
         let is_leaving = self.attachment(node).is_some_and(|it| it.state == AttachmentState::PendingNodeUnpublish);
         self.is_forgotten = is_leaving && (self.is_forgotten || (inherited && self.mounts.is_none()));
         let Some(new) = &self.subject else { return false };
@@ -181,6 +232,9 @@ impl Worker {
         let had_plugin_paths = mounts.has_plugin_paths();
         let in_flight = self.in_flight.as_ref().map(|(step, _)| step);
         mounts.set_desired(volume, in_flight, view, &mut change, &mut self.transitions);
+        if !mounts.is_bound() {
+            self.concerns.clear();
+        }
         // The end of a teardown is stored before it is reported, so that a restart does not begin it again.
         let has_ended = (had_plugin_paths && !mounts.has_plugin_paths()) || !mounts.is_recorded();
         match change {
@@ -264,11 +318,16 @@ impl Worker {
 
     pub fn finish(&mut self, outcome: Outcome, now: Duration, random: &mut Random) -> Option<Finished> {
         let (step, op) = self.in_flight.take()?;
+        self.is_hung = false;
         if let Step::Query(client) = step {
             self.forget_question(client);
             return Some(Finished::Answer(client, outcome));
         }
         self.is_advancing = outcome.is_ok();
+        let is_first_call = self.mounts().is_some_and(|mounts| mounts.is_first_call(&step));
+        if is_first_call && outcome.is_ok() {
+            self.attachment_check.stage_succeeded();
+        }
         let result = match (&step, outcome, &mut self.mounts) {
             (_, Err(failure), _) if failure.cause == Cause::Disconnected => StepResult::Undecided,
             (Step::Controller(op), outcome, _) => self.ops.finish(self.subject.as_ref(), *op, outcome),
@@ -287,6 +346,10 @@ impl Worker {
             StepResult::Undecided => {}
             StepResult::Poll(cap) => self.retries.renew(step).poll(cap, now, random),
             StepResult::Failed { step, failure, given_up } => {
+                let attempts = self.retries.get(&step).and_then(|it| it.retry_status()).map_or(0, |it| it.attempts);
+                let may_be_cured = is_first_call
+                    && self.attachment_check.stage_failed(&failure, attempts.saturating_add(1), || random.id());
+                let given_up = given_up && !may_be_cured;
                 let retry_status = self.retries.renew(step).fail(failure, given_up, now, random);
                 let sequel = if given_up { "not trying again until something changes" } else { "trying again" };
                 messages.extend(is_news(retry_status).then(|| (Level::Warn, format!("{retry_status}; {sequel}"))));
@@ -335,6 +398,7 @@ impl Worker {
                 && (!self.is_forgotten || attachment.teardown_policy == TeardownPolicy::Abandon)
                 && !self.mounts().is_some_and(VolumeMounts::is_up)
         });
+        let has_other_id = self.volume().is_some_and(|volume| view.has_other_id(volume));
         let cannot_expand = view.node_has(Feature::Expand) == Some(false);
         let owed = self.volume().and_then(|volume| volume.node_expansion.as_ref()).map(|owed| owed.serial);
         let ops = self.subject.as_ref().map(|subject| self.ops.report(subject, node, &self.retries, in_flight));
@@ -350,6 +414,25 @@ impl Worker {
             expansion_refused: self.retries.refusal(&Step::NodeExpand).cloned().map(Box::new),
             retry_status: self.retry_status(view).cloned().map(Box::new),
             step: self.in_flight.as_ref().map(|(_, op)| *op).filter(|op| *op != Op::CheckProcess),
+            concerns: self.all_concerns(has_other_id),
+            doubt: self.doubt(has_other_id, node),
+        }
+    }
+
+    fn all_concerns(&self, has_other_id: bool) -> Vec<Concern> {
+        let hung = self.in_flight.as_ref().filter(|_| self.is_hung).map(|(_, op)| Concern::StepHangs(*op));
+        let other_id = (has_other_id && self.mounts().is_some_and(VolumeMounts::is_with_consumer))
+            .then_some(Concern::NodeIdChanged);
+        self.concerns.iter().cloned().chain(hung).chain(other_id).collect()
+    }
+
+    /// An attachment is never undone under a consumer, unless a user asks.
+    fn doubt(&self, has_other_id: bool, node: &NodeName) -> Option<AttachmentDoubt> {
+        let attachment = self.attachment(node)?;
+        match has_other_id {
+            true if self.mounts().is_some_and(VolumeMounts::is_with_consumer) => None,
+            true => Some(AttachmentDoubt::Replace(attachment.id)),
+            false => self.attachment_check.request().map(AttachmentDoubt::Repeat),
         }
     }
 
@@ -361,7 +444,14 @@ impl Worker {
             _ => ClaimProgress::Pending,
         });
         let mount = self.mounts().and_then(|mounts| mounts.claim(&claim.consumer));
-        ClaimReport { serial: claim.serial, progress, path: mount.map(|mount| mount.bind().path.clone()) }
+        let consumer = view.consumers.get(&claim.consumer).filter(|_| claim.intent == Intent::Hold);
+        ClaimReport {
+            serial: claim.serial,
+            starting: progress == ClaimProgress::Mounted && !consumer.is_some_and(Consumer::is_started),
+            progress,
+            path: mount.map(|mount| mount.bind().path.clone()),
+            failure: consumer.and_then(Consumer::failure).map(Box::new),
+        }
     }
 
     fn retry_status<'a>(&'a self, view: NodeView<'a>) -> Option<&'a RetryStatus> {

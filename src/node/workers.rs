@@ -109,7 +109,9 @@ impl Workers {
     }
 
     pub fn advance(&mut self, now: Duration) {
-        self.stale.extend(self.timers.expire(now));
+        for id in self.timers.expire(now) {
+            self.change(id).into_iter().for_each(Worker::handle_timer);
+        }
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {

@@ -2,6 +2,7 @@
 
 use std::collections::BTreeMap;
 
+use crate::health::Ailment;
 use crate::model::{
     Call, Capability, Code, ContentSource, CsiNodeId, ExternalId, Feature, Finding, Map, Provision, Reply,
     SnapshotInfo, Unknown,
@@ -30,6 +31,9 @@ pub struct Lun {
     pub attached: Vec<Attached>,
     /// Nodes whose plugin does not know of a stage that it has answered with OK.
     pub forgotten: Vec<usize>,
+    /// Nodes that hold a publish context which the array has forgotten.
+    pub lost_attachments: Vec<usize>,
+    pub ailment: Option<Ailment>,
     /// When a user who was told that it is ready had asked.
     pub promised: Option<u64>,
     /// The node that it was last published on.
@@ -110,6 +114,8 @@ impl Array {
             params: Map::new(),
             attached: Vec::new(),
             forgotten: Vec::new(),
+            lost_attachments: Vec::new(),
+            ailment: None,
             promised: None,
             last_node: None,
             made: now,
@@ -224,7 +230,7 @@ impl World {
                 }
                 Ok(Reply::Done)
             }
-            Call::Stats { .. } => found(Finding::Usage { bytes: None, inodes: None, condition: None }),
+            Call::Stats { id, .. } => found(self.stats(id)),
             Call::GetCapacity { .. } => {
                 found(Finding::Capacity { available: 1, largest_volume: None, smallest_volume: None })
             }
@@ -269,6 +275,14 @@ impl World {
         let could_be_read_only = self.attaches_read_only(flight);
         let (node, lun) = (flight.caller.node, &mut self.array.luns[index]);
         let product = &self.plan.products[flight.product];
+        if let Call::Stage { publish_context, .. } | Call::Publish { publish_context, .. } = &flight.call
+            && lun.lost_attachments.contains(&node)
+        {
+            if lun.attachment(node).is_none_or(|attached| attached.context != *publish_context) {
+                return Err(self.dice.pick(&[Code::NotFound, Code::FailedPrecondition, Code::Internal]));
+            }
+            lun.lost_attachments.retain(|other| *other != node);
+        }
         match &flight.call {
             Call::DeleteVolume { .. } => {
                 lun.exists = false;

@@ -16,7 +16,7 @@ use crate::world::World;
 fn shared_plan() -> Plan {
     let mut plan = Plan::quiet(1);
     plan.add_volume("db", Scope::Single, Sharing::All);
-    plan.consumers.push(Consumer { name: named("pg"), has_hook: true });
+    plan.consumers.push(Consumer { name: named("pg"), has_hook: true, asks_for_repair: false });
     plan
 }
 
@@ -58,9 +58,10 @@ fn neither_another_consumer_nor_a_manifest_takes_a_dead_mount_away() {
         world.mount_and_let_die();
         world.command(mount("db", "smb", "n0", false), PATIENT);
         let mut manifest = Manifest::default();
-        manifest
-            .consumers
-            .insert(named("nfs"), DeclaredConsumer { mount_specs: vec![mount_spec(None)], any_node: false });
+        manifest.consumers.insert(
+            named("nfs"),
+            DeclaredConsumer { mount_specs: vec![mount_spec(None)], any_node: false, on_failure: None },
+        );
         world.declare(0, manifest);
         world.run_for(LULL);
         assert!(world.still_has_dead_mount());

@@ -56,6 +56,9 @@ fn host_step(step: &HostWork) -> Value {
         }
         HostWork::RemoveDir { path, after, .. } => json!(["rmdir", path, after]),
         HostWork::Verify { volume, binds, .. } => json!(["verify", volume, binds]),
+        HostWork::Look { target, writable } => json!(["look", target, writable]),
+        HostWork::Measure { dir } => json!(["measure", dir]),
+        HostWork::FindChecks => json!(["checks"]),
         HostWork::CheckProcess { process, terminate, .. } => json!(["process", process, terminate]),
     }
 }

@@ -20,11 +20,17 @@ pub struct Hooks {
     pub misremembered: BTreeSet<ConsumerName>,
     /// Paths whose mount has vanished by itself, until they are bound again.
     pub vanished: BTreeSet<Rc<str>>,
+    /// Consumers whose check hook fails, whatever is done about it.
+    pub sick: BTreeSet<ConsumerName>,
 }
 
 impl Hooks {
     pub fn uses(&self, consumer: &ConsumerName, lun: usize) -> bool {
         self.services.get(consumer).is_some_and(|luns| luns.contains(&lun))
+    }
+
+    pub fn is_sick(&self, consumer: &ConsumerName) -> bool {
+        self.sick.contains(consumer)
     }
 
     pub fn is_starting(&self, consumer: &ConsumerName, path: &str) -> bool {
@@ -45,6 +51,11 @@ impl World {
             return;
         }
         let hooks = &mut self.machines[caller.node].hooks;
+        if hook.op == Op::CheckHook {
+            let is_busy = hooks.children.get(&hook.consumer).is_some_and(|(parent, _)| *parent == caller);
+            require!(!is_busy, "a check hook begins during a start or stop: {}", hook.consumer);
+            return;
+        }
         hooks.misremembered.remove(&hook.consumer);
         if let Some((parent, earlier)) = hooks.children.insert(hook.consumer.clone(), (caller, hook.clone())) {
             require!(parent != caller, "two hooks at once for one consumer: {}", hook.consumer);
@@ -56,6 +67,9 @@ impl World {
 
     /// `caller` may have died since it ran the hook.
     pub fn end_hook(&mut self, caller: Caller, hook: &Hook) -> Outcome {
+        if hook.op == Op::CheckHook {
+            return self.end_check_hook(caller.node, hook);
+        }
         let children = &mut self.machines[caller.node].hooks.children;
         if children.get(&hook.consumer).is_none_or(|(parent, _)| *parent != caller) {
             return Ok(Reply::NoHook);

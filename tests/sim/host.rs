@@ -70,6 +70,9 @@ impl World {
                 let lost = binds.iter().filter(|(bind, target)| !sound(&bind.path) || !sound(target));
                 Ok(Reply::Lost(lost.map(|(bind, _)| (bind.consumer.clone(), "the mount is gone".into())).collect()))
             }
+            HostWork::Look { target, .. } => self.ask_kernel(node, target),
+            HostWork::Measure { .. } => unreachable!("no product is the built-in plugin"),
+            HostWork::FindChecks => self.find_checks(),
             HostWork::CheckProcess { process, terminate } => {
                 if !self.machines[node].processes.iter().any(|(running, _)| running == process) {
                     return Ok(Reply::Ended);
@@ -87,6 +90,10 @@ impl World {
         let (lun, source) = self.mounts.at(node, text(target)).ok_or_else(hollow)?;
         require!(bind.direct != self.plan.can_bind, "a bind that ignores the right to mount: {bind:?}");
         require!(bind.read_only || !source.read_only, "a writer is given a read-only target");
+        // The kernel knows of a filesystem that has shut down. Of a server that has died it may not know yet.
+        if source.dead && self.dice.one_in(2) {
+            return passing(Op::CheckMount, "the filesystem has shut down");
+        }
         let kind = Kind::Bind { consumer: bind.consumer.clone(), volume, target: source.path.clone() };
         let mut mount = Mount::new(node, &bind.path, kind, bind.read_only);
         mount.dead = source.dead;
@@ -151,6 +158,14 @@ impl World {
 
     /// Notes that a mount has vanished or died, and lets the watcher find out.
     pub fn lose(&mut self, node: usize, lun: usize) {
+        self.lose_unnoticed(node, lun);
+        if let Some(&volume) = self.machines[node].watched.get(&lun) {
+            let delay = self.dice.span(Duration::from_secs(2));
+            self.post(self.caller(node), delay, Input::Work(WorkEvent::Suspect(volume)));
+        }
+    }
+
+    pub fn lose_unnoticed(&mut self, node: usize, lun: usize) {
         let informed = self.informed(node);
         let is_target = |mount: &&Mount| mount.kind == Kind::Target;
         let targets: Vec<_> = self.mounts.on(lun, node).filter(is_target).map(|mount| mount.path.clone()).collect();
@@ -160,9 +175,5 @@ impl World {
             }
         }
         self.machines[node].unsignalled.push(lun);
-        if let Some(&volume) = self.machines[node].watched.get(&lun) {
-            let delay = self.dice.span(Duration::from_secs(2));
-            self.post(self.caller(node), delay, Input::Work(WorkEvent::Suspect(volume)));
-        }
     }
 }

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use crate::disk::{Attempt, Disk, Ending};
 use crate::engine::{Action, ClusterSetup, Engine, Input, Setup};
+use crate::health::Repair;
 use crate::hooks::Hooks;
 use crate::model::{
     ConsumerName, HostWork, Manifest, NodeName, PluginConfig, Process, Record, Survey, Task, VolumeId, Work, WorkEvent,
@@ -53,6 +54,7 @@ pub struct Machine {
     /// Volumes that have lost a mount, and that no check has told the agent of.
     pub unsignalled: Vec<usize>,
     pub hooks: Hooks,
+    pub repairs: Vec<Repair>,
     /// The commands of `exec`, and their consumers.
     pub processes: Vec<(Process, ConsumerName)>,
 }
@@ -84,6 +86,7 @@ impl Machine {
             watched: BTreeMap::new(),
             unsignalled: Vec::new(),
             hooks: Hooks::default(),
+            repairs: Vec::new(),
             processes: Vec::new(),
         }
     }
@@ -94,6 +97,7 @@ impl World {
         let config = |product: &crate::plan::Product| {
             let mount_dir = PathBuf::from(format!("/run/{}", product.name));
             PluginConfig {
+                local_dir: None,
                 name: product.name.clone(),
                 controller_socket: Some("/csi.sock".into()),
                 node_socket: Some("/csi.sock".into()),
@@ -140,6 +144,7 @@ impl World {
         self.machines[node].starts += 1;
         self.machines[node].threads = self.configs().into_iter().map(Threads::new).collect();
         let setup = Setup {
+            health: self.health_config(),
             node: None,
             host_name: self.machines[node].name.clone(),
             name_prefix: self.plan.name_prefix.then(|| "SN1-".into()),
@@ -250,11 +255,19 @@ impl World {
             }
             self.machines[node].disk.behind |= ending != Ending::Stored;
         }
+        for action in &actions {
+            if let Action::Tell(event) = action {
+                self.note_event(node, event);
+            }
+        }
         if self.watchful && self.dice.one_in(4) {
             self.check_reported_mounts(node);
         }
         for action in actions {
-            if !matches!(action, Action::Tell(_)) && self.strikes(Fault::CrashAtAction) && self.dice.one_in(2) {
+            if !matches!(action, Action::Tell(_) | Action::TellProblem(..))
+                && self.strikes(Fault::CrashAtAction)
+                && self.dice.one_in(2)
+            {
                 return self.crash(node);
             }
             note!(self, node, "-> {}", crate::trace::action(&action));
@@ -297,7 +310,7 @@ impl World {
             Action::Run(task) => self.begin_task(caller, task),
             Action::Answer { client, answer } => self.answered(caller.node, client, answer),
             Action::Etcd(message) => self.send_to_etcd(caller, message),
-            Action::Tell(_) => self.tally.log_lines += 1,
+            Action::Tell(_) | Action::TellProblem(..) => self.tally.log_lines += 1,
             Action::SealedSecrets(_) => {}
             Action::CheckSecrets(mut names) => {
                 names.retain(|name| name.as_str() != SECRET || !self.machines[caller.node].has_secret);

@@ -3,6 +3,7 @@
 use std::time::Duration;
 
 use crate::engine::Input;
+use crate::health::Ailment;
 use crate::model::{Key, NodeName, NodeRecord, NodeVerb, Outcome, Record, Reply, Request};
 use crate::mounts::{Kind, Mount};
 use crate::plan::{Mishap, NODE_TIMEOUT};
@@ -19,6 +20,10 @@ impl World {
             Mishap::Crash => return self.kill_agent(node, lasts),
             Mishap::Reboot => return self.cut_power(node, lasts),
             Mishap::Death => return self.cut_power(node, long),
+            Mishap::AttachmentsForgotten => {
+                self.cut_power(node, lasts);
+                return self.forget_attachments(node);
+            }
             Mishap::PluginRestart => return self.restart_plugin(node, product),
             Mishap::Amnesia => {
                 self.cut_power(node, lasts);
@@ -50,6 +55,8 @@ impl World {
             }
             Mishap::MountVanishes
             | Mishap::MountDies
+            | Mishap::FilesystemShutsDown
+            | Mishap::VolumeFills
             | Mishap::MountHidden
             | Mishap::MountCopied
             | Mishap::FilesHeldOpen
@@ -98,6 +105,8 @@ impl World {
                 self.mounts.on_mut(lun, node).for_each(|mount| mount.dead = true);
                 self.lose(node, lun);
             }
+            Mishap::FilesystemShutsDown => self.shut_down_filesystem(node, lun),
+            Mishap::VolumeFills => self.array.luns[lun].ailment = Some(Ailment::Full),
             _ => self.destroy(lun),
         }
     }
@@ -139,6 +148,7 @@ impl World {
                     self.mounts.on_mut(lun, node).for_each(|mount| mount.hidden = false);
                 }
             }
+            Mishap::VolumeFills => self.array.luns.iter_mut().for_each(|lun| lun.ailment = None),
             Mishap::MountCopied => self.mounts.copies.retain(|(_, copy)| copy.node != node),
             Mishap::Partition if std::mem::take(&mut self.etcd.links[node].partitioned) => {
                 self.etcd.links[node].stale |= self.dice.one_in(3);

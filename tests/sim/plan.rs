@@ -76,6 +76,11 @@ pub enum Mishap {
     PluginUnwell,
     MountVanishes,
     MountDies,
+    /// Only a look can find that out.
+    FilesystemShutsDown,
+    VolumeFills,
+    /// A power cut that the array shares.
+    AttachmentsForgotten,
     /// Someone else mounts something over a claim's path for a while.
     MountHidden,
     FilesHeldOpen,
@@ -180,12 +185,16 @@ pub const CALL_TIMEOUT: Duration = Duration::from_secs(20);
 pub const RARE_PROBING: Duration = Duration::from_secs(30 * 24 * 3600);
 /// Often enough for calls to meet a probe. It lasts only for the storm, since the calm is long.
 pub const BUSY_PROBING: Duration = Duration::from_secs(2);
+/// It too lasts only for the storm, and until its mishaps have passed.
+pub const BUSY_LOOKING: Duration = Duration::from_secs(5);
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(30);
 
 #[derive(Clone, Debug)]
 pub struct Consumer {
     pub name: ConsumerName,
     pub has_hook: bool,
+    /// It mounts with `--on-failure remount`.
+    pub asks_for_repair: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -196,6 +205,7 @@ pub struct Plan {
     pub can_bind: bool,
     pub name_prefix: bool,
     pub probe_interval: Duration,
+    pub health_interval: Duration,
     /// Records pass through their stored form, which is slow.
     pub encodes: bool,
     pub products: Vec<Product>,
@@ -222,6 +232,7 @@ impl Plan {
             can_bind: true,
             name_prefix: false,
             probe_interval: RARE_PROBING,
+            health_interval: RARE_PROBING,
             encodes: false,
             products: vec![Product::ordinary("san")],
             volumes: Vec::new(),
@@ -253,7 +264,11 @@ impl Plan {
             plan.add_random_volume(name, dice);
         }
         for name in &["pg", "smb", "backup"][..1 + dice.below(3)] {
-            plan.consumers.push(Consumer { name: named(name), has_hook: dice.one_in(2) });
+            plan.consumers.push(Consumer {
+                name: named(name),
+                has_hook: dice.one_in(2),
+                asks_for_repair: dice.one_in(4),
+            });
         }
         let share = dice.pick(&[1, 2, 4]);
         plan.odds = std::array::from_fn(|_| if dice.below(8) < share { dice.pick(&[5, 10, 30]) } else { 0 });
@@ -261,6 +276,11 @@ impl Plan {
         plan.mishaps = dice.some_of(&local, share, 8);
         plan.mishaps.extend(dice.some_of(&[MountCopied], share, 8));
         plan.mishaps.extend(dice.some_of(&[SecretLost, VolumeDestroyed, Reload, MountHidden], share, 24));
+        plan.mishaps.extend(dice.some_of(&[AttachmentsForgotten], share, 12));
+        if dice.one_in(4) {
+            plan.health_interval = BUSY_LOOKING;
+            plan.mishaps.extend(dice.some_of(&[FilesystemShutsDown, VolumeFills], 2, 3));
+        }
         plan.verbs = vec![Verb::Mount, Verb::Mount, Verb::Unmount, Verb::Create];
         plan.verbs.extend(vec![Verb::HandOver; dice.pick(&[3, 8, 16])]);
         plan.verbs.extend(vec![Verb::Restock; dice.pick(&[1, 2, 3])]);

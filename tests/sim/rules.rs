@@ -228,6 +228,7 @@ impl World {
         self.judge_handle(volume, index);
         let product = &self.plan.products[flight.product];
         match self.array.luns[index].attachment(flight.caller.node) {
+            _ if self.array.luns[index].lost_attachments.contains(&flight.caller.node) => {}
             Some(attached) => require!(attached.context == *context, "the publish context has changed"),
             None => require!(!product.controls(Feature::Attach) && context.is_empty(), "node call before attach"),
         }

@@ -9,7 +9,7 @@ use crate::model::{
     Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, NodeVerb, Phase, Record,
     Request, SnapshotMember, Standing, View, Volume, WaitOptions,
 };
-use crate::plan::{BUSY_PROBING, Mishap, RARE_PROBING, zone};
+use crate::plan::{BUSY_LOOKING, BUSY_PROBING, Mishap, RARE_PROBING, zone};
 use crate::plugin::Instance;
 use crate::user::{PATIENT, Verb};
 use crate::world::World;
@@ -33,6 +33,7 @@ impl World {
         match self.dice.below(8) {
             0 => self.check_that_access_comes_before_expansion(),
             1 => self.check_shutdown_with_dead_disk(),
+            2 => self.check_that_looks_find_faults(),
             _ => {}
         }
         self.remove_everything();
@@ -119,6 +120,10 @@ impl World {
                     self.machines[node].plugins[index].controller = whole.controller;
                 }
             }
+        }
+        if self.plan.health_interval == BUSY_LOOKING {
+            self.run_for(LULL / 5);
+            self.look_every(RARE_PROBING);
         }
         self.run_for(LULL);
         if self.plan.clustered {

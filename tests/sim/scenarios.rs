@@ -142,7 +142,7 @@ fn every_order_of_unmount_drain_and_remove_converges() {
     for controller_op in [[0, 1, 2], [0, 2, 1], [1, 0, 2], [1, 2, 0], [2, 0, 1], [2, 1, 0]] {
         for (pause, has_hook) in [(0, false), (0, true), (5, false), (5, true), (1000, false), (1000, true)] {
             let mut plan = plan(1);
-            plan.consumers.push(Consumer { name: named("pg"), has_hook });
+            plan.consumers.push(Consumer { name: named("pg"), has_hook, asks_for_repair: false });
             tell(plan, |world| {
                 world.succeed(mount("db", "pg", "n0", false));
                 let clients = controller_op.map(|step| {

@@ -41,6 +41,7 @@ mod excuses;
 #[cfg(test)]
 mod fault_scenarios;
 mod hash;
+mod health;
 mod hooks;
 mod host;
 mod ledger;

@@ -81,6 +81,15 @@ impl World {
     pub fn enqueue(&mut self, caller: Caller, task: Task) {
         let product = self.product(plugin_of(&task.work));
         let lease = self.etcd.links[caller.node].lease;
+        // Looks have threads of their own.
+        if let Work::Call(request) = &task.work
+            && matches!(request.call.op(), Op::Stats | Op::GetVolume | Op::GetCapacity)
+        {
+            if let Err(failure) = self.take_call(caller, task.id, (**request).clone(), lease) {
+                self.finish(caller, task.id, Err(failure));
+            }
+            return;
+        }
         let is_call = matches!(task.work, Work::Call(_));
         if is_call && self.plan.clustered && self.strikes(Fault::PauseBeforeCall) && self.dice.one_in(2) {
             note!(self, caller.node, "the agent is stopped before its thread takes the call");

@@ -6,8 +6,8 @@ use crate::array::external;
 use crate::engine::Input;
 use crate::model::{
     Ask, Availability, ClaimOwner, ConsumerName, DeclaredConsumer, Manifest, Map, MountRequest, MountSpec, NodeName,
-    NodeVerb, Origin, Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Unknown, Update, View,
-    VolumeName, VolumeSpec, WaitOptions,
+    NodeVerb, OnFailure, Origin, Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Unknown, Update,
+    View, VolumeName, VolumeSpec, WaitOptions,
 };
 use crate::plan::named;
 use crate::world::World;
@@ -87,7 +87,7 @@ pub const PATIENT: WaitOptions = WaitOptions { timeout: Duration::from_secs(300)
 pub const SNAPSHOTS: [&str; 2] = ["nightly", "all"];
 
 pub fn mount_request(consumer: ConsumerName, node: Option<NodeName>, mount_specs: Vec<MountSpec>) -> MountRequest {
-    MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, unknown: Unknown::new() }
+    MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, on_failure: None, unknown: Unknown::new() }
 }
 
 pub fn unmount_all(consumer: ConsumerName, node: NodeName) -> Request {
@@ -101,6 +101,12 @@ pub fn availability(name: VolumeName, availability: Availability, force: bool) -
 impl World {
     fn any_volume(&mut self) -> VolumeName {
         self.plan.volumes[self.dice.below(self.plan.volumes.len())].0.clone()
+    }
+
+    fn any_mount_request(&mut self, node: Option<NodeName>, mount_specs: Vec<MountSpec>) -> MountRequest {
+        let consumer = self.dice.pick(&self.plan.consumers);
+        let on_failure = consumer.asks_for_repair.then_some(OnFailure::Remount);
+        MountRequest { on_failure, ..mount_request(consumer.name, node, mount_specs) }
     }
 
     fn any_consumer(&mut self) -> ConsumerName {
@@ -190,7 +196,9 @@ impl World {
         }
         if !self.dice.one_in(4) {
             let any_node = self.plan.clustered && self.dice.one_in(3);
-            manifest.consumers.insert(consumer, DeclaredConsumer { mount_specs: self.mount_specs(), any_node });
+            manifest
+                .consumers
+                .insert(consumer, DeclaredConsumer { mount_specs: self.mount_specs(), any_node, on_failure: None });
         }
         manifest
     }
@@ -284,8 +292,7 @@ impl World {
         self.run_for(pause);
         let mount_spec =
             MountSpec::new(Source::Volume(volume.name.clone()), volume.spec.sharing == Sharing::ReadOnly, None);
-        let mount_request =
-            mount_request(self.any_consumer(), Some(self.machines[next_node].name.clone()), vec![mount_spec]);
+        let mount_request = self.any_mount_request(Some(self.machines[next_node].name.clone()), vec![mount_spec]);
         self.ask(node, Ask::Change(Request::Mount { mount_request, queue: true }), PATIENT);
     }
 
@@ -325,7 +332,10 @@ impl World {
             Verb::Mount => {
                 let on = (!self.plan.clustered || self.dice.one_in(2)).then(|| self.any_node_name());
                 Request::Mount {
-                    mount_request: mount_request(self.any_consumer(), on, self.mount_specs()),
+                    mount_request: {
+                        let mount_specs = self.mount_specs();
+                        self.any_mount_request(on, mount_specs)
+                    },
                     queue: self.dice.one_in(2),
                 }
             }

@@ -4,8 +4,8 @@ use super::bind::{BindEvent, BindState};
 use super::transition::Transitions;
 use crate::limits;
 use crate::model::{
-    Bind, Cause, Claim, ClaimOwner, ClaimProgress, Code, ConsumerName, Failure, Intent, Op, Outcome, Process, Reply,
-    RetryStatus,
+    Bind, Cause, Claim, ClaimOwner, ClaimProgress, Code, ConsumerName, Failure, Intent, OnFailure, Op, Outcome,
+    Process, Reply, RetryStatus,
 };
 use crate::node::assignment::NodeView;
 use crate::node::consumer::MountPhase;
@@ -49,6 +49,7 @@ pub struct ClaimMount {
     intent: Option<Intent>,
     forced: bool,
     rank: u32,
+    on_failure: OnFailure,
     /// The command of an `exec` claim.
     process: Option<Box<(Process, ProcessState)>>,
 }
@@ -64,6 +65,7 @@ impl ClaimMount {
             intent: None,
             forced: false,
             rank: 0,
+            on_failure: OnFailure::Report,
             process: None,
         }
     }
@@ -104,6 +106,10 @@ impl ClaimMount {
         self.rank
     }
 
+    pub fn on_failure(&self) -> OnFailure {
+        self.on_failure
+    }
+
     pub fn process(&self) -> Option<&Process> {
         self.process.as_deref().map(|(process, _)| process)
     }
@@ -123,12 +129,13 @@ impl ClaimMount {
         self.bind.read_only == claim.mount_spec.read_only && at == claim.mount_spec.at.as_ref() && suits_agent
     }
 
-    /// `may_be_up` is whether the volume may be up on this node at all.
+    /// `may_be_up` is whether the volume may be up on this node at all, and the consumer is not being repaired.
     pub fn set_desired(&mut self, claim: Option<&Claim>, may_be_up: bool, machine: &Machine) {
         self.intent = claim.map(|claim| claim.intent);
         if let Some(claim) = claim {
             self.forced = claim.forced;
             self.rank = claim.rank;
+            self.on_failure = claim.on_failure;
             match &claim.owner {
                 ClaimOwner::Process(process) if self.process() == Some(process) => {}
                 ClaimOwner::Process(process) => {

@@ -22,12 +22,14 @@ use plugin_paths::PluginPaths;
 pub use transition::{Transition, Transitions};
 
 use super::assignment::NodeView;
+use super::consumers::Consumers;
 use super::retry::Retries;
 use super::step::{BindStep, Mode, Place, Step, StepResult};
+use crate::limits;
 use crate::model::{
     Attachment, AttachmentState, Bind, Claim, ClaimProgress, ConsumerName, Effect, ExternalId, Failure, Feature, Id,
-    Intent, MountRecord, NodeName, Op, Outcome, PluginName, Reply, Serial, SharedPath, Survey, TeardownPolicy, Unknown,
-    UseCheck, Volume, VolumeId, VolumeName,
+    Intent, MountRecord, NodeName, Op, OpKind, Outcome, PluginName, Reply, Serial, SharedPath, Survey, TeardownPolicy,
+    Unknown, UseCheck, Volume, VolumeId, VolumeName,
 };
 
 pub struct VolumeMounts {
@@ -152,6 +154,52 @@ impl VolumeMounts {
         self.has_plugin_paths() || self.claims().any(|claim| claim.state().holds_target())
     }
 
+    /// Whether a consumer has been given a path, working or not.
+    pub fn is_with_consumer(&self) -> bool {
+        self.claims().any(|claim| claim.state().is_with_consumer())
+    }
+
+    pub fn is_bound(&self) -> bool {
+        self.claims().any(|claim| claim.state() == BindState::Bound)
+    }
+
+    /// The target that looks are about: a writable one if there is any.
+    pub fn bound_target(&self) -> Option<Mode> {
+        let stays = |claim: &ClaimMount| {
+            claim.state() == BindState::Bound && matches!(claim.desired(), Desired::Mounted | Desired::Unchanged)
+        };
+        Mode::BOTH.into_iter().find(|mode| self.claims.of(*mode).any(stays))
+    }
+
+    /// The first call on the way up, which is the one that looks for the device.
+    pub fn is_first_call(&self, step: &Step) -> bool {
+        matches!(step, Step::Mount(place) if *place == Place::Staging || self.path(Place::Staging).is_none())
+    }
+
+    /// Why a consumer that should have the volume has failed here: its mount is dead, or the plugin keeps failing.
+    pub fn failure_of<'a>(&'a self, consumer: &ConsumerName, retries: &'a Retries<Step>) -> Option<&'a Failure> {
+        let claim = self.claim(consumer).filter(|claim| claim.desired() == Desired::Mounted)?;
+        let dead_target = || {
+            retries.refusal(&Step::For(consumer.clone(), BindStep::Bind)).filter(|it| it.failure.op == Op::CheckMount)
+        };
+        let failing = |step| retries.get(&step)?.retry_status().filter(|it| it.attempts >= limits::FAILURES_IN_A_ROW);
+        let on_the_way_up =
+            || dead_target().or_else(|| failing(Step::STAGE)).or_else(|| failing(Step::publish(claim.mode())));
+        let retry_status = if claim.awaits_bind() { on_the_way_up() } else { claim.loss() };
+        retry_status.map(|retry_status| &retry_status.failure)
+    }
+
+    /// Whether nothing is left that only consumers under repair had. They go down together, so that a dead filesystem
+    /// which they share is unstaged.
+    pub fn is_down_for_repair(&self, consumers: &Consumers) -> bool {
+        let needed = self.claims.needed_targets();
+        let is_held =
+            self.claims().any(|claim| claim.state().holds_target() && consumers.is_taken_down(claim.consumer()));
+        !is_held
+            && self.paths.modes().all(|mode| needed.contains(&mode))
+            && (!needed.is_empty() || self.paths.is_empty())
+    }
+
     pub fn has_expanded(&self, serial: Serial) -> bool {
         self.expanded == Some(serial)
     }
@@ -185,7 +233,8 @@ impl VolumeMounts {
         let claims: BTreeMap<&ConsumerName, &Claim> = claims.map(|claim| (&claim.consumer, claim)).collect();
         for mount in self.claims.iter_mut() {
             let claim = claims.get(mount.consumer()).copied().filter(|claim| mount.serves(claim, machine));
-            mount.set_desired(claim, published.is_some(), machine);
+            let may_be_up = published.is_some() && !view.consumers.is_taken_down(mount.consumer());
+            mount.set_desired(claim, may_be_up, machine);
         }
         change.shrank |= self.drop_finished(in_flight, log);
         if latest.is_some() && attachment.is_none() && self.attachment.is_none() {
@@ -198,7 +247,8 @@ impl VolumeMounts {
                 && let Some(bind) = self.bind_for(volume, claim, view)
             {
                 let mut mount = ClaimMount::planned(bind);
-                mount.set_desired(Some(claim), published.is_some(), machine);
+                let may_be_up = published.is_some() && !view.consumers.is_taken_down(&claim.consumer);
+                mount.set_desired(Some(claim), may_be_up, machine);
                 self.claims.insert(mount);
             }
         }
@@ -324,7 +374,7 @@ impl VolumeMounts {
         }
         self.paths.steps_down(&self.claims.needed_targets(), &mut steps);
         if let Some(volume) = volume {
-            self.steps_up(volume, view, &mut steps);
+            self.steps_up(volume, retries, view, &mut steps);
         }
         // Given a bare directory, a plugin would fail for ever, or grow the filesystem that the directory is on.
         if let Some(mode) = self.usable_target().filter(|_| owes_expansion) {
@@ -334,7 +384,7 @@ impl VolumeMounts {
         steps
     }
 
-    fn steps_up(&self, volume: &Volume, view: NodeView, steps: &mut Vec<Step>) {
+    fn steps_up(&self, volume: &Volume, retries: &Retries<Step>, view: NodeView, steps: &mut Vec<Step>) {
         let can_be_published = |mode| self.paths.state(Place::Target(mode)).is_some_and(MountState::can_be_mounted);
         let missing: Vec<Mode> =
             self.paths.modes().filter(|mode| can_be_published(*mode) && self.claims.await_bind(*mode)).collect();
@@ -344,6 +394,14 @@ impl VolumeMounts {
         let needs_attach = view.plugin.is_some_and(|plugin| plugin.controls(Feature::Attach))
             && volume.attachment(&view.machine.name).is_none_or(|attachment| attachment.attach != Effect::Done);
         if missing.is_empty() || !has_room || needs_attach {
+            return;
+        }
+        // A repeat of the attach brings a new publish context. One that fails must not keep anybody from the volume.
+        let attach = OpKind::Attach(view.machine.name.clone());
+        let mut ops = volume.lifecycle.controller_ops.iter().filter(|op| op.op_kind == attach && !op.withdrawn);
+        if ops.any(|op| !retries.has_failed(&Step::Controller(op.id)))
+            || (view.has_other_id(volume) && !self.is_with_consumer())
+        {
             return;
         }
         let stages = view.node_has(Feature::Stage) != Some(false);
@@ -440,6 +498,11 @@ impl VolumeMounts {
         match claim.finish(step, outcome, self.policy == TeardownPolicy::Abandon, log) {
             // The bind has found nothing at the target.
             StepResult::Failed { failure, .. } if failure.op == Op::Publish => self.found_empty(mode, failure, log),
+            // The filesystem there is dead, for the other consumers too, and stays so until it is unstaged.
+            StepResult::Failed { step, failure, .. } if failure.op == Op::CheckMount => {
+                self.needs_verify |= self.is_bound();
+                StepResult::Failed { step, failure, given_up: true }
+            }
             StepResult::Done if step == BindStep::Bind => {
                 self.paths.allow_restage();
                 StepResult::Done
