@@ -63,7 +63,8 @@ fn filesystem_users(
     let mut published = None;
     let mut own_table = Vec::new();
     mounts::visit(&mut |mount| {
-        if mount.point.ends_with(&target) {
+        let is_found_at_its_path = published.as_ref().is_some_and(|found: &Mount| found.point == check.target);
+        if mount.point.ends_with(&target) && !is_found_at_its_path {
             published = Some(mount.clone());
         }
         own_table.push(Entry::of(mount));
@@ -71,7 +72,7 @@ fn filesystem_users(
     let Some(published) = published else { return Ok(None) };
     let filesystem = Filesystem { volume: volume.to_string(), published, writers_only: check.writers_only };
     let reserved: Vec<PathBuf> = reserved.iter().map(|dir| paths::resolve(dir)).collect();
-    if filesystem.is_shared(&own_table, &reserved) {
+    if filesystem.is_shared(&own_table, &reserved) || filesystem.is_with_another_agent(&own_table) {
         return Ok(None);
     }
     for namespace in Namespace::all() {
@@ -143,6 +144,15 @@ impl Filesystem {
         };
         let showing = || table.iter().filter(|entry| self.is_shown_by(entry));
         showing().next().is_some_and(|first| !self.is_plugin_path(first)) || showing().any(is_other_volume)
+    }
+
+    /// Whether a second agent on this kernel has it too, under a directory of the same name. A copy may then be that
+    /// agent's claim.
+    fn is_with_another_agent(&self, table: &[Entry]) -> bool {
+        let directory = |point: &Path| Inode::at(point.ancestors().find(|above| above.ends_with(&self.volume))?);
+        let ours = directory(&self.published.point);
+        let mut directories = table.iter().filter(|it| self.is_shown_by(it)).filter_map(|it| directory(&it.point));
+        directories.any(|found| Some(found) != ours)
     }
 
     /// Whether a link of `/proc` leads into the volume, through none of the `listed` mounts.

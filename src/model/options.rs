@@ -112,6 +112,8 @@ pub fn parse_bound(text: &str) -> Result<u64, Invalid> {
 }
 
 pub fn check_size_range(min: u64, max: u64) -> Result<SizeRange, Invalid> {
+    // CSI's sizes are signed.
+    require(i64::try_from(min.max(max)).is_ok(), "a size must be below 8 EiB")?;
     require(max == 0 || min <= max, format!("the max size ({max} bytes) is below the size ({min} bytes)"))?;
     Ok(SizeRange { min, max })
 }

@@ -270,6 +270,7 @@ fn volumes_are_adopted_again_after_the_state_is_lost() {
         write(berth.mount("db --for app").join("row"), "kept");
         berth.cut_power(&[]);
         fs::remove_dir_all(berth.dir.join("state")).unwrap();
+        berth.offline("state accept", 0);
         berth.start();
         let found = berth.column("volume ls --external --plugin local", "external_id");
         berth.ok(&format!("volume register again --plugin local --external-id {}", found[0]));
