@@ -24,12 +24,19 @@ mod volume;
 
 use std::process::ExitCode;
 
-use grammar::Verb;
+use clap_complete::aot::{Bash, Fish, Generator, Zsh};
+
+use grammar::{Param, Verb};
 use invocation::{Invocation, JSON, SOCKET, TIMEOUT};
 use outcome::{Outcome, Stop};
 
 use crate::api::{Error, ErrorKind, VERSION};
-use crate::model::STATE_FORMAT;
+use crate::model::{Invalid, STATE_FORMAT, quoted};
+
+const SHELL: Param = Param::operand("SHELL", "bash, zsh or fish");
+const COMPLETIONS: Verb = Verb::new("completions", "Print a shell's completion script", completions)
+    .params(&[&[SHELL]])
+    .help("Examples:\n  berth completions bash > /etc/bash_completion.d/berth");
 
 static BERTH: Verb = Verb::family(
     "berth",
@@ -54,7 +61,7 @@ static BERTH: Verb = Verb::family(
         status::EVENTS,
         status::METRICS,
         report::REPORT,
-        process::COMPLETIONS,
+        COMPLETIONS,
     ],
 )
 .params(&[&[JSON, SOCKET, TIMEOUT]])
@@ -90,6 +97,20 @@ pub fn main() -> ExitCode {
             (error.kind() as u8).into()
         }
     }
+}
+
+fn completions(given: &Invocation) -> Outcome {
+    let name = given.text(&SHELL)?.unwrap_or_default();
+    let shell: &dyn Generator = match name.to_ascii_lowercase().as_str() {
+        "bash" => &Bash,
+        "zsh" => &Zsh,
+        "fish" => &Fish,
+        _ => return Err(Invalid(format!("{} is not one of: bash, zsh, fish", quoted(&name))).into()),
+    };
+    let (mut command, mut script) = (command_line().bin_name("berth"), Vec::new());
+    command.build();
+    shell.generate(&command, &mut script);
+    given.show(&String::from_utf8_lossy(&script).into_owned(), String::clone)
 }
 
 fn dispatch() -> Outcome {

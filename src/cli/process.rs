@@ -1,26 +1,24 @@
-//! `berth run`, `check`, `shutdown` and `completions`: the commands about the program itself.
+//! `berth run`, `check` and `shutdown`: the commands about the program itself.
 
 use std::os::unix::fs::MetadataExt;
 use std::path::Path;
 use std::time::{Duration, Instant};
 
-use clap_complete::aot::{Bash, Fish, Generator, Zsh};
 use serde::Serialize;
 
 use super::apply::{self, FILES};
 use super::grammar::{Param, Verb};
 use super::invocation::NO_WAIT;
 use super::output::{self, Progress};
-use super::{Invocation, Outcome, command_line};
+use super::{Invocation, Outcome};
 use crate::api::{Error, ErrorKind, Waiting, Watcher, rpc};
 use crate::config::{self, ManifestFile};
-use crate::model::{Invalid, quoted};
+use crate::model::Invalid;
 use crate::proto::berth as pb;
 use crate::{agent, limits};
 
 pub const CONFIG: Param =
     Param::value("config", "FILE", "The config [default: $BERTH_CONFIG, or /etc/berth/berth.toml]");
-const SHELL: Param = Param::operand("SHELL", "bash, zsh or fish");
 
 pub const RUN: Verb = Verb::new("run", "Run the agent in the foreground", run).params(&[&[CONFIG]]).help(
     "\
@@ -49,10 +47,6 @@ pub const SHUTDOWN: Verb =
     Verb::new("shutdown", "Take every volume down and end the agent, before power-off", shutdown)
         .params(&[&[NO_WAIT]])
         .help("Claims are kept, and come back at the next start.\n\nExamples:\n  berth shutdown --timeout 80s");
-
-pub const COMPLETIONS: Verb = Verb::new("completions", "Print a shell's completion script", completions)
-    .params(&[&[SHELL]])
-    .help("Examples:\n  berth completions bash > /etc/bash_completion.d/berth");
 
 fn run(given: &Invocation) -> Outcome {
     Ok(agent::run(config::load(given.path(&CONFIG))?).map_err(Error::refused)?)
@@ -121,18 +115,4 @@ fn shutdown(given: &Invocation) -> Outcome {
         std::thread::sleep(Duration::from_millis(5));
     }
     given.show(&operation, |_| String::new())
-}
-
-fn completions(given: &Invocation) -> Outcome {
-    let name = given.text(&SHELL)?.unwrap_or_default();
-    let shell: &dyn Generator = match name.to_ascii_lowercase().as_str() {
-        "bash" => &Bash,
-        "zsh" => &Zsh,
-        "fish" => &Fish,
-        _ => return Err(Invalid(format!("{} is not one of: bash, zsh, fish", quoted(&name))).into()),
-    };
-    let (mut command, mut script) = (command_line().bin_name("berth"), Vec::new());
-    command.build();
-    shell.generate(&command, &mut script);
-    given.show(&String::from_utf8_lossy(&script).into_owned(), String::clone)
 }
