@@ -5,7 +5,20 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::words::words;
-use super::{Condition, Id, Op, Serial, Unknown, Usage, is_default};
+use super::{Id, Op, Serial, Unknown, is_default};
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Condition {
+    pub abnormal: bool,
+    pub message: String,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Usage {
+    pub total: u64,
+    pub used: u64,
+    pub available: u64,
+}
 
 /// The `[health]` table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -2,7 +2,9 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{ContentSource, Map, PluginName, Provision, SecretRefs, SnapshotInfo, SnapshotName, VolumeName};
+use super::{
+    Condition, ContentSource, Map, PluginName, Provision, SecretRefs, SnapshotInfo, SnapshotName, Usage, VolumeName,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Page {
@@ -35,19 +37,6 @@ pub enum Query {
         params: Map,
         topology: Map,
     },
-}
-
-#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Condition {
-    pub abnormal: bool,
-    pub message: String,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
-pub struct Usage {
-    pub total: u64,
-    pub used: u64,
-    pub available: u64,
 }
 
 /// A volume as its plugin lists it.
