@@ -60,11 +60,13 @@ fn filesystem_users(
 ) -> Tried<Option<String>> {
     // By its last two parts, which name the volume: the directories above may have been renamed or hidden.
     let target = Path::new(&volume.to_string()).join(check.target.file_name().unwrap_or_default());
+    // Only below what is left of its path, since another agent on this kernel may have one of the same name.
+    let within = check.target.ancestors().skip(1).find(|dir| Inode::at(dir).is_some());
+    let within = within.map(paths::resolve).unwrap_or_default();
     let mut published = None;
     let mut own_table = Vec::new();
     mounts::visit(&mut |mount| {
-        let is_found_at_its_path = published.as_ref().is_some_and(|found: &Mount| found.point == check.target);
-        if mount.point.ends_with(&target) && !is_found_at_its_path {
+        if mount.point.ends_with(&target) && mount.point.starts_with(&within) {
             published = Some(mount.clone());
         }
         own_table.push(Entry::of(mount));
