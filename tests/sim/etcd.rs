@@ -225,7 +225,6 @@ impl World {
             return;
         }
         note!(self, author, "etcd revision {revision}{}", crate::trace::changes(changes.iter()));
-        self.hash_commit(author, &changes);
         let now = self.serial();
         changes.iter().for_each(|change| self.ledger.note_stored(change, now));
         self.etcd.written.insert(revision, now);

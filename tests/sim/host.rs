@@ -54,6 +54,7 @@ impl World {
             HostWork::Inspect { target, .. } => {
                 self.mounts.at(node, text(target)).map(|_| Reply::Done).ok_or_else(hollow)
             }
+            HostWork::Unbind { .. } if self.strikes(Fault::HostFails) => passing(Op::Unbind, "out of memory"),
             HostWork::Unbind { bind, check, .. } => {
                 self.unbind(node, bind)?;
                 Ok(check.as_ref().and_then(|check| self.find_user(node, check)).map_or(Reply::Done, Reply::InUse))

@@ -245,7 +245,6 @@ impl World {
         self.tally.turns += 1;
         if let Some(changes) = changes {
             note!(self, node, "commit: {ending:?}{}", crate::trace::changes(changes.iter()));
-            self.hash_commit(node, &changes);
             if ending != Ending::Failed {
                 let now = self.serial();
                 changes.iter().for_each(|change| self.ledger.note_stored(change, now));
@@ -264,7 +263,7 @@ impl World {
             self.check_reported_mounts(node);
         }
         for action in actions {
-            if !matches!(action, Action::Tell(_) | Action::TellProblem(..))
+            if !matches!(action, Action::Tell(_) | Action::TellProblem(..) | Action::Transition(..))
                 && self.strikes(Fault::CrashAtAction)
                 && self.dice.one_in(2)
             {
@@ -292,7 +291,6 @@ impl World {
     }
 
     fn begin_task(&mut self, caller: Caller, task: Task) {
-        self.hash_work(caller.node, &task.work);
         let takes = match &task.work {
             Work::Call(_) | Work::Handshake(_) | Work::Probe(_) => return self.enqueue(caller, task),
             Work::Hook(hook) => {

@@ -40,7 +40,6 @@ mod etcd;
 mod excuses;
 #[cfg(test)]
 mod fault_scenarios;
-mod hash;
 mod health;
 mod hooks;
 mod host;
@@ -75,7 +74,7 @@ use transitions::TransitionCounts;
 use world::{Tally, World};
 
 const USAGE: &str = "usage: sim single|cluster FIRST COUNT [--keep-going] | trace single|cluster SEED | \
-                     hash single|cluster FIRST COUNT | scale NODES VOLUMES | placement";
+                     scale NODES VOLUMES | placement";
 
 /// Runs `story`, and gives the rule that it broke or the panic that ended it.
 fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
@@ -88,14 +87,6 @@ fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
 fn world_of(clustered: bool, seed: u64) -> World {
     let mut dice = Dice(Random(Random(seed).number()));
     World::new(Plan::random(clustered, &mut dice), dice)
-}
-
-/// The seed, the hash of all that its agents do, and whether it passes.
-fn hash_line(clustered: bool, seed: u64) -> String {
-    let mut world = world_of(clustered, seed);
-    world.hash = Some(hash::EMPTY);
-    let verdict = if guarded(|| world.live_through_seed()).is_ok() { "passes" } else { "fails" };
-    format!("{seed} {:016x} {verdict}", world.hash.unwrap_or_default())
 }
 
 fn run_seed(clustered: bool, seed: u64, traced: bool) -> (World, Result<(), String>) {
@@ -147,10 +138,6 @@ fn obey(arguments: &[&str]) -> Result<String, String> {
     let number = |text: &str| text.parse::<u64>().map_err(|_| format!("{text} is not a number\n{USAGE}"));
     match arguments {
         ["trace", kind @ ("single" | "cluster"), seed] => Ok(story(*kind == "cluster", number(seed)?)),
-        ["hash", kind @ ("single" | "cluster"), first, count] => {
-            let seeds = number(first)?..number(first)?.saturating_add(number(count)?);
-            Ok(seeds.map(|seed| hash_line(*kind == "cluster", seed)).collect::<Vec<_>>().join("\n"))
-        }
         [kind @ ("single" | "cluster"), first, count, rest @ ..] if matches!(rest, [] | ["--keep-going"]) => {
             let (first, count, began) = (number(first)?, number(count)?, Instant::now());
             let (tally, transitions) =

@@ -139,7 +139,6 @@ pub struct World {
     pub tally: Tally,
     pub transitions: TransitionCounts,
     pub trace: Option<Vec<String>>,
-    pub hash: Option<u64>,
 }
 
 impl World {
@@ -166,7 +165,6 @@ impl World {
             tally: Tally::default(),
             transitions: TransitionCounts::default(),
             trace: None,
-            hash: None,
             plan,
         };
         (0..world.plan.nodes).for_each(|node| world.schedule(Duration::ZERO, Due::AgentStart(node)));
