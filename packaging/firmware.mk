@@ -63,6 +63,7 @@ install: all ## Install under DESTDIR and PREFIX (default /usr/local)
 	install -D -m 644 "$(MANUAL)/berth.fish" "$(DESTDIR)$(DATADIR)/fish/vendor_completions.d/berth.fish"
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth" examples/berth.toml proto/berth.proto
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth/systemd" packaging/systemd/examples/*
+	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth/prometheus" packaging/prometheus/berth.rules.yml
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/berth/busybox" packaging/busybox/inittab
 	install -D -m 755 -t "$(DESTDIR)$(DATADIR)/berth/busybox" packaging/busybox/volume-service
 	install -D -m 644 -t "$(DESTDIR)$(DATADIR)/doc/berth" README.md LICENSE "$(OUT)/THIRD-PARTY-LICENSES"

@@ -116,9 +116,16 @@ impl Node for Noop {
             info.node_id = "bench".into();
         }
         node_get_capabilities(_: NodeGetCapabilitiesRequest, response: NodeGetCapabilitiesResponse) {
-            let mut capability = NodeServiceCapability::new();
-            capability.mut_rpc().type_ = node_service_capability::rpc::Type::STAGE_UNSTAGE_VOLUME.into();
-            response.capabilities.push(capability);
+            use node_service_capability::rpc::Type::{GET_VOLUME_STATS, STAGE_UNSTAGE_VOLUME};
+            for rpc in [STAGE_UNSTAGE_VOLUME, GET_VOLUME_STATS] {
+                let mut capability = NodeServiceCapability::new();
+                capability.mut_rpc().type_ = rpc.into();
+                response.capabilities.push(capability);
+            }
+        }
+        node_get_volume_stats(_: NodeGetVolumeStatsRequest, response: NodeGetVolumeStatsResponse) {
+            let unit = volume_usage::Unit::BYTES.into();
+            response.usage.push(VolumeUsage { unit, total: 100, used: 1, available: 99, ..Default::default() });
         }
     }
 }

@@ -14,6 +14,9 @@ use crate::report::MIB;
 
 pub const PATIENCE: Duration = Duration::from_secs(300);
 
+/// The unit of times in /proc, on every architecture that berth runs on.
+const TICKS_PER_SECOND: f64 = 100.0;
+
 /// Killed when dropped.
 pub struct Process {
     child: Child,
@@ -64,6 +67,14 @@ impl Process {
     /// Bytes that it has caused to be sent to a disk.
     pub fn written(&self) -> Result<f64> {
         field(Path::new(&format!("/proc/{}/io", self.id())), "write_bytes:")
+    }
+
+    /// In user and kernel mode, with threads that have ended and children that it has collected.
+    pub fn cpu_seconds(&self) -> Result<f64> {
+        let stat = fs::read_to_string(format!("/proc/{}/stat", self.id()))?;
+        let after_name = stat.rsplit(')').next().unwrap_or_default();
+        let ticks: std::result::Result<f64, _> = after_name.split_whitespace().skip(11).take(4).map(str::parse::<f64>).sum();
+        Ok(ticks? / TICKS_PER_SECOND)
     }
 
     /// One line of the status of each thread.

@@ -22,6 +22,7 @@ display!(Concern {
 
 display!(PoolConcern {
     Self::Full(full) => ("{full}"),
+    Self::Broken(why) => ("its data directory cannot be used: {why}"),
     Self::Exhausted => ("it has no space left"),
     Self::LookFailed(why) => ("its free space is unknown: {why}"),
     Self::LookHangs(Op::CheckMount) => ("its disk does not answer"),
@@ -66,6 +67,11 @@ pub fn of_pool(config: &PluginConfig, concern: &PoolConcern) -> Problem {
         (PoolConcern::Full(_) | PoolConcern::Exhausted, None) => {
             "add to its storage, or free some with `berth snapshot rm` or `berth volume rm`".to_owned()
         }
+        (PoolConcern::Broken(_), Some(dir)) => format!(
+            "once the disk is sound, `berth shutdown`, unmount the disk of {} and mount it again, and start the agent; \
+             or `reboot`",
+            dir.display()
+        ),
         _ => format!("see that its storage answers; `berth plugin capacity {name}` asks again"),
     };
     Problem::new(format!("plugin {name}"), concern.to_string(), advice)

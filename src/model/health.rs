@@ -152,6 +152,8 @@ pub struct VolumeHealth {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum PoolConcern {
     Full(Full),
+    /// What the kernel says of the filesystem that holds it.
+    Broken(String),
     /// GetCapacity says that nothing is left.
     Exhausted,
     LookFailed(String),

@@ -50,3 +50,28 @@ fn the_example_nas_serves_backs_up_and_restores() {
         berth.await_no_problem();
     });
 }
+
+#[test]
+fn the_example_turns_a_problem_into_an_alert() {
+    isolated(|rig| {
+        if Command::new("jq").arg("--version").output().is_err() {
+            return cannot_run("it needs jq");
+        }
+        let (mut berth, _san) = rig.usual();
+        let sent = rig.root.join("sent");
+        write(&sent, "");
+        let mut alerts = Command::new(Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/nas/alerts"));
+        alerts.args(["sh", "-c", r#"echo "$1|$2|$3|$4" >> "$0""#]).arg(&sent);
+        let search = format!("{}:{}", Path::new(BERTH).parent().unwrap().display(), std::env::var("PATH").unwrap());
+        alerts.env("PATH", search).env("BERTH_SOCKET", berth.dir.join("run/berth.sock"));
+        let alerts = Running::start(alerts, b"");
+        berth.create("share");
+        berth.hook("files", "echo 'no $(licence)' >&2; exit 1");
+        berth.mount("share --for files");
+        until(|| read(&sent).starts_with("raised|volume share|problem: ") && read(&sent).contains("no $(licence)"));
+        berth.hook("files", "true");
+        until(|| read(&sent).contains("cleared|volume share|"));
+        berth.stop();
+        alerts.finish();
+    });
+}

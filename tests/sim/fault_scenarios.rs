@@ -1,7 +1,7 @@
 //! Stories in which the machine is not as the records say: dead mounts, failing disks, and users that linger.
 
 use crate::disk::Ending;
-use crate::model::{
+use crate::model::{MountRequest, OnFailure, 
     Answer, Ask, ClaimState, Code, DeclaredConsumer, Manifest, MountSpec, Op, Request, Scope, Sharing, SizeRange,
     Source, View,
 };
@@ -67,6 +67,27 @@ fn neither_another_consumer_nor_a_manifest_takes_a_dead_mount_away() {
         assert!(world.still_has_dead_mount());
 
         world.succeed(Request::Remount { name: db() });
+        assert_eq!(world.state_of("pg"), Some(ClaimState::Mounted));
+    });
+}
+
+#[test]
+fn a_consumer_whose_check_keeps_failing_is_repaired_three_times_and_then_left_alone() {
+    let mut plan = shared_plan();
+    plan.consumers[0].asks_for_repair = true;
+    tell(plan, |world| {
+        world.look_every(SECOND * 30);
+        let request = mount_request(named("pg"), Some(named("n0")), vec![mount_spec(None)]);
+        let mount_request = MountRequest { on_failure: Some(OnFailure::Remount), ..request };
+        world.succeed(Request::Mount { mount_request, queue: false });
+        world.take_calls();
+        world.machines[0].hooks.sick.insert(named("pg"));
+        world.run_for(LULL * 2);
+        assert_eq!(world.take_calls().iter().filter(|op| **op == Op::Stage).count(), 3);
+        assert_eq!(world.state_of("pg"), Some(ClaimState::Failed));
+
+        world.machines[0].hooks.sick.clear();
+        world.run_for(SECOND * 31);
         assert_eq!(world.state_of("pg"), Some(ClaimState::Mounted));
     });
 }

@@ -2,6 +2,7 @@
 
 mod endurance;
 mod footprint;
+mod health;
 pub mod lifecycle;
 mod load;
 mod scale;
@@ -25,6 +26,8 @@ pub enum Section {
     Reboot,
     /// Memory and latency with many volumes
     Scale,
+    /// Processor time, writes and memory of the looks at many mounted volumes
+    Health,
     /// One plugin's latency while another hangs
     Hang,
     /// 200 clients at once, and overload
@@ -43,6 +46,7 @@ impl Section {
             Self::Start => start::first_answer(bench),
             Self::Reboot => start::reboot(bench),
             Self::Scale => scale::run(bench),
+            Self::Health => health::run(bench),
             Self::Hang => load::hang(bench),
             Self::Crowd => load::crowd(bench),
             Self::Endurance => endurance::run(bench),

@@ -43,6 +43,7 @@ fn the_settings_that_the_example_comments_out_are_the_defaults_or_its_examples()
         node = "nas-01"
         name_prefix = "SN4711-"
         plugins.san = { socket = "/run/csi/san.sock", mount_dir = "/srv/san-root/data", plugin_mount_dir = "/data" }
+        api = { read_only_socket = "/run/berth-status.sock", read_only_group = 998 }
         cluster.etcd = "127.0.0.1"
         cluster.fence_command = "/usr/lib/nas/power-off"
         cluster.watchdog = "/dev/watchdog"
@@ -51,6 +52,21 @@ fn the_settings_that_the_example_comments_out_are_the_defaults_or_its_examples()
         cluster.secret_key_file = "/var/lib/berth/cluster.key"
     "#;
     assert_eq!(read(all.join("\n")).unwrap(), read(examples).unwrap());
+}
+
+#[test]
+fn health_and_api_settings_that_cannot_work_are_refused_by_name() {
+    for (text, part) in [
+        ("health.full_percent = 0", "full_percent"),
+        ("health.full_percent = 101", "full_percent"),
+        ("health.interval = \"0s\"", "interval"),
+        ("api.read_only_group = 998", "needs read_only_socket"),
+        ("api = { read_only_socket = \"/run/s\", read_only_group = \"web\" }", "getent group"),
+        ("api.read_only_socket = \"/run/berth/berth.sock\"", "another socket"),
+    ] {
+        let error = read(text).unwrap_err();
+        assert!(error.contains(part), "{text}: {error}");
+    }
 }
 
 #[test]

@@ -66,6 +66,7 @@ impl VolumeReadings {
             {
                 self.let_kernel_measure();
             }
+            Source::Node if figures.bytes.is_none() && self.kernel_measures => {}
             Source::Node => {
                 self.kernel_measures = false;
                 self.figures = figures;
@@ -154,8 +155,9 @@ impl PoolReadings {
         self.disk = outcome.as_ref().err().map_or(Reading::Unknown, Reading::of_failure);
         self.figures = Figures::default();
         if let Ok(Reply::Found(finding)) = outcome
-            && let Finding::Usage { bytes, inodes, .. } = *finding
+            && let Finding::Usage { bytes, inodes, condition } = *finding
         {
+            self.disk = Reading::Answered(condition);
             self.figures = Figures { bytes, inodes };
         }
     }
@@ -173,6 +175,9 @@ impl PoolReadings {
     }
 
     pub fn concern(&self, full_percent: u8) -> Option<PoolConcern> {
+        if let Reading::Answered(Some(condition)) = &self.disk {
+            return Some(PoolConcern::Broken(condition.message.clone()));
+        }
         let failed_look = || {
             [&self.disk, &self.capacity].into_iter().find_map(|reading| match reading {
                 Reading::Failed(why) => Some(PoolConcern::LookFailed(why.clone())),
@@ -217,6 +222,10 @@ mod tests {
             readings.handle(Source::Kernel, says(Some(95), None));
             assert_eq!(readings.health().usage.unwrap().used, used);
         }
+        readings.let_kernel_measure();
+        readings.handle(Source::Kernel, says(Some(96), None));
+        readings.handle(Source::Node, Ok(Reply::Done));
+        assert_eq!(readings.health().usage.unwrap().used, 96);
     }
 
     #[test]
