@@ -40,6 +40,8 @@ pub const CLAIMS_PER_CONSUMER: usize = 64;
 pub const SNAPSHOT_MEMBERS: usize = 64;
 /// Mount requests waiting in line.
 pub const QUEUED_MOUNTS: usize = 4096;
+/// Nodes that one consumer prefers. Each of its claims has the list.
+pub const PREFERRED_NODES: usize = 16;
 /// Every node keeps a copy of all records.
 pub const NODES: usize = 256;
 
@@ -238,6 +240,12 @@ pub const SENDER_TURN: Duration = Duration::from_secs(30);
 pub const SENDER_MEMORY: Duration = Duration::from_secs(600);
 /// A node's own problems that other nodes show. They travel in its presence.
 pub const SHARED_PROBLEMS: usize = 16;
+/// Between two looks at whether those have changed.
+pub const SHARED_PROBLEMS_PAUSE: Duration = Duration::from_secs(1);
+/// How far the wording of a problem that lasts may lag on other nodes.
+pub const SHARED_REASONS_PAUSE: Duration = Duration::from_secs(60);
+/// Between two rounds of the requests that an import or a restore needs, should the leader refuse them.
+pub const OWN_REQUESTS_PAUSE: Duration = Duration::from_millis(200);
 /// Movable consumers in one node's manifests. Their names must fit one etcd request.
 pub const DECLARED_CONSUMERS: usize = 10_000;
 /// A key is 64 characters at most, and a password a line; the rest is for white space.

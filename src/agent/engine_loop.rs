@@ -56,13 +56,11 @@ impl Agent {
         let mut first = None;
         let mut passed = self.gate.as_ref().map_or_else(never, |gate| gate.passed.clone());
         loop {
-            let mut stopping = false;
             for message in first.into_iter().chain(messages.try_iter()).take(TURN_MESSAGES) {
-                stopping |= matches!(message, Message::Stop);
                 since_trim += 1;
                 self.receive(message);
             }
-            if stopping || self.turn() {
+            if self.turn() {
                 return self.stop(servers);
             }
 
@@ -128,7 +126,7 @@ impl Agent {
                 self.built_in.server = Some(server);
                 self.dispatch(handshake);
             }
-            Message::Stop => {}
+            Message::Stop => self.handle(Input::Stop),
         }
     }
 
@@ -136,7 +134,7 @@ impl Agent {
         self.engine.handle(self.started.elapsed(), input);
     }
 
-    /// Tells whether a shutdown is complete.
+    /// Tells whether a shutdown or a stop is complete.
     fn turn(&mut self) -> bool {
         // The plugin is ready only once it has a marker, so this commit comes before any volume is made there.
         if self.engine.identity().data_marker.is_none()
@@ -154,6 +152,7 @@ impl Agent {
                     }
                 }
                 Action::Etcd(message) => self.etcd.send(message),
+                Action::Watchdog(order) => self.etcd.tell_watchdog(order),
                 Action::Tell(event) => self.tell(event, None),
                 Action::TellProblem(problem, change) => {
                     self.tell(Event::of_problem(&problem, change), Some((change, problem.advice)));

@@ -1,25 +1,30 @@
-//! The agent's way to etcd, which one machine on its own, or a build without clustering, does not have.
+//! The agent's way to etcd and to the watchdog, which one machine on its own, or a build without clustering, does not have.
 
 use std::sync::Arc;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
 use grpcio::Environment;
 
 use super::inbox::Inbox;
 use crate::config::Config;
 use crate::host::Secrets;
-use crate::model::ToEtcd;
+use crate::model::{ToEtcd, ToWatchdog};
 
 pub use with_or_without::{Etcd, check_cluster, with_seal};
 
 #[cfg(feature = "cluster")]
 mod with_or_without {
     use super::*;
+    use crate::cluster::watchdog::Watchdog;
     use crate::cluster::{Link, Login, Sink, seal_from_file, watchdog};
     use crate::engine::Input;
     use crate::host::check_fence_command;
 
-    pub struct Etcd(Option<Link>);
+    #[derive(Default)]
+    pub struct Etcd {
+        link: Option<Link>,
+        watchdog: Option<Watchdog>,
+    }
 
     impl Etcd {
         pub fn start(
@@ -28,24 +33,31 @@ mod with_or_without {
             started: Instant,
             inbox: &Inbox,
         ) -> Result<Self, String> {
-            let inbox = inbox.clone();
-            let sink: Sink = Arc::new(move |news| inbox.tell(Input::Etcd(news)));
-            config
-                .cluster
-                .as_ref()
-                .map(|cluster| Link::start(grpc.clone(), cluster, started, sink))
-                .transpose()
-                .map(Self)
+            let Some(cluster) = &config.cluster else { return Ok(Self::default()) };
+            let (of_link, of_watchdog) = (inbox.clone(), inbox.clone());
+            let sink: Sink = Arc::new(move |news| of_link.tell(Input::Etcd(news)));
+            let link = Link::start(grpc.clone(), cluster, started, sink)?;
+            let sink: watchdog::Sink = Arc::new(move |news| of_watchdog.tell(Input::Watchdog(news)));
+            let watchdog = cluster.watchdog.clone().map(|config| Watchdog::start(config, started, sink)).transpose()?;
+            Ok(Self { link: Some(link), watchdog })
+        }
+
+        pub fn tell_watchdog(&self, order: ToWatchdog) {
+            if let Some(watchdog) = &self.watchdog {
+                watchdog.send(order);
+            }
         }
 
         pub fn send(&self, message: ToEtcd) {
-            if let Some(link) = &self.0 {
+            if let Some(link) = &self.link {
                 link.send(message);
             }
         }
 
         pub fn close(&self) {
-            self.0.iter().for_each(Link::close);
+            // Others count from the end of the lease, so a watchdog that stays armed is not fed past it.
+            self.tell_watchdog(ToWatchdog::FeedUntil(Duration::ZERO));
+            self.link.iter().for_each(Link::close);
         }
     }
 
@@ -78,6 +90,8 @@ mod with_or_without {
         }
 
         pub fn send(&self, _: ToEtcd) {}
+
+        pub fn tell_watchdog(&self, _: ToWatchdog) {}
 
         pub fn close(&self) {}
     }

@@ -96,6 +96,10 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
         cluster: cluster.map(|cluster| ClusterSetup {
             has_fence_command: !cluster.fence_command.is_empty(),
             node_timeout: cluster.node_timeout,
+            watchdog_timeout: cluster.watchdog.as_ref().map(|watchdog| watchdog.timeout),
+            restart_grace: cluster.restart_grace,
+            rejoin: cluster.rejoin,
+            import_volumes: cluster.import_volumes,
         }),
         survey: host.survey(&mount_records)?,
         records,

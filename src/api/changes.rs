@@ -56,3 +56,16 @@ pub fn await_consumer(call: Change, request: pb::MountRequest) -> Outcome {
         if request.started { Goal::ConsumerStarted { consumer, node } } else { Goal::ConsumerUp { consumer, node } };
     call.operate(Ask::Await(vec![goal]), &request.wait)
 }
+
+pub fn move_consumer(call: Change, request: pb::MountRequest) -> Outcome {
+    let consumer = requests::name("consumer", &request.consumer)?;
+    change(call, Request::Move { consumer, node: requests::optional_name("node", &request.node)? }, &request.wait)
+}
+
+pub fn maintain(call: Change, request: pb::MaintainNodeRequest) -> Outcome {
+    if request.duration_ms == 0 {
+        return Err(Invalid("a maintenance needs a time above zero; activating the node ends one".into()).into());
+    }
+    let verb = NodeVerb::Maintain { duration_ms: request.duration_ms };
+    change(call, Request::Node { name: requests::name("node", &request.name)?, verb }, &request.wait)
+}

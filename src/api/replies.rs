@@ -230,6 +230,8 @@ pub fn nodes(view: &dyn View) -> Vec<pb::Node> {
         name: node.name.to_string(),
         state: node.state.to_string(),
         leader: node.leader,
+        armed: node.armed,
+        maintained: node.maintained,
         standing: node.standing.to_string(),
         volumes: count(node.volumes),
         ..Default::default()

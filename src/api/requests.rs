@@ -7,7 +7,8 @@ use crate::config::volume_spec;
 use crate::limits;
 use crate::model::{
     ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NodeName, OnFailure, Request, SizeRange, Unknown, VolumeName,
-    check_at, check_map, check_mount_specs, check_secret_refs, check_size_range, check_snapshot_name,
+    check_at, check_map, check_mount_specs, check_on_failure, check_prefer, check_secret_refs, check_size_range,
+    check_snapshot_name,
 };
 use crate::proto::berth as pb;
 
@@ -79,7 +80,18 @@ pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<Mou
     if request.process.is_some() && on_failure.is_some_and(|it| it != OnFailure::Report) {
         return invalid("a process cannot be started again, so its claims cannot ask for a repair");
     }
-    Ok(MountRequest { consumer, node, mount_specs, on_failure, owner: ClaimOwner::Command, unknown: Unknown::new() })
+    check_on_failure(on_failure, request.any_node)?;
+    let prefer = check_prefer(&request.prefer, request.any_node)?;
+    Ok(MountRequest {
+        consumer,
+        node,
+        prefer,
+        moving: None,
+        mount_specs,
+        on_failure,
+        owner: ClaimOwner::Command,
+        unknown: Unknown::new(),
+    })
 }
 
 pub fn unmount(request: &pb::UnmountRequest, here: &NodeName) -> Checked<Request> {

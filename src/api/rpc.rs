@@ -64,6 +64,7 @@ rpcs! {
     MOUNT = Mount(MountRequest) -> Operation;
     UNMOUNT = Unmount(UnmountRequest) -> Operation;
     AWAIT_CONSUMER = AwaitConsumer(MountRequest) -> Operation;
+    MOVE_CONSUMER = MoveConsumer(MountRequest) -> Operation;
     CREATE_SNAPSHOT = CreateSnapshot(CreateSnapshotRequest) -> Operation;
     GET_SNAPSHOT = GetSnapshot(NameRequest) -> Snapshot;
     GET_EXTERNAL_SNAPSHOT = GetExternalSnapshot(NameRequest) -> ExternalPage;
@@ -82,6 +83,8 @@ rpcs! {
     ACTIVATE_NODE = ActivateNode(NameRequest) -> Operation;
     FENCE_NODE = FenceNode(NameRequest) -> Operation;
     REMOVE_NODE = RemoveNode(NameRequest) -> Operation;
+    MAINTAIN_NODE = MaintainNode(MaintainNodeRequest) -> Operation;
+    ACCEPT_RESTORE = AcceptRestore(Wait) -> Operation;
 }
 
 pub fn method(ty: MethodType, path: &'static str) -> Method<Bytes, Bytes> {
@@ -133,7 +136,7 @@ macro_rules! timed {
 
 timed!(NameRequest, AwaitRequest, ApplyRequest, ListRequest, CapacityRequest, SetSecretRequest);
 timed!(CreateVolumeRequest, ExpandVolumeRequest, ModifyVolumeRequest, UpdateVolumeRequest);
-timed!(MountRequest, UnmountRequest, CreateSnapshotRequest);
+timed!(MaintainNodeRequest, MountRequest, UnmountRequest, CreateSnapshotRequest);
 
 /// One page of a list.
 pub trait Paged: Message {

@@ -105,7 +105,10 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::LIST_NODES, reads::nodes)
         .add(rpc::DRAIN_NODE, |call, q| to_node(call, &q, NodeVerb::Drain { force: q.force }))
         .add(rpc::ACTIVATE_NODE, |call, q| to_node(call, &q, NodeVerb::Activate))
-        .add(rpc::FENCE_NODE, |call, q| to_node(call, &q, NodeVerb::Fence))
+        .add(rpc::FENCE_NODE, |call, q| to_node(call, &q, if q.force { NodeVerb::ForceFence } else { NodeVerb::Fence }))
+        .add(rpc::MAINTAIN_NODE, changes::maintain)
+        .add(rpc::MOVE_CONSUMER, changes::move_consumer)
+        .add(rpc::ACCEPT_RESTORE, |call, wait| changes::change(call, Request::AcceptRestore, &wait))
         .add(rpc::REMOVE_NODE, |call, q| to_node(call, &q, NodeVerb::Remove))
 }
 

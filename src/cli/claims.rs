@@ -1,4 +1,4 @@
-//! `berth mount`, `unmount` and `wait`.
+//! `berth mount`, `unmount`, `wait` and `move`.
 
 use std::path::{Component, Path, PathBuf};
 
@@ -23,15 +23,18 @@ const ANY_NODE: Param =
 const ON_FAILURE: Param = Param::value(
     "on-failure",
     "ACTION",
-    "When a mount dies or a hook keeps failing: report or remount [default: report]",
+    "When a mount dies or a hook keeps failing: report, remount or move [default: report]",
 );
 const STARTED: Param = Param::switch("started", "Also wait for its start hook, which must not itself use this flag");
+const PREFER: Param =
+    Param::value("prefer", "NODE", "With --any-node, try this node first; never a reason to move").many();
+const TO: Param = Param::value("node", "NODE", "Where to [default: the best of the other nodes]");
 const VOLUMES: Param =
     Param::operand("VOLUME", "[default: all that the consumer has or waits for]").many().required(false);
 const ASSUME_GONE: Param = Param::switch("assume-gone", "Accept the plugin's NOT_FOUND, once nothing is left mounted");
 
 pub const MOUNT: Verb = Verb::new("mount", "Claim volumes for a consumer, and print their paths", mount)
-    .params(&[&[FOR], SOURCES_PER_MOUNT, &[NODE, ANY_NODE, ON_FAILURE, NO_WAIT]])
+    .params(&[&[FOR], SOURCES_PER_MOUNT, &[NODE, ANY_NODE, PREFER, ON_FAILURE, NO_WAIT]])
     .help(
         "\
 All of the sources are claimed, or none. Claims outlast restarts and reboots, with the same paths.
@@ -57,6 +60,17 @@ pub const WAIT: Verb = Verb::new("wait", "Wait until all of a consumer's claims 
     .params(&[&[FOR, NODE, STARTED]])
     .help("It also waits for the consumer to have a claim.\n\nExamples:\n  berth wait --for samba --timeout 2m");
 
+pub const MOVE: Verb = Verb::new("move", "Move an --any-node consumer to another node", move_consumer)
+    .params(&[&[FOR, TO, NO_WAIT]])
+    .help(
+        "\
+Consumers that share its single-node volumes go with it. As in a drain, it must let go through its stop hook. Naming
+the node that it is leaving calls the move off.
+
+Examples:
+  berth move --for nfs --node nas-02",
+    );
+
 /// Checked as the agent will check it.
 pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRequest, Invalid> {
     let (names, at) = (given.texts(&SOURCES)?, given.parsed(&AT, absolute)?.pop());
@@ -70,6 +84,7 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
         queue: given.has(&QUEUE),
         node: given.text(&NODE)?,
         any_node: given.has(&ANY_NODE),
+        prefer: given.texts(&PREFER)?,
         on_failure: given.text(&ON_FAILURE)?,
         ..Default::default()
     };
@@ -128,4 +143,9 @@ fn wait(given: &Invocation) -> Outcome {
 /// The agent fills in its own name. Any will do for checking the rest of a request before it is sent.
 fn any_node() -> Result<NodeName, Invalid> {
     "any".parse()
+}
+
+fn move_consumer(given: &Invocation) -> Outcome {
+    let (consumer, node) = (given.name(&FOR)?, given.optional_name(&TO)?);
+    given.act(rpc::MOVE_CONSUMER, pb::MountRequest { consumer, node, ..Default::default() })
 }

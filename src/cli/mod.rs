@@ -2,6 +2,7 @@
 
 mod apply;
 mod claims;
+mod cluster;
 mod exec;
 mod external;
 mod grammar;
@@ -52,12 +53,14 @@ static BERTH: Verb = Verb::family(
         claims::MOUNT,
         claims::UNMOUNT,
         claims::WAIT,
+        claims::MOVE,
         exec::EXEC,
         snapshot::SNAPSHOT,
         plugin::PLUGIN,
         secret::SECRET,
         apply::APPLY,
         node::NODE,
+        cluster::CLUSTER,
         status::EVENTS,
         status::METRICS,
         report::REPORT,

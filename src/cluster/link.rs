@@ -15,7 +15,7 @@ use super::keyspace::Keyspace;
 use super::progress::Progress;
 use super::route::Route;
 use super::shared::Shared;
-use super::{commit, lease, watch};
+use super::{commit, lease, members, watch};
 use crate::config::ClusterConfig;
 use crate::limits;
 use crate::model::{ToEtcd, Transaction};
@@ -49,6 +49,7 @@ impl Link {
         link.spawn("etcd-watch", Box::new(watch::run))?;
         let terms = lease::Terms { node_timeout, feeds_watchdog: config.watchdog.is_some() };
         link.spawn("etcd-lease", Box::new(move |link| lease::run(link, terms, started, &audits)))?;
+        link.spawn("etcd-members", Box::new(move |link| members::run(link, node_timeout / 2)))?;
         link.spawn("etcd-catch-up", Box::new(move |link| catch_up::run(link, &jobs)))?;
         for _ in 0..limits::COMMITS_IN_FLIGHT {
             let transactions = transactions.clone();

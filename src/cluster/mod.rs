@@ -13,6 +13,7 @@ mod keyspace;
 mod lease;
 mod link;
 mod login;
+mod members;
 mod progress;
 mod route;
 mod seal;

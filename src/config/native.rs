@@ -5,7 +5,8 @@ use super::syntax::{FileError, Node};
 use super::volume_keys::{self, Given, Key};
 use super::volume_spec;
 use crate::model::{
-    DeclaredConsumer, Invalid, Map, MountSpec, VolumeSpec, check_at, check_mount_specs, parse_segments,
+    DeclaredConsumer, Invalid, Map, MountSpec, VolumeSpec, check_at, check_mount_specs, check_on_failure, check_prefer,
+    parse_segments,
 };
 use crate::proto::berth as pb;
 
@@ -67,12 +68,15 @@ fn topology(entry: &Node) -> Result<Map, FileError> {
 }
 
 pub fn consumer(table: &Node) -> Result<DeclaredConsumer, FileError> {
-    let fields = table.fields(&["mounts", "on_failure", "any_node"])?;
+    let fields = table.fields(&["mounts", "on_failure", "any_node", "prefer"])?;
     let mounts = fields.get("mounts").ok_or_else(|| table.fault("needs mounts = [{ source = \"VOLUME\" }]"))?;
     let mount_specs = mounts.items().iter().map(mount_spec).collect::<Result<Vec<_>, _>>()?;
     mounts.blame(check_mount_specs(&mount_specs))?;
     let on_failure = fields.get("on_failure").map(Node::parse).transpose()?;
-    Ok(DeclaredConsumer { mount_specs, on_failure, any_node: fields.flag("any_node", false)? })
+    let any_node = fields.flag("any_node", false)?;
+    table.blame(check_on_failure(on_failure, any_node))?;
+    let prefer = fields.get("prefer").map(|nodes| nodes.blame(check_prefer(&nodes.texts()?, any_node)));
+    Ok(DeclaredConsumer { mount_specs, on_failure, any_node, prefer: prefer.transpose()?.unwrap_or_default() })
 }
 
 /// A table, or just a source.

@@ -15,7 +15,9 @@ use super::submission::Submission;
 use super::updates::{Response, Updates};
 use super::waits::{self, GoalWait};
 use crate::manager::{Conflict, Manager, PlannedChange, plan};
-use crate::model::{Accepted, Answer, Ask, Cause, ClaimOwner, Id, Outcome, Query, Random, Reply, Request, WaitOptions};
+use crate::model::{
+    Accepted, AgentState, Answer, Ask, Cause, ClaimOwner, Goal, Id, Outcome, Query, Random, Reply, Request, WaitOptions,
+};
 use crate::node::Node;
 use crate::timer::Wheel;
 
@@ -94,7 +96,7 @@ impl Clients {
                 // The manager has every record, and the other two need none.
                 Ask::Change(_) | Ask::Glance | Ask::Shutdown => begin(number, requester, ask, parts),
                 _ => {
-                    parts.role.catch_up(number, parts.updates);
+                    parts.role.catch_up(number, matches!(ask, Ask::Apply { .. }), parts.updates);
                     State::CatchingUp(Box::new(ask))
                 }
             };
@@ -115,7 +117,8 @@ impl Clients {
         }
         self.waiting.values_mut().for_each(|client| client.conclude_submission(parts));
         let late = self.timeouts.expire(parts.now);
-        let has_shut_down = waits::has_shut_down(parts.role, parts.node, parts.disk);
+        let has_shut_down = waits::has_shut_down(parts.role, parts.node, parts.disk)
+            && parts.role.leave(AgentState::ShutDown, parts.node);
         let mut actions = Vec::new();
         self.waiting.retain(|number, client| {
             let Some(answer) = client.poll_answer(parts, late.contains(number), has_shut_down) else { return true };
@@ -241,6 +244,13 @@ impl Client {
 fn begin(number: u64, requester: Requester, ask: Ask, parts: &mut Parts) -> State {
     let here = &parts.disk.identity().node;
     match ask {
+        Ask::Change(request @ Request::AcceptRestore) => submit(
+            number,
+            vec![request],
+            Accepted { goals: vec![Goal::RestoreDone], notes: Vec::new() },
+            Vec::new(),
+            parts,
+        ),
         Ask::Change(request) => submit(number, vec![request], Accepted::default(), Vec::new(), parts),
         Ask::Apply { manifest, .. } if requester == Requester::Manifests => {
             let plan = plan::plan(parts.role.catalog(), &manifest, here, &ClaimOwner::Declared(here.clone()));

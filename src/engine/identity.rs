@@ -24,8 +24,11 @@ pub fn renew(stored: Option<&Identity>, setup: &Setup, random: &mut Random) -> R
         }
         identity.node = name.clone();
     }
-    if setup.cluster.is_some() && holds(is_managed) {
+    if setup.cluster.as_ref().is_some_and(|cluster| !cluster.import_volumes) && holds(is_managed) {
         return Err(StartError::HasOwnVolumes);
+    }
+    if setup.cluster.is_none() && identity.cluster.is_some() && holds(is_managed) {
+        return Err(StartError::HalfImported);
     }
     if setup.cluster.is_none() && identity.cluster.take().is_some() && holds(is_up) {
         return Err(StartError::HasClusterVolumes);

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::manager::Title;
 use crate::model::{
-    Answer, Ask, Event, FromEtcd, HealthConfig, Manifest, NodeName, PluginConfig, Problem, ProblemChange, Record,
-    SealedSecret, SecretName, Survey, Task, ToEtcd, WaitOptions, WorkEvent,
+    Answer, Ask, Event, FromEtcd, FromWatchdog, HealthConfig, Manifest, NodeName, PluginConfig, Problem, ProblemChange,
+    Record, SealedSecret, SecretName, Survey, Task, ToEtcd, ToWatchdog, WaitOptions, WorkEvent,
 };
 use crate::node::Transition;
 
@@ -32,6 +32,11 @@ pub struct Setup {
 pub struct ClusterSetup {
     pub has_fence_command: bool,
     pub node_timeout: Duration,
+    /// `None` if this node has no watchdog.
+    pub watchdog_timeout: Option<Duration>,
+    pub restart_grace: Duration,
+    pub rejoin: bool,
+    pub import_volumes: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -44,6 +49,9 @@ pub enum Input {
     },
     Work(WorkEvent),
     Etcd(FromEtcd),
+    Watchdog(FromWatchdog),
+    /// The agent is to end and leave its volumes up. [`Action::Exit`] follows.
+    Stop,
     /// The config was read again: its plugins, or what is wrong with it.
     Configured(Result<Vec<PluginConfig>, String>),
     HealthConfigured(HealthConfig),
@@ -65,6 +73,7 @@ pub enum Action {
         answer: Answer,
     },
     Etcd(ToEtcd),
+    Watchdog(ToWatchdog),
     Tell(Event),
     TellProblem(Problem, ProblemChange),
     /// A move of a volume's state machine, for the debug log.
@@ -73,7 +82,7 @@ pub enum Action {
     SealedSecrets(Vec<SealedSecret>),
     /// Asks which of these secrets this node lacks.
     CheckSecrets(Vec<SecretName>),
-    /// A shutdown is complete.
+    /// A shutdown or a stop is complete.
     Exit,
 }
 

@@ -1,5 +1,7 @@
 //! Applies manifests: those of `berth apply`, all or nothing, and those of `volumes_dir`, as far as they go.
 
+use std::collections::{BTreeMap, BTreeSet};
+
 use log::Level;
 
 use super::input::Now;
@@ -7,7 +9,7 @@ use super::reasons::RequestError;
 use super::updates::Updates;
 use crate::limits;
 use crate::manager::{Catalog, Conflict, Manager, Plan, Progress, goals, plan};
-use crate::model::{Accepted, ClaimOwner, Goal, Manifest, NodeName};
+use crate::model::{Accepted, ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Manifest, NodeName, Request};
 
 /// Where `volumes_dir` stands.
 #[derive(Default)]
@@ -21,6 +23,8 @@ pub struct Manifests {
     refusals: Vec<String>,
     /// The volumes that were asked for. One that its plugin cannot make leaves no record to show that.
     volumes: Vec<Goal>,
+    /// The consumers that may run on any node, which other nodes may declare too. `None` until the files are read.
+    movable: Option<BTreeMap<ConsumerName, DeclaredConsumer>>,
 }
 
 impl Manifests {
@@ -29,11 +33,26 @@ impl Manifests {
         self.unreadable = manifest.as_ref().err().cloned();
         match manifest {
             Ok(manifest) => {
+                let movable = manifest.consumers.iter().filter(|(_, declared)| declared.any_node);
+                self.movable = Some(movable.map(|(name, declared)| (name.clone(), declared.clone())).collect());
                 self.unapplied = Some(manifest);
                 self.due = Some(now);
             }
             Err(fault) => updates.log(Level::Error, "manifests", fault),
         }
+    }
+
+    pub fn movable(&self) -> Option<BTreeSet<ConsumerName>> {
+        Some(self.movable.as_ref()?.keys().cloned().collect())
+    }
+
+    /// What follows from a consumer's move to this node, or from a change of another node's manifests.
+    pub fn follow_declarations(&self, catalog: &Catalog, here: &NodeName, updates: &mut Updates) -> Vec<Request> {
+        // Files with an error may not say what was meant.
+        let is_settled = self.unapplied.is_none() && self.refusals.is_empty() && self.unreadable.is_none();
+        let Some(movable) = self.movable.as_ref().filter(|_| is_settled) else { return Vec::new() };
+        let (consumers, all) = updates.take_redeclared();
+        plan::follow_declarations(catalog, movable, (!all).then_some(&consumers), here)
     }
 
     pub fn next_deadline(&self) -> Option<Now> {

@@ -17,6 +17,7 @@ mod queued_commands;
 mod reasons;
 mod record_events;
 mod role;
+mod shared_problems;
 mod standalone;
 mod state_disk;
 mod submission;
@@ -28,8 +29,8 @@ use log::Level;
 
 use crate::limits;
 use crate::manager::Title;
-use crate::model::{Ask, Identity, Problem, Random, Request, Store, View, WaitOptions};
-use crate::node::{Machine, Node};
+use crate::model::{AgentState, Ask, Identity, Problem, Random, Request, Store, View, WaitOptions};
+use crate::node::{Machine, Node, WatchdogState};
 use clients::{Clients, Parts, Requester};
 pub use input::*;
 use manifests::Manifests;
@@ -38,6 +39,7 @@ use problems::Problems;
 use queued_commands::QueuedCommands;
 pub use reasons::*;
 use role::Role;
+use shared_problems::SharedProblems;
 use standalone::Standalone;
 use state_disk::StateDisk;
 use updates::Updates;
@@ -51,6 +53,8 @@ pub struct Engine {
     manifests: Manifests,
     queued_commands: QueuedCommands,
     problems: Problems,
+    shared_problems: SharedProblems,
+    is_stopping: bool,
     problem_events: ProblemEvents,
     updates: Updates,
     name_prefix: Option<String>,
@@ -77,6 +81,11 @@ impl Engine {
             synced: false,
             halting: false,
             fence: None,
+            watchdog: setup
+                .cluster
+                .as_ref()
+                .and_then(|cluster| cluster.watchdog_timeout)
+                .map(|_| WatchdogState::Unarmed),
         };
         let identity_is_stored = stored == Some(&identity);
         let mut node = Node::new(machine, setup.health, &setup.records, &setup.survey, random.number());
@@ -95,6 +104,8 @@ impl Engine {
             manifests: Manifests::default(),
             queued_commands,
             problems: Problems::default(),
+            shared_problems: SharedProblems::default(),
+            is_stopping: false,
             problem_events: ProblemEvents::default(),
             updates,
             name_prefix,
@@ -143,7 +154,12 @@ impl Engine {
                 self.problems.set_config_fault(Some(fault));
             }
             Input::HealthConfigured(config) => self.node.configure_health(config),
-            Input::Declared(manifest) => self.manifests.declare(manifest, &mut self.updates, now),
+            Input::Watchdog(event) => self.role.handle_watchdog(event, &mut self.updates),
+            Input::Stop => self.is_stopping = true,
+            Input::Declared(manifest) => {
+                self.manifests.declare(manifest, &mut self.updates, now);
+                self.manifests.movable().into_iter().for_each(|consumers| self.role.declare(consumers));
+            }
             Input::SecretsChanged => self.review_secrets(),
             Input::SecretsMissing(mut names) => {
                 names.truncate(limits::PROBLEMS);
@@ -173,11 +189,14 @@ impl Engine {
             self.review_problems_soon();
         }
         let answers = self.with_clients(Clients::poll_answers);
+        let has_stopped = self.is_stopping && self.role.leave(AgentState::Stopped, &self.node);
+        self.share_problems();
         actions.extend(self.role.poll_writes(&mut self.node, &mut self.updates));
         actions.extend(self.poll_transitions());
         actions.extend(self.node.take_events().into_iter().chain(self.updates.take_events()).map(Action::Tell));
         actions.extend(self.poll_problem_events());
         actions.extend(answers);
+        actions.extend(has_stopped.then_some(Action::Exit));
         actions
     }
 
@@ -193,6 +212,7 @@ impl Engine {
             self.manifests.next_deadline(),
             self.problem_events.next_deadline(),
             self.queued_commands.next_deadline(),
+            self.shared_problems.next_deadline(),
         ];
         deadlines.into_iter().flatten().min()
     }
@@ -211,6 +231,12 @@ impl Engine {
         for queued in self.queued_commands.take_ended() {
             self.clients.admit(Requester::Engine, Ask::Change(Request::Dequeue(queued)), None, self.now);
         }
+        if self.role.catalog().is_clustered() && self.role.outage().is_none() {
+            let here = &self.node.machine().name;
+            for request in self.manifests.follow_declarations(self.role.catalog(), here, &mut self.updates) {
+                self.clients.admit(Requester::Engine, Ask::Change(request), None, self.now);
+            }
+        }
         for (forwarded, query) in self.updates.take_peer_queries() {
             let wait = WaitOptions { timeout: limits::QUESTION_TIMEOUT, until_done: true };
             self.clients.admit(Requester::Peer(forwarded), Ask::Query(query), Some(wait), self.now);
@@ -220,6 +246,18 @@ impl Engine {
     fn with_clients<T>(&mut self, verb: impl FnOnce(&mut Clients, &mut Parts) -> T) -> T {
         let Self { clients, role, node, updates, manifests, disk, name_prefix, random, now, .. } = self;
         verb(clients, &mut Parts { role: &mut **role, node, updates, manifests, disk, name_prefix, random, now: *now })
+    }
+
+    fn share_problems(&mut self) {
+        let Self { role, node, disk, manifests, problems, shared_problems, now, .. } = self;
+        if !role.catalog().is_clustered() {
+            return;
+        }
+        let own =
+            || problems.own(&**role, node, disk, manifests).take(limits::SHARED_PROBLEMS).map(Problem::from).collect();
+        if let Some(problems) = shared_problems.poll(*now, own) {
+            role.share_problems(problems);
+        }
     }
 
     fn review_secrets(&mut self) {
@@ -269,7 +307,9 @@ fn new_role(setup: Setup, identity: &Identity, node: &mut Node, seed: u64) -> Re
     match setup.cluster {
         None => Ok(Box::new(Standalone::new(setup.records, setup.name_prefix, node, seed)?)),
         #[cfg(feature = "cluster")]
-        Some(cluster) => Ok(Box::new(member::Member::new(cluster, identity, setup.name_prefix, node, seed))),
+        Some(cluster) => {
+            Ok(Box::new(member::Member::new(cluster, identity, &setup.records, setup.name_prefix, node, seed)))
+        }
         #[cfg(not(feature = "cluster"))]
         Some(_) => Err(StartError::BuiltWithoutCluster(identity.node.clone())),
     }

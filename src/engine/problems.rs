@@ -9,7 +9,9 @@ use super::role::Role;
 use super::state_disk::StateDisk;
 use crate::limits;
 use crate::manager::{Catalog, Title, Waiting, status};
-use crate::model::{Intent, NodeRecord, Phase, PluginName, PluginState, Queued, Report, Snapshot, Volume};
+use crate::model::{
+    Intent, NodeRecord, Phase, PluginName, PluginState, Presence, Problem, Queued, Report, Snapshot, Volume,
+};
 use crate::node::{Node, Transition};
 
 /// Keeps those problems that nothing else has a record of.
@@ -42,22 +44,36 @@ impl Problems {
     ) -> impl Iterator<Item = ProblemKind<'a>> {
         let catalog = role.catalog();
         let unready = node.plugins().filter(|(_, status)| status.state != PluginState::Ready);
-        (disk.fault().map(ProblemKind::StateDisk).into_iter())
+        (self.own(role, node, disk, manifests))
             .chain(role.outage().map(ProblemKind::Etcd))
-            .chain(self.config_fault.as_deref().map(ProblemKind::Config))
             .chain(unready.map(|(config, status)| ProblemKind::PluginNotReady(&config.name, status)))
             .chain(unconfigured_plugins(catalog).map(ProblemKind::PluginNotConfigured))
             .chain(catalog.nodes().filter_map(|record| node_problem(role, record)))
+            .chain(catalog.presences().filter(|it| it.name != node.machine().name).flat_map(|it| problems_of(role, it)))
+            .chain(catalog.line(0).filter_map(|queued| queued_problem(catalog, queued)))
+            .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
+            .chain(health::problems(catalog, node))
+            .chain(catalog.snapshots_after("").filter_map(|snapshot| snapshot_problem(catalog, snapshot)))
+    }
+
+    /// Those that other nodes can learn of only from this one.
+    pub fn own<'a>(
+        &'a self,
+        role: &'a dyn Role,
+        node: &'a Node,
+        disk: &'a StateDisk,
+        manifests: &'a Manifests,
+    ) -> impl Iterator<Item = ProblemKind<'a>> {
+        let catalog = role.catalog();
+        (disk.fault().map(ProblemKind::StateDisk).into_iter())
+            .chain(self.config_fault.as_deref().map(ProblemKind::Config))
+            .chain(role.problems())
             .chain(
                 node.plugins().filter_map(|(it, _)| Some(ProblemKind::Pool(it, node.health().pool_concern(&it.name)?))),
             )
-            .chain(manifests.faults(catalog).map(ProblemKind::Manifests))
+            .chain(manifests.faults(catalog).take(limits::PROBLEMS / 2).map(ProblemKind::Manifests))
             .chain(self.impossible.iter().map(|(volume, it)| ProblemKind::ImpossibleTransition(volume, *it)))
-            .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
-            .chain(health::problems(catalog, node))
-            .chain(catalog.line(0).filter_map(|queued| queued_problem(catalog, queued)))
-            .chain(catalog.snapshots_after("").filter_map(|snapshot| snapshot_problem(catalog, snapshot)))
-            .chain(node.reports().filter_map(|report| leftover(catalog, node, report)))
+            .chain(node.reports().filter_map(|report| leftover(catalog, node, report)).take(limits::PROBLEMS / 4))
     }
 }
 
@@ -71,15 +87,25 @@ fn unconfigured_plugins(catalog: &Catalog) -> impl Iterator<Item = &PluginName> 
 fn node_problem<'a>(role: &'a dyn Role, record: &'a NodeRecord) -> Option<ProblemKind<'a>> {
     let (catalog, node) = (role.catalog(), &record.name);
     match (catalog.presence(node), record.is_fenced()) {
+        _ if record.awaits_teardown => Some(ProblemKind::FencedNodeHolds(node)),
         (Some(_), true) => Some(ProblemKind::FencedNodeRuns(node)),
         (Some(presence), false) if presence.missing_secrets.is_empty() => None,
         (Some(presence), false) => Some(ProblemKind::MissingSecrets(node, &presence.missing_secrets)),
-        (None, true) => None,
+        (None, true) => Some(ProblemKind::FencedNodeDown(node)),
         (None, false) => {
             let volumes = catalog.count_on(node, None);
-            Some(ProblemKind::NodeDown { node, volumes, fence_failure: role.fence_failure(node) })
+            Some(ProblemKind::NodeDown { node, volumes, delay: role.fence_delay(node) })
         }
     }
+}
+
+/// Another node's, but for those that this node has word for word, as of a member of etcd that both miss.
+fn problems_of<'a>(role: &'a dyn Role, presence: &'a Presence) -> impl Iterator<Item = ProblemKind<'a>> {
+    let own: Vec<Problem> = role.problems().into_iter().map(Problem::from).collect();
+    let unready = presence.plugins.iter().filter(|(_, status)| status.state != PluginState::Ready);
+    let of_plugins = unready.map(|(name, status)| ProblemKind::PluginNotReady(name, status).into());
+    let told = presence.problems.iter().filter(move |problem| !own.contains(problem)).cloned();
+    of_plugins.chain(told).map(|problem| ProblemKind::OnNode(&presence.name, problem))
 }
 
 fn volume_problem<'a>(catalog: &Catalog, volume: &'a Volume) -> Option<ProblemKind<'a>> {

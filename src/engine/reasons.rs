@@ -3,7 +3,7 @@
 use crate::manager::{Refusal, Title, Waiting};
 use crate::model::{
     Claim, CommitError, Concern, ConsumerFailure, ConsumerName, Failure, NodeName, PluginConfig, PluginName,
-    PluginStatus, PoolConcern, RetryStatus, SecretName, Snapshot, SnapshotName, Volume, VolumeName,
+    PluginStatus, PoolConcern, Problem, RetryStatus, SecretName, Snapshot, SnapshotName, Volume, VolumeName,
 };
 use crate::node::Transition;
 
@@ -17,6 +17,8 @@ pub enum StartError {
     /// The record of the name that this node had before cannot be removed.
     FormerName(Refusal),
     HasOwnVolumes,
+    /// The cluster may have some of its volumes already.
+    HalfImported,
     HasClusterVolumes,
     #[cfg_attr(feature = "cluster", allow(dead_code))]
     BuiltWithoutCluster(NodeName),
@@ -83,6 +85,23 @@ pub enum Outage {
     NameInUse(NodeName),
     /// It did, and has fallen silent while it had volumes.
     NameWasInUse(NodeName),
+    /// The node that has noticed it, and the nodes that cannot say what they have up.
+    Restored(NodeName, Vec<NodeName>),
+    RestoreAccepted(Vec<NodeName>),
+    ImportRefused(Refusal),
+}
+
+/// Why a silent node has not been fenced yet.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum FenceDelay {
+    /// It is not armed, and there is no fence command.
+    NoMeans,
+    ShutDown,
+    Maintenance,
+    NoSuccessor,
+    Quorum,
+    Watchdog,
+    Command,
 }
 
 /// Something that is stuck or wrong.
@@ -98,8 +117,17 @@ pub enum ProblemKind<'a> {
     NodeDown {
         node: &'a NodeName,
         volumes: usize,
-        fence_failure: Option<&'a Failure>,
+        delay: Option<FenceDelay>,
     },
+    FencedNodeDown(&'a NodeName),
+    /// It was fenced while it held its lease, and has not torn down yet.
+    FencedNodeHolds(&'a NodeName),
+    FenceFails(&'a NodeName, &'a Failure),
+    Watchdog(&'a str),
+    /// With its address, and why.
+    EtcdMemberSilent(&'a str, &'a str),
+    /// Another node's own problem.
+    OnNode(&'a NodeName, Problem),
     Pool(&'a PluginConfig, PoolConcern),
     /// `on` is the node that has found it, in a cluster.
     Concern {

@@ -3,10 +3,13 @@
 use std::collections::BTreeSet;
 
 use super::input::{Action, Now};
-use super::reasons::Outage;
+use super::reasons::{FenceDelay, Outage, ProblemKind};
 use super::updates::Updates;
 use crate::manager::Catalog;
-use crate::model::{Answer, Change, CommitError, Failure, FromEtcd, Id, NodeName, Query, RecordId, Request, WorkEvent};
+use crate::model::{
+    AgentState, Answer, Change, CommitError, ConsumerName, FromEtcd, FromWatchdog, Id, NodeName, Problem, Query,
+    RecordId, Request, WorkEvent,
+};
 use crate::node::Node;
 
 /// A client is known by its number among the clients.
@@ -19,8 +22,9 @@ pub trait Role {
     fn advance(&mut self, now: Now);
     fn next_deadline(&self) -> Option<Now>;
 
-    /// Sees to it that the catalog shows every change that has been acknowledged anywhere.
-    fn catch_up(&mut self, client: u64, updates: &mut Updates);
+    /// Sees to it that the catalog shows every change that has been acknowledged anywhere. A client that `plans`
+    /// changes from it also waits until this node has its part in them.
+    fn catch_up(&mut self, client: u64, plans: bool, updates: &mut Updates);
     fn submit(&mut self, client: u64, request: Request, node: &mut Node, updates: &mut Updates);
     /// Lets records and reports pass between the manager and the node until neither has more to say.
     fn settle(&mut self, node: &mut Node, updates: &mut Updates);
@@ -42,10 +46,26 @@ pub trait Role {
         None
     }
 
-    /// Why a node's fence command has failed.
-    fn fence_failure(&self, _node: &NodeName) -> Option<&Failure> {
+    /// What is wrong with this node's part in the cluster, short of an outage.
+    fn problems(&self) -> Vec<ProblemKind<'_>> {
+        Vec::new()
+    }
+
+    fn share_problems(&mut self, _problems: Vec<Problem>) {}
+
+    /// The movable consumers of this node's `volumes_dir`.
+    fn declare(&mut self, _consumers: BTreeSet<ConsumerName>) {}
+
+    fn fence_delay(&self, _node: &NodeName) -> Option<FenceDelay> {
         None
     }
+
+    /// The agent is about to end in this way. True once it may.
+    fn leave(&mut self, _state: AgentState, _node: &Node) -> bool {
+        true
+    }
+
+    fn handle_watchdog(&mut self, _event: FromWatchdog, _updates: &mut Updates) {}
 
     fn handle_etcd(&mut self, _event: FromEtcd, _node: &Node, _digest: &mut Updates) {}
 

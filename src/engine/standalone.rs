@@ -89,7 +89,7 @@ impl Role for Standalone {
         self.manager.next_deadline()
     }
 
-    fn catch_up(&mut self, client: u64, updates: &mut Updates) {
+    fn catch_up(&mut self, client: u64, _: bool, updates: &mut Updates) {
         updates.respond(client, Response::CaughtUp);
     }
 

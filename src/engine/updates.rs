@@ -7,7 +7,10 @@ use log::Level;
 
 use super::record_events;
 use crate::manager::Catalog;
-use crate::model::{Accepted, Answer, CommitError, Event, Id, Key, Notice, Query, Record, RecordId, SecretRefs};
+use crate::model::{
+    Accepted, Answer, Claim, ClaimOwner, CommitError, ConsumerName, Event, Id, Key, Notice, Query, Record, RecordId,
+    SecretRefs,
+};
 
 /// What the manager, or another node, has to say to a client.
 pub enum Response {
@@ -35,6 +38,9 @@ pub struct Updates {
     /// Records may refer to other secrets than before.
     secret_refs_changed: bool,
     sealed_secrets_changed: bool,
+    /// Movable consumers of manifests that have been given a claim.
+    placed: BTreeSet<ConsumerName>,
+    declarations_changed: bool,
 }
 
 impl Updates {
@@ -49,7 +55,14 @@ impl Updates {
                 self.changed.insert(*id);
             }
             Key::Secret(_) => self.sealed_secrets_changed = true,
+            Key::Agent(_) => {}
+            Key::Declarations(_) => self.declarations_changed = true,
             _ => self.all_changed = true,
+        }
+        if let (true, Some(Record::Volume(new))) = (catalog.is_clustered(), &new) {
+            let is_old = |claim: &Claim| matches!(old, Some(Record::Volume(old)) if old.claims.iter().any(|it| it.serial == claim.serial));
+            let declared = new.claims.iter().filter(|it| it.movable && matches!(it.owner, ClaimOwner::Declared(_)));
+            self.placed.extend(declared.filter(|claim| !is_old(claim)).map(|claim| claim.consumer.clone()));
         }
         self.secret_refs_changed |= secret_refs(old) != secret_refs(new.as_ref());
         record_events::describe(catalog, old, new.as_ref(), &mut self.events);
@@ -78,6 +91,11 @@ impl Updates {
     pub fn clear_changed(&mut self) {
         self.changed.clear();
         self.all_changed = false;
+    }
+
+    /// The consumers for which another node's manifest may count now, and whether that goes for all.
+    pub fn take_redeclared(&mut self) -> (BTreeSet<ConsumerName>, bool) {
+        (std::mem::take(&mut self.placed), std::mem::take(&mut self.declarations_changed))
     }
 
     pub fn recheck_secrets(&mut self) {

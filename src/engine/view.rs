@@ -122,6 +122,8 @@ impl View for EngineView<'_> {
             },
             standing: node.standing,
             leader: self.role.leader() == Some(&node.name),
+            armed: !node.is_fenced() && catalog.agent(&node.name).is_some_and(|agent| agent.takeover_ms.is_some()),
+            maintained: node.maintenance.is_some(),
             volumes: catalog.count_on(&node.name, None),
         });
         nodes.collect()

@@ -98,7 +98,7 @@ fn next_state(
     profile: Option<Profile>,
 ) -> Option<AttachmentState> {
     let node = &attachment.node;
-    let fenced = catalog.is_fenced(node);
+    let fenced = catalog.is_shut_out(node);
     let claimed = volume.claims_on(node).any(|claim| claim.intent != Intent::Release);
     let needed = claimed && !attachment.remount && !fenced && !is_halting(catalog, node);
     let torn_down = || catalog.report(volume.id, node).is_some_and(|it| it.torn_down == Some(attachment.serial));

@@ -130,9 +130,19 @@ pub fn controller(
     feature: Option<Feature>,
     preferred: &NodeName,
 ) -> Option<NodeName> {
-    let able = |info: &PluginInfo| info.controller.is_some_and(|offered| feature.is_none_or(|one| offered.has(one)));
-    let nodes = || instances(catalog, plugin, home).filter(|(_, info)| able(info)).map(|(node, _)| node);
+    let nodes = || controllers(catalog, plugin, home, feature);
     nodes().find(|node| *node == preferred).or_else(|| nodes().next()).cloned()
+}
+
+/// All such nodes.
+pub fn controllers<'a>(
+    catalog: &'a Catalog,
+    plugin: &'a PluginName,
+    home: Option<&'a NodeName>,
+    feature: Option<Feature>,
+) -> impl Iterator<Item = &'a NodeName> {
+    let able = move |info: &PluginInfo| info.controller.is_some_and(|has| feature.is_none_or(|one| has.has(one)));
+    instances(catalog, plugin, home).filter(move |(_, info)| able(info)).map(|(node, _)| node)
 }
 
 /// Where a new record of this plugin's is pinned, when `from` asks for it. Fails if no node has the plugin.

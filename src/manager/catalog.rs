@@ -8,9 +8,9 @@ use super::index::{CLOSED, Index};
 use super::reasons::Title;
 use crate::limits;
 use crate::model::{
-    Change, Claim, ConsumerName, ExternalId, GroupName, Id, Key, Lifecycle, NodeName, NodeRecord, Notice, PluginName,
-    Presence, Queued, Record, RecordId, Report, SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId,
-    VolumeName,
+    AgentRecord, Change, Claim, ConsumerName, Declarations, EtcdRestore, ExternalId, GroupName, Id, Key, Lifecycle,
+    NodeName, NodeRecord, Notice, PROTOCOL, PluginName, Presence, Queued, Record, RecordId, Report, RestorePhase,
+    SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Default)]
@@ -25,6 +25,9 @@ pub struct Catalog {
     secrets: BTreeMap<SecretName, Arc<SealedSecret>>,
     presences: BTreeMap<NodeName, Arc<Presence>>,
     reports: BTreeMap<RecordId, Vec<Arc<Report>>>,
+    agents: BTreeMap<NodeName, Arc<AgentRecord>>,
+    declarations: BTreeMap<NodeName, Arc<Declarations>>,
+    etcd_restore: Option<Arc<EtcdRestore>>,
     notices: VecDeque<Notice>,
 }
 
@@ -44,6 +47,9 @@ impl Catalog {
             .chain(self.nodes.keys().cloned().map(Key::Node))
             .chain(self.secrets.keys().cloned().map(Key::Secret))
             .chain(self.presences.keys().cloned().map(Key::Presence))
+            .chain(self.agents.keys().cloned().map(Key::Agent))
+            .chain(self.declarations.keys().cloned().map(Key::Declarations))
+            .chain(self.etcd_restore.as_ref().map(|_| Key::EtcdRestore))
             .chain(self.all_reports().map(|report| Key::Report(report.subject, report.node.clone())))
     }
 
@@ -59,6 +65,9 @@ impl Catalog {
                 Record::Node(node) => drop(self.nodes.insert(node.name.clone(), node)),
                 Record::Secret(secret) => drop(self.secrets.insert(secret.name.clone(), secret)),
                 Record::Presence(presence) => drop(self.presences.insert(presence.name.clone(), presence)),
+                Record::Agent(agent) => drop(self.agents.insert(agent.name.clone(), agent)),
+                Record::Declarations(declared) => drop(self.declarations.insert(declared.node.clone(), declared)),
+                Record::EtcdRestore(restore) => self.etcd_restore = Some(restore),
                 Record::Report(report) => self.reports.entry(report.subject).or_default().push(report),
                 _ => {}
             }
@@ -74,6 +83,9 @@ impl Catalog {
             Key::Node(name) => self.nodes.get(name).cloned().map(Record::Node),
             Key::Secret(name) => self.secrets.get(name).cloned().map(Record::Secret),
             Key::Presence(name) => self.presences.get(name).cloned().map(Record::Presence),
+            Key::Agent(name) => self.agents.get(name).cloned().map(Record::Agent),
+            Key::Declarations(name) => self.declarations.get(name).cloned().map(Record::Declarations),
+            Key::EtcdRestore => self.etcd_restore.clone().map(Record::EtcdRestore),
             Key::Report(id, node) => self.report(*id, node).cloned().map(Record::Report),
             _ => None,
         }
@@ -89,6 +101,9 @@ impl Catalog {
             Key::Node(name) => drop(self.nodes.remove(name)),
             Key::Secret(name) => drop(self.secrets.remove(name)),
             Key::Presence(name) => drop(self.presences.remove(name)),
+            Key::Agent(name) => drop(self.agents.remove(name)),
+            Key::Declarations(name) => drop(self.declarations.remove(name)),
+            Key::EtcdRestore => self.etcd_restore = None,
             Key::Report(id, node) => {
                 let reports = self.reports.get_mut(id)?;
                 reports.retain(|report| report.node != *node);
@@ -265,6 +280,40 @@ impl Catalog {
 
     pub fn is_fenced(&self, name: &NodeName) -> bool {
         self.node(name).is_some_and(|node| node.is_fenced())
+    }
+
+    pub fn is_shut_out(&self, name: &NodeName) -> bool {
+        self.node(name).is_some_and(|node| node.is_shut_out())
+    }
+
+    /// A running node that cannot read every request of this release's.
+    pub fn outdated_node(&self) -> Option<&NodeName> {
+        self.presences().find(|presence| presence.protocol < PROTOCOL).map(|presence| &presence.name)
+    }
+
+    pub fn agent(&self, name: &NodeName) -> Option<&Arc<AgentRecord>> {
+        self.agents.get(name)
+    }
+
+    pub fn agents(&self) -> impl Iterator<Item = &Arc<AgentRecord>> {
+        self.agents.values()
+    }
+
+    pub fn declarations_of(&self, name: &NodeName) -> Option<&Arc<Declarations>> {
+        self.declarations.get(name)
+    }
+
+    pub fn declarations(&self) -> impl Iterator<Item = &Arc<Declarations>> {
+        self.declarations.values()
+    }
+
+    pub fn etcd_restore(&self) -> Option<&Arc<EtcdRestore>> {
+        self.etcd_restore.as_ref()
+    }
+
+    /// While there is one, the records are not to be acted on.
+    pub fn open_restore(&self) -> Option<&Arc<EtcdRestore>> {
+        self.etcd_restore().filter(|restore| restore.phase != RestorePhase::Done)
     }
 
     /// `None` while the node is down.

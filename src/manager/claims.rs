@@ -26,12 +26,15 @@ pub fn reconcile(journal: &mut Journal, volume: &mut Volume) {
 fn reconcile_claim(journal: &mut Journal, volume: &Volume, claim: &mut Claim) {
     let node = journal.catalog().node(&claim.node).map(Arc::clone);
     let node_is_closed = node.as_ref().is_some_and(|node| node.standing != Standing::Active);
-    let must_leave = node_is_closed || volume.availability == Availability::Drain;
-    claim.forced |= node.as_ref().is_some_and(|node| node.is_fenced() || (node_is_closed && node.forced));
+    let is_handed_over = journal.catalog().is_clustered()
+        && journal.catalog().presence(&claim.node).is_some_and(|presence| presence.halting);
+    let moves = claim.movable && (node_is_closed || is_handed_over || claim.moving_to.is_some());
+    let must_leave = moves || node_is_closed || volume.availability == Availability::Drain;
+    claim.forced |= node.as_ref().is_some_and(|node| node.is_shut_out() || (node_is_closed && node.forced));
     if claim.intent == Intent::Release {
         return;
     }
-    if must_leave && (claim.owner.is_from_manifest() || (claim.movable && node_is_closed)) {
+    if must_leave && (claim.owner.is_from_manifest() || moves) {
         displace(journal, volume, claim);
     }
     if volume.lifecycle.phase == Phase::Deleting {
@@ -64,7 +67,7 @@ fn is_over(catalog: &Catalog, volume: &Volume, claim: &Claim) -> bool {
         claim.intent == Intent::Release
             && status::claim_progress(catalog, volume, claim) == Some(&ClaimProgress::Released)
     };
-    catalog.is_fenced(&claim.node)
+    catalog.is_shut_out(&claim.node)
         || (is_released(claim)
             && (volume.attachment(&claim.node).is_none() || !volume.claims_on(&claim.node).all(is_released)))
 }
@@ -118,9 +121,10 @@ pub fn displace(journal: &mut Journal, volume: &Volume, claim: &Claim) {
         .map(|(of, other)| MountSpec { member: keeps(of).then_some(of.id), ..other.mount_spec.clone() })
         .collect();
     let (consumer, owner) = (claim.consumer.clone(), claim.owner.clone());
+    let (prefer, moving) = (claim.prefer.clone(), claim.moving_to.clone().map(|to| (claim.node.clone(), to)));
     enqueue(
         journal,
-        MountRequest { consumer, node, mount_specs, owner, on_failure, unknown: Unknown::new() },
+        MountRequest { consumer, node, prefer, moving, mount_specs, owner, on_failure, unknown: Unknown::new() },
         proven || claim.proven,
     );
 }
@@ -128,7 +132,14 @@ pub fn displace(journal: &mut Journal, volume: &Volume, claim: &Claim) {
 pub fn enqueue(journal: &mut Journal, mount_request: MountRequest, proven: bool) -> RecordId {
     let id = journal.new_id();
     let position = journal.catalog().last_in_line().saturating_add(1);
-    journal.put(Record::Queued(Arc::new(Queued { id, position, mount_request, proven, unknown: Unknown::new() })));
+    journal.put(Record::Queued(Arc::new(Queued {
+        id,
+        position,
+        mount_request,
+        proven,
+        gathered: false,
+        unknown: Unknown::new(),
+    })));
     id
 }
 

@@ -5,6 +5,7 @@ use std::time::Duration;
 use super::capabilities;
 use super::catalog::Catalog;
 use super::journal::Journal;
+use super::senders::{Senders, Subject};
 use super::silent_nodes::SilentNodes;
 use crate::model::{
     ControllerOp, Effect, Feature, Lifecycle, NodeName, OpKind, OpProgress, PluginName, RecordId, Reply, RetryStatus,
@@ -61,24 +62,22 @@ pub fn collect_results(
 /// A node that is removed or fenced sends nothing any more.
 fn is_shut_out(catalog: &Catalog, node: &NodeName) -> bool {
     let is_removed = catalog.node(node).is_none() && catalog.presence(node).is_none();
-    is_removed || catalog.is_fenced(node)
+    is_removed || catalog.is_shut_out(node)
 }
 
-/// Makes a record's ops match the calls that are wanted, as far as that is safe yet. `here` sends them if it can.
+/// Makes a record's ops match the calls that are wanted, as far as that is safe yet.
 pub fn reconcile(
     journal: &mut Journal,
-    here: &NodeName,
+    senders: &mut Senders,
+    id: RecordId,
     plugin: &PluginName,
     lifecycle: &mut Lifecycle,
     wanted: &[WantedOp],
 ) {
-    let home = lifecycle.home.as_ref();
+    let subject = Subject { id, plugin, home: lifecycle.home.as_ref() };
     for op in lifecycle.controller_ops.iter_mut().filter(|op| !op.withdrawn) {
         op.withdrawn = match wanted.iter().find(|(kind, _)| *kind == op.op_kind) {
-            Some((_, feature)) => {
-                let best = capabilities::controller(journal.catalog(), plugin, home, *feature, &op.sender);
-                best.is_some_and(|best| best != op.sender)
-            }
+            Some((_, feature)) => senders.should_replace(journal.catalog(), subject, op, *feature),
             None => true,
         };
     }
@@ -92,7 +91,7 @@ pub fn reconcile(
         if lifecycle.controller_ops.iter().any(is_in_the_way) {
             continue;
         }
-        let Some(sender) = capabilities::controller(catalog, plugin, home, *feature, here) else { continue };
+        let Some(sender) = senders.choose(catalog, subject, *feature) else { continue };
         let timeout = capabilities::instance(catalog, &sender, plugin).map_or(Duration::ZERO, |status| status.timeout);
         lifecycle.controller_ops.push(ControllerOp {
             id: journal.new_id(),

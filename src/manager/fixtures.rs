@@ -28,6 +28,8 @@ pub fn mount_request(consumer: &str, node: Option<&str>, sources: &[&str]) -> Mo
         on_failure: None,
         consumer: name(consumer),
         node: node.map(name),
+        prefer: Vec::new(),
+        moving: None,
         mount_specs: sources.iter().map(|source| MountSpec::new(name(source), false, None)).collect(),
         owner: ClaimOwner::Command,
         unknown: Unknown::new(),

@@ -71,9 +71,18 @@ pub fn progress(catalog: &Catalog, goal: &Goal) -> Progress {
             (standing, _) => Progress::Failed(Unmet::NodeClosed(node.clone(), standing)),
         },
         Goal::NodeHalted(node) => {
-            let attached = catalog.volumes_on(node).find(|volume| volume.attachment(node).is_some());
-            attached.map_or(Progress::Done, |volume| Progress::Pending(volume.id))
+            // A leader of the first release hands nothing over.
+            let hands_over = catalog.is_clustered() && catalog.outdated_node().is_none();
+            let is_to_go = |claim: &Claim| claim.movable && (hands_over || claim.intent != Intent::Hold);
+            let is_left = |volume: &Volume| {
+                volume.attachment(node).is_some() || (catalog.is_clustered() && volume.claims_on(node).any(is_to_go))
+            };
+            catalog
+                .volumes_on(node)
+                .find(|volume| is_left(volume))
+                .map_or(Progress::Done, |it| Progress::Pending(it.id))
         }
+        Goal::RestoreDone => catalog.open_restore().map_or(Progress::Done, |_| Progress::Waiting(Waiting::Adoption)),
     }
 }
 

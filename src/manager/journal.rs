@@ -140,7 +140,7 @@ impl Journal {
                 }
             }
             (_, Some(Record::Queued(queued))) => self.mark_line_stale(queued.position),
-            (Key::Node(_), _) => self.mark_all_stale(),
+            (Key::Node(_) | Key::EtcdRestore, _) => self.mark_all_stale(),
             _ => {}
         }
         self.undo.entry(key.clone()).or_insert(old);

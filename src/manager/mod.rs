@@ -12,22 +12,29 @@ mod catalog;
 mod claims;
 mod controller_ops;
 mod csi_names;
+mod declarations;
+pub mod etcd_restore;
+mod failure_moves;
 #[cfg(test)]
 pub mod fixtures;
 pub mod goals;
+pub mod import;
 mod index;
 mod journal;
 mod lifecycle;
 mod mounts;
+mod moves;
 mod nodes;
 mod obstacle;
 mod pending_changes;
 pub mod plan;
 mod reasons;
 pub mod scheduler;
+mod senders;
 mod silent_nodes;
 mod snapshots;
 pub mod status;
+pub mod successors;
 mod volume_requests;
 mod volumes;
 
@@ -35,14 +42,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Accepted, Change, Key, NodeName, Notice, Record, Request, SecretName};
+use crate::model::{Accepted, Change, Key, NodeName, NodeVerb, Notice, Record, Request, SecretName, VolumeId};
 pub use catalog::Catalog;
+use failure_moves::FailureMoves;
 pub use goals::Progress;
 use journal::Journal;
 use nodes::Roster;
 pub use obstacle::{Obstacle, Obstacles, Rule};
 pub use plan::{Conflict, Plan, PlannedChange};
 pub use reasons::{Dropped, Note, Purpose, Refusal, Title, Unmet, Waiting};
+use senders::Senders;
 use silent_nodes::SilentNodes;
 use snapshots::NewSnapshot;
 
@@ -50,8 +59,10 @@ pub struct Manager {
     journal: Journal,
     silent: SilentNodes,
     roster: Roster,
-    /// The node that it runs on, which sends controller calls if it can.
-    here: NodeName,
+    senders: Senders,
+    failure_moves: FailureMoves,
+    /// The volumes that the end of a restore of etcd has yet to look at.
+    unchecked: Option<Vec<VolumeId>>,
     name_prefix: Option<String>,
 }
 
@@ -61,7 +72,15 @@ impl Manager {
         let silent = SilentNodes::new(&catalog, now);
         let mut roster = Roster::default();
         roster.review_all(&catalog);
-        Self { journal: Journal::new(catalog, seed), silent, roster, here, name_prefix }
+        Self {
+            journal: Journal::new(catalog, seed),
+            silent,
+            roster,
+            senders: Senders::new(here, now),
+            failure_moves: FailureMoves::default(),
+            unchecked: None,
+            name_prefix,
+        }
     }
 
     pub fn catalog(&self) -> &Catalog {
@@ -69,20 +88,37 @@ impl Manager {
     }
 
     pub fn advance(&mut self, now: Duration) {
-        for id in self.silent.advance(now) {
+        self.failure_moves.advance(now);
+        for id in self.silent.advance(now).into_iter().chain(self.senders.advance(now)) {
             self.journal.mark_stale(id);
         }
     }
 
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.silent.next_deadline()
+        self.silent.next_deadline().into_iter().chain(self.senders.next_deadline()).min()
     }
 
     /// Accepts a request that came to the node `from`, or refuses it and changes nothing.
     pub fn handle_request(&mut self, from: &NodeName, request: Request) -> Result<Accepted, Refusal> {
         let journal = &mut self.journal;
         let prefix = self.name_prefix.as_deref();
+        let is_restored = journal.catalog().open_restore().is_some();
         match request {
+            Request::AcceptRestore => etcd_restore::accept(journal),
+            Request::Adopt(volume) => {
+                etcd_restore::adopt(journal, from, *volume);
+                Ok(Accepted::default())
+            }
+            Request::AllAdopted => {
+                etcd_restore::all_adopted(journal, from);
+                Ok(Accepted::default())
+            }
+            Request::Node { name, verb: verb @ (NodeVerb::Fence | NodeVerb::ForceFence) } if is_restored => {
+                etcd_restore::fence(journal, name, verb == NodeVerb::ForceFence)
+            }
+            _ if is_restored => Err(Refusal::RestoreOpen),
+            Request::Import(record) => import::import(journal, record),
+            Request::Move { consumer, node } => moves::request(journal, consumer, node),
             Request::CreateVolume { name, spec } => volume_requests::create(journal, prefix, from, name, *spec),
             Request::DeleteVolume { name } => volume_requests::delete(journal, name),
             Request::Deregister { name, force } => volume_requests::deregister(journal, name, force),
@@ -112,7 +148,7 @@ impl Manager {
         }
     }
 
-    /// Takes in what a node has said: a report, or its presence.
+    /// Takes in what a node has said: a report, its presence, or another record of its own.
     pub fn observe(&mut self, change: Change) {
         let key = change.key();
         self.journal.observe(change);
@@ -131,18 +167,19 @@ impl Manager {
         if self.roster.enrol_one(journal) {
             return true;
         }
+        if journal.catalog().open_restore().is_some() {
+            return etcd_restore::step(journal, &mut self.unchecked);
+        }
         if let Some(id) = journal.take_stale() {
-            volumes::reconcile(journal, &mut self.silent, &self.here, id);
-            snapshots::reconcile(journal, &mut self.silent, &self.here, id);
+            volumes::reconcile(journal, &mut self.silent, &mut self.senders, id);
+            self.failure_moves.reconcile(journal, id);
+            snapshots::reconcile(journal, &mut self.silent, &mut self.senders, id);
             return true;
         }
-        nodes::readmit_one(journal) || mounts::serve_line(journal) || self.roster.delete_one_leftover(journal)
-    }
-
-    /// Silent nodes that keep volumes from others, and since when they have been missed.
-    pub fn fence_candidates(&self) -> impl Iterator<Item = (&NodeName, Duration)> {
-        let catalog = self.catalog();
-        self.silent.iter().filter(|(node, _)| !catalog.is_fenced(node) && catalog.count_on(node, None) > 0)
+        nodes::readmit_one(journal)
+            || mounts::serve_line(journal)
+            || nodes::end_one_fence(journal)
+            || self.roster.delete_one_leftover(journal)
     }
 
     /// The keys that have changed since the last call.

@@ -7,7 +7,7 @@ use super::journal::Journal;
 use super::obstacle::{Obstacle, Obstacles};
 use super::reasons::{self, Note, Refusal};
 use super::scheduler::{self, Placement};
-use super::{claims, status};
+use super::{claims, moves, status};
 use crate::limits;
 use crate::model::{
     Accepted, Claim, ClaimOwner, ConsumerName, Goal, Intent, Key, MountRequest, MountSpec, NodeName, Queued, Record,
@@ -37,7 +37,10 @@ pub fn mount(journal: &mut Journal, mount_request: MountRequest, queue: bool) ->
     let each = || obstacles.0.iter().map(|(_, obstacle)| obstacle);
     // The line is served in this same turn, so an empty list means that the request is about to be granted.
     let can_wait = (obstacles.0.is_empty() && waiting.is_some()) || !each().all(Obstacle::is_permanent);
-    let will_wait = queue || obstacles.0.is_empty() || each().any(Obstacle::is_passing);
+    let will_wait = queue
+        || obstacles.0.is_empty()
+        || each().any(Obstacle::is_passing)
+        || moves::could_gather(journal.catalog(), &mount_request);
     if !can_wait || !will_wait {
         return Err(Refusal::NoPlacement {
             obstacles,
@@ -57,7 +60,14 @@ pub fn serve_line(journal: &mut Journal) -> bool {
     let fits = |queued: &Arc<Queued>| {
         Some((Arc::clone(queued), scheduler::place(journal.catalog(), &queued.mount_request).ok()?))
     };
-    let Some((queued, placement)) = journal.catalog().line(from).find_map(fits) else { return false };
+    let Some((queued, placement)) = journal.catalog().line(from).find_map(fits) else {
+        // A grant may have kept apart the volumes of a request that is further ahead.
+        let has_gathered = moves::gather_one(journal);
+        if has_gathered {
+            journal.mark_line_stale(0);
+        }
+        return has_gathered;
+    };
     journal.delete(Key::Queued(queued.id));
     grant(journal, &queued.mount_request, placement, queued.id, Some(&queued));
     journal.mark_line_stale(queued.position);
@@ -99,6 +109,9 @@ fn grant(
             forced: false,
             owner: mount_request.owner.clone(),
             movable: mount_request.node.is_none(),
+            prefer: mount_request.prefer.clone(),
+            moving_to: None,
+            moves_spent: false,
             proven,
             assume_gone: false,
             repairs: 0,
@@ -137,7 +150,12 @@ fn hold(catalog: &Catalog, volume: &mut Volume, fresh: Claim, undecided: &[Recor
         claim.movable |= fresh.movable;
         claim.on_failure = fresh.on_failure;
         claim.stands_alone |= undecided.contains(&claim.batch);
-        if fresh.owner.is_from_manifest() && !matches!(claim.owner, ClaimOwner::Declared(_)) {
+        if fresh.owner.is_from_manifest() || !fresh.prefer.is_empty() {
+            claim.prefer = fresh.prefer;
+        }
+        // A movable consumer passes from one node's manifest to another's.
+        let passes = claim.movable && matches!(fresh.owner, ClaimOwner::Declared(_));
+        if passes || (fresh.owner.is_from_manifest() && !matches!(claim.owner, ClaimOwner::Declared(_))) {
             claim.owner = fresh.owner;
         }
         return claim.batch;

@@ -8,7 +8,7 @@ use super::journal::Journal;
 use super::reasons::{self, Note, Refusal, Title};
 use super::silent_nodes::SilentNodes;
 use crate::limits;
-use crate::model::{Accepted, Goal, Key, NodeName, NodeRecord, NodeVerb, Record, Standing, VolumeName};
+use crate::model::{Accepted, Goal, Key, Maintenance, NodeName, NodeRecord, NodeVerb, Record, Standing, VolumeName};
 
 /// Keeps the nodes' records.
 #[derive(Default)]
@@ -49,12 +49,28 @@ impl Roster {
             NodeVerb::Activate => {
                 node.standing = if node.is_fenced() { Standing::Returning } else { Standing::Active };
                 node.forced = false;
+                node.maintenance = None;
             }
-            NodeVerb::Fence if !journal.catalog().is_clustered() => return Err(Refusal::NotClustered),
-            NodeVerb::Fence if node.standing == Standing::Fenced => {}
-            NodeVerb::Fence => {
+            NodeVerb::Fence | NodeVerb::ForceFence | NodeVerb::Maintain { .. } if !journal.catalog().is_clustered() => {
+                return Err(Refusal::NotClustered);
+            }
+            NodeVerb::Fence | NodeVerb::ForceFence => {
+                let catalog = journal.catalog();
+                let is_up = catalog.presence(&name).is_some();
+                let may_be_writing = is_up && catalog.count_on(&name, None) > 0 && !node.is_shut_out();
+                node.awaits_teardown = may_be_writing && verb == NodeVerb::Fence;
+                if node.standing != Standing::Fenced {
+                    node.fence = Some(journal.new_id());
+                }
                 node.standing = Standing::Fenced;
-                node.fence = Some(journal.new_id());
+                if !is_up {
+                    silent.presume(name.clone());
+                }
+            }
+            NodeVerb::Maintain { duration_ms } => {
+                node.maintenance = (duration_ms > 0).then(|| Maintenance { serial: journal.new_id(), duration_ms });
+                journal.put(Record::Node(Arc::new(node)));
+                return Ok(Accepted::default());
             }
             NodeVerb::Remove => {
                 check_removable(journal.catalog(), &name)?;
@@ -72,6 +88,8 @@ impl Roster {
         self.review_all(journal.catalog());
         let reports = journal.catalog().all_reports().filter(|report| report.node == name);
         self.leftovers.extend(reports.map(|report| Key::Report(report.subject, name.clone())));
+        // Its agent record stays: should the machine return, its absence would pass for a restore of etcd.
+        journal.delete(Key::Declarations(name.clone()));
         journal.delete(Key::Node(name));
     }
 
@@ -121,6 +139,25 @@ fn check_removable(catalog: &Catalog, name: &NodeName) -> Result<(), Refusal> {
     if pinned.is_empty() { Ok(()) } else { Err(Refusal::NodeHasData(name.clone(), pinned)) }
 }
 
+/// Takes note of one fenced node that has cleaned up: its volumes are free, and it may have asked to rejoin. False if
+/// there is none.
+pub fn end_one_fence(journal: &mut Journal) -> bool {
+    let catalog = journal.catalog();
+    let changed = catalog.presences().find_map(|presence| {
+        let node = catalog
+            .node(&presence.name)
+            .filter(|it| it.standing == Standing::Fenced && it.fence == presence.cleaned)?;
+        if node.awaits_teardown {
+            return Some(NodeRecord { awaits_teardown: false, ..NodeRecord::clone(node) });
+        }
+        // Its volumes go first, unless it alone could detach them.
+        let is_alone = || catalog.presences().all(|other| catalog.is_fenced(&other.name));
+        let rejoins = presence.rejoin && (catalog.count_on(&node.name, None) == 0 || is_alone());
+        rejoins.then(|| NodeRecord::clone(node).activated())
+    });
+    changed.map(|node| journal.put(Record::Node(Arc::new(node)))).is_some()
+}
+
 /// Lets in one node that has cleaned up after its fence. False if there is none.
 pub fn readmit_one(journal: &mut Journal) -> bool {
     let catalog = journal.catalog();
@@ -130,6 +167,6 @@ pub fn readmit_one(journal: &mut Journal) -> bool {
         (node.standing == Standing::Returning && node.fence == presence.cleaned).then(|| NodeRecord::clone(node))
     });
     let Some(node) = cleaned else { return false };
-    journal.put(Record::Node(Arc::new(NodeRecord { standing: Standing::Active, forced: false, fence: None, ..node })));
+    journal.put(Record::Node(Arc::new(node.activated())));
     true
 }

@@ -1,10 +1,10 @@
 //! Turns what manifests declare into the requests that bring it about. No plan deletes a volume.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::catalog::Catalog;
 use super::reasons::Refusal;
-use super::{capabilities, goals, scheduler};
+use super::{capabilities, declarations, goals, scheduler};
 use crate::model::{
     ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Intent, Manifest, Map, MountRequest, NodeName, Origin, Phase,
     PluginName, Request, Source, Unknown, Update, Volume, VolumeName, VolumeSpec,
@@ -73,29 +73,16 @@ pub fn plan(catalog: &Catalog, manifest: &Manifest, node: &NodeName, owner: &Cla
             },
         }
     }
-    let mut consumers: BTreeSet<&ConsumerName> = manifest.consumers.keys().collect();
+    let mut consumers = sharers_together(&manifest.consumers);
     if matches!(owner, ClaimOwner::Declared(_)) {
-        let claims = catalog.unfinished().filter_map(|id| catalog.volume(id)).flat_map(|volume| &volume.claims);
-        consumers.extend(claims.filter(|claim| claim.owner == *owner).map(|claim| &claim.consumer));
-        let waiting = catalog.line(0).map(|queued| &queued.mount_request);
-        consumers.extend(
-            waiting.filter(|mount_request| mount_request.owner == *owner).map(|mount_request| &mount_request.consumer),
-        );
+        let undeclared = owned_consumers(catalog, owner).into_iter().filter(|it| !manifest.consumers.contains_key(*it));
+        consumers.extend(undeclared);
     }
     // Releases go first, since they may free what another consumer now declares.
     let mut mounts = Plan::default();
     for consumer in consumers {
-        let nothing = DeclaredConsumer { mount_specs: Vec::new(), any_node: false, on_failure: None };
-        let declared = manifest.consumers.get(consumer).unwrap_or(&nothing);
-        let mount_request = MountRequest {
-            consumer: consumer.clone(),
-            node: (!declared.any_node).then(|| node.clone()),
-            mount_specs: declared.mount_specs.clone(),
-            owner: owner.clone(),
-            on_failure: declared.on_failure,
-            unknown: Unknown::new(),
-        };
         let (mut losses, mut gains) = (Plan::default(), Plan::default());
+        let mount_request = request_for(consumer, manifest.consumers.get(consumer), node, owner);
         plan_consumer(catalog, mount_request, node, &mut losses, &mut gains);
         // Files with an error may not say what was meant, so they take nothing from anybody.
         if plan.conflicts.is_empty() || losses.requests.is_empty() {
@@ -107,6 +94,95 @@ pub fn plan(catalog: &Catalog, manifest: &Manifest, node: &NodeName, owner: &Cla
     plan
 }
 
+/// The requests that make movable consumers what the manifest that counts for them declares. `declared` has this node's.
+/// With no `consumers` given, it looks at all that any manifest has put in place.
+pub fn follow_declarations(
+    catalog: &Catalog,
+    declared: &BTreeMap<ConsumerName, DeclaredConsumer>,
+    consumers: Option<&BTreeSet<ConsumerName>>,
+    node: &NodeName,
+) -> Vec<Request> {
+    let owner = ClaimOwner::Declared(node.clone());
+    let is_wanted = |consumer: &&ConsumerName| {
+        let held = catalog.claims_of(consumer);
+        let mut waiting = catalog.queued_for(consumer).map(|queued| &queued.mount_request);
+        held.iter().any(|(_, claim)| claim.movable && claim.intent == Intent::Hold && is_declared(&claim.owner))
+            || waiting.any(|request| request.node.is_none() && is_declared(&request.owner))
+    };
+    let consumers = consumers.map_or_else(|| owned_consumers(catalog, &owner), |given| given.iter().collect());
+    let (mut releases, mut mounts) = (Plan::default(), Plan::default());
+    for consumer in consumers.into_iter().filter(is_wanted) {
+        // What this node declares for itself alone is no business of this plan's.
+        if catalog.claims_of(consumer).iter().any(|(_, claim)| !claim.movable && claim.owner == owner) {
+            continue;
+        }
+        let mut gains = Plan::default();
+        let mount_request = request_for(consumer, declared.get(consumer), node, &owner);
+        plan_consumer(catalog, mount_request, node, &mut releases, &mut gains);
+        if !gains.changes.is_empty() {
+            mounts.append(gains);
+        }
+    }
+    releases.append(mounts);
+    releases.requests
+}
+
+fn is_declared(owner: &ClaimOwner) -> bool {
+    matches!(owner, ClaimOwner::Declared(_))
+}
+
+/// The consumers that have or await a claim of this owner's, or a movable one of any node's manifest.
+fn owned_consumers<'a>(catalog: &'a Catalog, owner: &ClaimOwner) -> BTreeSet<&'a ConsumerName> {
+    let counts = |theirs: &ClaimOwner, is_movable: bool| theirs == owner || (is_movable && is_declared(theirs));
+    let claims = catalog.unfinished().filter_map(|id| catalog.volume(id)).flat_map(|volume| &volume.claims);
+    let holding = claims.filter(|claim| counts(&claim.owner, claim.movable)).map(|claim| &claim.consumer);
+    let waiting = catalog.line(0).map(|queued| &queued.mount_request);
+    holding.chain(waiting.filter(|it| counts(&it.owner, it.node.is_none())).map(|it| &it.consumer)).collect()
+}
+
+fn request_for(
+    consumer: &ConsumerName,
+    declared: Option<&DeclaredConsumer>,
+    node: &NodeName,
+    owner: &ClaimOwner,
+) -> MountRequest {
+    MountRequest {
+        consumer: consumer.clone(),
+        node: (!declared.is_some_and(|it| it.any_node)).then(|| node.clone()),
+        prefer: declared.map(|it| it.prefer.clone()).unwrap_or_default(),
+        moving: None,
+        on_failure: declared.and_then(|it| it.on_failure),
+        mount_specs: declared.map(|it| it.mount_specs.clone()).unwrap_or_default(),
+        owner: owner.clone(),
+        unknown: Unknown::new(),
+    }
+}
+
+/// By name, but that each movable consumer is followed by those it shares volumes with, which then join it on its node.
+fn sharers_together(consumers: &BTreeMap<ConsumerName, DeclaredConsumer>) -> Vec<&ConsumerName> {
+    fn volumes(declared: &DeclaredConsumer) -> impl Iterator<Item = &VolumeName> {
+        let sources = declared.mount_specs.iter().filter(|_| declared.any_node).map(|wanted| &wanted.source);
+        sources.filter_map(|source| if let Source::Volume(name) = source { Some(name) } else { None })
+    }
+    let mut users: BTreeMap<&VolumeName, Vec<&ConsumerName>> = BTreeMap::new();
+    for (name, declared) in consumers {
+        volumes(declared).for_each(|volume| users.entry(volume).or_default().push(name));
+    }
+    let (mut ordered, mut seen) = (Vec::new(), BTreeSet::new());
+    for first in consumers.keys() {
+        let mut next = VecDeque::from([first]);
+        while let Some(name) = next.pop_front() {
+            if seen.insert(name) {
+                ordered.push(name);
+                next.extend(
+                    consumers.get(name).into_iter().flat_map(volumes).filter_map(|it| users.remove(it)).flatten(),
+                );
+            }
+        }
+    }
+    ordered
+}
+
 fn plan_consumer(
     catalog: &Catalog,
     mount_request: MountRequest,
@@ -115,11 +191,21 @@ fn plan_consumer(
     mounts: &mut Plan,
 ) {
     let (consumer, prunes) = (&mount_request.consumer, matches!(mount_request.owner, ClaimOwner::Declared(_)));
+    let is_movable = mount_request.node.is_none();
+    let decides = prunes && declarations::decides(catalog, consumer, node, is_movable);
+    if prunes && is_movable && !decides {
+        return;
+    }
+    let may_end = |owner: &ClaimOwner, is_movable: bool| {
+        if is_movable { decides && is_declared(owner) } else { prunes && *owner == mount_request.owner }
+    };
     for queued in
-        catalog.queued_for(consumer).filter(|queued| prunes && queued.mount_request.owner == mount_request.owner)
+        catalog.queued_for(consumer).filter(|it| may_end(&it.mount_request.owner, it.mount_request.node.is_none()))
     {
-        let is_declared = |mount_spec| mount_request.mount_specs.iter().any(|declared| declared.is_like(mount_spec));
-        if queued.mount_request.node != mount_request.node || !queued.mount_request.mount_specs.iter().all(is_declared)
+        let is_still_wanted =
+            |mount_spec| mount_request.mount_specs.iter().any(|declared| declared.is_like(mount_spec));
+        if queued.mount_request.node != mount_request.node
+            || !queued.mount_request.mount_specs.iter().all(is_still_wanted)
         {
             releases.add(PlannedChange::Dequeue(consumer.clone()), Request::Dequeue(queued.id));
         }
@@ -127,7 +213,7 @@ fn plan_consumer(
     let held = goals::claims_seen_from(catalog, node, consumer);
     let matched = scheduler::match_specs(&mount_request.mount_specs, &held);
     let mut missing = Vec::new();
-    let mut obsolete: Vec<_> = held.iter().filter(|(_, claim)| prunes && claim.owner == mount_request.owner).collect();
+    let mut obsolete: Vec<_> = held.iter().filter(|(_, claim)| may_end(&claim.owner, claim.movable)).collect();
     obsolete.retain(|held| !matched.contains(&Some(**held)));
     for (mount_spec, held) in mount_request.mount_specs.iter().zip(&matched) {
         match held {

@@ -99,6 +99,21 @@ pub enum Refusal {
     NodeRunning(NodeName),
     NodeHasVolumes(NodeName, Vec<VolumeName>),
     NodeHasData(NodeName, Vec<Title>),
+    /// It runs a release that could not read the request.
+    NodeOutdated(NodeName),
+
+    // Moving a consumer.
+    NotMovable(ConsumerName),
+    RunsNowhere(ConsumerName),
+    SharedWithUnmovable(VolumeName, ConsumerName),
+    MovesFromSilent(NodeName),
+    NowhereToMove(Obstacles),
+
+    // The cluster's records.
+    RestoreOpen,
+    SilentSinceRestore(Vec<NodeName>),
+    /// The cluster has this record under the same name, or for the same data.
+    ImportClashes(Title),
 }
 
 /// What a plugin's capability is needed for.
@@ -134,6 +149,8 @@ pub enum Note {
     NotUp(VolumeName),
     LargeEnough(VolumeName, u64),
     LeftLine(ConsumerName),
+    RunsThere(ConsumerName, NodeName),
+    NoRestore,
     NoClaim { consumer: ConsumerName, volumes: Vec<VolumeName>, node: NodeName, elsewhere: Vec<NodeName> },
 }
 
@@ -185,6 +202,7 @@ pub enum Waiting {
     DeleteCapability(PluginName),
     NodeDown(NodeName),
     NodeCleanup,
+    Adoption,
     PluginMissing(PluginName, NodeName),
     PluginNotReady(PluginName, NodeName, PluginState, String),
     Controller(PluginName),

@@ -66,14 +66,33 @@ fn candidates(catalog: &Catalog, request: &MountRequest, held: &[Held]) -> Resul
     // A consumer runs in one place: it stays where it is, and starts elsewhere only once it has left.
     if let Some((_, claim)) = held.iter().find(|(_, claim)| claim.movable) {
         return match catalog.standing(&claim.node) {
-            Standing::Active => Ok(vec![claim.node.clone()]),
+            Standing::Active if claim.moving_to.is_none() => Ok(vec![claim.node.clone()]),
             _ => Err(Obstacles(vec![(claim.node.clone(), Obstacle::Leaving(claim.node.clone()))])),
         };
     }
-    let mut nodes: Vec<(usize, NodeName)> =
-        catalog.nodes().map(|it| (catalog.count_on(&it.name, None), it.name.clone())).collect();
+    let Some((from, to)) = &request.moving else { return Ok(rank_nodes(catalog, &request.prefer)) };
+    let mut nodes = rank_nodes(catalog, std::iter::once(to).chain(&request.prefer));
+    nodes.retain(|node| node != from);
+    // Back is better than nowhere, but not while the others of its party are still on their way out.
+    let is_leaving = |volume: &Arc<Volume>| {
+        let stays = |claim: &Claim| claim.intent == Intent::Hold && claim.moving_to.is_none();
+        let is_there = volume.attachment(from).is_some() || volume.claims_on(from).next().is_some();
+        is_there && !volume.claims_on(from).any(stays)
+    };
+    if !request.mount_specs.iter().filter_map(|wanted| named_by(catalog, wanted)).any(is_leaving) {
+        nodes.push(from.clone());
+    }
+    Ok(nodes)
+}
+
+/// All nodes: the preferred ones in their order, and then those with the fewest volumes.
+pub fn rank_nodes<'a>(catalog: &Catalog, preferred: impl IntoIterator<Item = &'a NodeName>) -> Vec<NodeName> {
+    let preferred: Vec<&NodeName> = preferred.into_iter().collect();
+    let place = |node: &NodeName| preferred.iter().position(|it| *it == node).unwrap_or(usize::MAX);
+    let mut nodes: Vec<_> =
+        catalog.nodes().map(|it| (place(&it.name), catalog.count_on(&it.name, None), &it.name)).collect();
     nodes.sort_unstable();
-    Ok(nodes.into_iter().map(|(_, name)| name).collect())
+    nodes.into_iter().map(|(.., name)| name.clone()).collect()
 }
 
 fn place_on(
@@ -140,7 +159,7 @@ fn assign_volume<'a>(
 }
 
 /// The one volume that a spec asks for, if that exists.
-fn named_by<'a>(catalog: &'a Catalog, wanted: &MountSpec) -> Option<&'a Arc<Volume>> {
+pub fn named_by<'a>(catalog: &'a Catalog, wanted: &MountSpec) -> Option<&'a Arc<Volume>> {
     match &wanted.source {
         Source::Volume(name) => catalog.volume_named(name),
         Source::Group(_) => catalog.volume(wanted.member?),
@@ -151,7 +170,7 @@ fn takes_any_member(catalog: &Catalog, wanted: &MountSpec) -> bool {
     matches!(wanted.source, Source::Group(_)) && named_by(catalog, wanted).is_none()
 }
 
-fn check_node(catalog: &Catalog, node: &NodeName) -> Result<(), Obstacle> {
+pub fn check_node(catalog: &Catalog, node: &NodeName) -> Result<(), Obstacle> {
     match (catalog.presence(node), catalog.standing(node)) {
         (None, _) if catalog.node(node).is_none() => Err(Obstacle::NoSuchNode(node.clone())),
         (Some(presence), Standing::Active) if presence.halting => Err(Obstacle::NodeHalting(node.clone())),

@@ -42,8 +42,9 @@ impl SilentNodes {
         self.since.remove(node);
     }
 
-    pub fn iter(&self) -> impl Iterator<Item = (&NodeName, Duration)> {
-        self.since.iter().map(|(node, since)| (node, *since))
+    /// What is being decided holds only while this node is silent.
+    pub fn presume(&mut self, node: NodeName) {
+        self.presumed.insert(node);
     }
 
     /// Whether the sender of `op` has been silent for longer than its call can last. If it is silent, but not for that

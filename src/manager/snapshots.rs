@@ -6,11 +6,12 @@ use super::catalog::Catalog;
 use super::controller_ops::{self, OpResult, WantedOp};
 use super::journal::Journal;
 use super::reasons::{self, Dropped, Note, Purpose, Refusal, Title};
+use super::senders::Senders;
 use super::silent_nodes::SilentNodes;
 use super::{capabilities, csi_names, lifecycle};
 use crate::limits;
 use crate::model::{
-    Accepted, Goal, Key, Lifecycle, Map, NodeName, Op, OpKind, Phase, Record, RecordId, Reply, SecretRefs, Snapshot,
+    Accepted, Goal, Key, Lifecycle, Map, Op, OpKind, Phase, Record, RecordId, Reply, SecretRefs, Snapshot,
     SnapshotMember, SnapshotName, Unknown, Volume, VolumeName,
 };
 
@@ -144,7 +145,7 @@ pub fn delete(journal: &mut Journal, name: String, forget: bool) -> Result<Accep
     Ok(reasons::awaiting(Goal::Gone(id)))
 }
 
-pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, here: &NodeName, id: RecordId) {
+pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, senders: &mut Senders, id: RecordId) {
     let Some(old) = journal.catalog().snapshot(id).filter(|it| !it.lifecycle.is_idle()).map(Arc::clone) else { return };
     let mut snapshot = (*old).clone();
     for result in controller_ops::collect_results(journal.catalog(), silent, id, &mut snapshot.lifecycle) {
@@ -172,7 +173,7 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, here: &NodeNam
         Phase::Ready | Phase::Failed => None,
     };
     let wanted: Vec<WantedOp> = op_kind.into_iter().map(|op_kind| (op_kind, Some(snapshot.feature()))).collect();
-    controller_ops::reconcile(journal, here, &snapshot.plugin, &mut snapshot.lifecycle, &wanted);
+    controller_ops::reconcile(journal, senders, id, &snapshot.plugin, &mut snapshot.lifecycle, &wanted);
     if snapshot != *old {
         put_snapshot(journal, snapshot);
     }

@@ -7,14 +7,15 @@ use super::catalog::Catalog;
 use super::controller_ops::{self, OpResult, WantedOp};
 use super::journal::Journal;
 use super::reasons::{Dropped, Purpose, Refusal, Title};
+use super::senders::Senders;
 use super::silent_nodes::SilentNodes;
 use super::{attachments, auto_grow, claims, lifecycle, pending_changes};
 use crate::model::{
-    Cause, Code, ContentSource, ExternalId, Failure, Feature, Key, NodeName, Op, OpKind, Origin, Phase, Provision,
-    Reply, RetryStatus, Unknown, Volume, VolumeId,
+    Cause, Code, ContentSource, ExternalId, Failure, Feature, Key, Op, OpKind, Origin, Phase, Provision, Reply,
+    RetryStatus, Unknown, Volume, VolumeId,
 };
 
-pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, here: &NodeName, id: VolumeId) {
+pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, senders: &mut Senders, id: VolumeId) {
     let Some(old) = journal.catalog().volume(id).filter(|volume| !volume.is_idle()).cloned() else { return };
     let mut volume = Volume::clone(&old);
     for result in controller_ops::collect_results(journal.catalog(), silent, id, &mut volume.lifecycle) {
@@ -32,7 +33,7 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, here: &NodeNam
         Phase::Deleting => reconcile_deletion(journal, &mut volume, profile, &mut wanted),
         Phase::Ready | Phase::Failed => {}
     }
-    controller_ops::reconcile(journal, here, &volume.spec.plugin, &mut volume.lifecycle, &wanted);
+    controller_ops::reconcile(journal, senders, id, &volume.spec.plugin, &mut volume.lifecycle, &wanted);
     if volume != *old {
         journal.put_volume(volume);
     }

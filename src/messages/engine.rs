@@ -1,7 +1,7 @@
 //! Why the agent does not start, and why a client's answer is late or is no.
 
 use super::lists::lines;
-use crate::engine::{Delay, Outage, QueryError, RequestError, StartError};
+use crate::engine::{Delay, FenceDelay, Outage, QueryError, RequestError, StartError};
 use crate::model::CommitError;
 
 display!(StartError {
@@ -11,9 +11,11 @@ display!(StartError {
     ),
     Self::FormerName(refusal) => ("{refusal}"),
     Self::HasOwnVolumes => (
-        "this machine has volumes of its own, which a cluster would not know; start it without [cluster], note each \
-         external id and `berth volume deregister` it, `berth snapshot rm` its snapshots, and `berth volume register` \
-         the volumes once it has joined"
+        "this machine has volumes of its own, which a cluster would not know; set import_volumes = true under \
+         [cluster] to bring them in, or start it without [cluster]"
+    ),
+    Self::HalfImported => (
+        "this machine has begun to import its volumes into a cluster; put [cluster] back, with import_volumes = true"
     ),
     Self::HasClusterVolumes => (
         "this machine has a cluster's volumes up, and its config has no [cluster]; put that back, and `berth node \
@@ -68,4 +70,20 @@ display!(Outage {
     Self::NameInUse(node) => ("another agent is running as node {node}"),
     Self::NameWasInUse(node) =>
         ("an agent with another state_dir ran as node {node}, and may still be writing to its volumes"),
+    Self::Restored(node, _) => (
+        "etcd was restored from a backup: node {node} has seen later records. Consumers go on, and nothing is changed"
+    ),
+    Self::RestoreAccepted(_) => ("its restore is accepted, and the nodes are recording what they have up"),
+    Self::ImportRefused(refusal) => ("this machine's volumes cannot be imported: {refusal}"),
+});
+
+// Each follows "wait for its return or a fence".
+display!(FenceDelay {
+    Self::NoMeans => (""),
+    Self::ShutDown => ("; it has shut down, and is not fenced automatically"),
+    Self::Maintenance => ("; it is under maintenance, and is not fenced automatically"),
+    Self::NoSuccessor => ("; it is not fenced automatically, since no other node could take over"),
+    Self::Quorum => ("; it is not fenced automatically, since etcd would lose its quorum with it"),
+    Self::Watchdog => (", which comes by itself once its watchdog must have stopped it"),
+    Self::Command => (", which comes by itself"),
 });

@@ -83,9 +83,13 @@ pub fn of_consumer(volume: &VolumeName, claim: &Claim, failure: &ConsumerFailure
             format!("its check hook on {} keeps failing: {why}", claim.node),
             format!("mend the service; `berth volume remount {volume}` stops and starts it"),
         ),
-        ConsumerFailure::NotRepaired(why) => (
+        ConsumerFailure::AwaitsMove(why) if !claim.moves_spent => (
+            format!("it fails on {}, and is being moved: {why}", claim.node),
+            "mend the cause; it must let go before it starts elsewhere".to_owned(),
+        ),
+        ConsumerFailure::NotRepaired(why) | ConsumerFailure::AwaitsMove(why) => (
             format!(
-                "it has had {} repairs within {} on {}, and stays failed: {why}",
+                "it has had {} repairs within {}, and stays failed on {}: {why}",
                 limits::REPAIRS,
                 format_duration(limits::REPAIR_WINDOW),
                 claim.node

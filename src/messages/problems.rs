@@ -38,11 +38,11 @@ impl From<ProblemKind<'_>> for Problem {
             ProblemKind::NodeDown { node, volumes: 0, .. } => {
                 Self::new(format!("node {node}"), "it is down", format!("start its agent, or `berth node rm {node}`"))
             }
-            ProblemKind::NodeDown { node, volumes, fence_failure } => {
-                let failure = fence_failure.map(|why| format!(" ({why})")).unwrap_or_default();
+            ProblemKind::NodeDown { node, volumes, delay } => {
+                let delay = delay.map(|delay| delay.to_string()).unwrap_or_default();
                 Self::new(
                     format!("node {node}"),
-                    format!("it is down, and its volumes ({volumes}) wait for its return or a fence{failure}"),
+                    format!("it is down, and its volumes ({volumes}) wait for its return or a fence{delay}"),
                     format!("start it; or, once it is off or cut from the storage, `berth node fence {node}`"),
                 )
             }
@@ -58,6 +58,36 @@ impl From<ProblemKind<'_>> for Problem {
                 format!("volume {name}"),
                 waiting.to_string(),
                 format!("bring back a plugin that does; or `berth volume deregister {name} --force` leaves its data"),
+            ),
+            ProblemKind::FencedNodeDown(node) => Self::new(
+                format!("node {node}"),
+                "it is fenced and down, so nothing can fail over to it",
+                format!("start it and `berth node activate {node}`; if it is gone for good, `berth node rm {node}`"),
+            ),
+            ProblemKind::FencedNodeHolds(node) => Self::new(
+                format!("node {node}"),
+                "it was fenced while it ran, and keeps its volumes until it has torn them down or fallen silent",
+                format!("once it is off or cut from the storage, `berth node fence {node} --force`"),
+            ),
+            ProblemKind::FenceFails(node, failure) => Self::new(
+                format!("node {node}"),
+                failure.to_string(),
+                format!("mend fence_command; or, once the node is off, `berth node fence {node}`"),
+            ),
+            ProblemKind::Watchdog(reason) => Self::new(
+                "watchdog",
+                reason,
+                "mend that; until then this node brings up no volume that needs it, and is not taken over by time",
+            ),
+            ProblemKind::EtcdMemberSilent(address, reason) => Self::new(
+                format!("etcd member {address}"),
+                format!("it does not answer ({reason}), so etcd may not outlast another failure"),
+                "bring it back, or replace it with `etcdctl member`",
+            ),
+            ProblemKind::OnNode(node, problem) => Self::new(
+                format!("node {node}"),
+                format!("{}: {}", problem.subject, problem.reason),
+                format!("on {node}: {}", problem.advice),
             ),
             ProblemKind::VolumeFails(volume, failure) => {
                 Self::new(format!("volume {}", volume.name), failure.to_string(), volume_advice(volume, &failure))
@@ -93,8 +123,21 @@ impl From<ProblemKind<'_>> for Problem {
     }
 }
 
-fn etcd_advice(outage: &Outage) -> &'static str {
-    match outage {
+fn etcd_advice(outage: &Outage) -> String {
+    let advice = match outage {
+        Outage::Restored(_, silent) | Outage::RestoreAccepted(silent) if !silent.is_empty() => {
+            let silent = listing(silent);
+            return format!(
+                "start {silent}, or once it is off `berth node fence` it; then `berth cluster accept-restore`"
+            );
+        }
+        Outage::Restored(..) => {
+            "`berth cluster accept-restore` keeps what the nodes have up, and follows the backup in all else"
+        }
+        Outage::RestoreAccepted(_) => "wait for that; a node of an earlier release must be upgraded or stopped",
+        Outage::ImportRefused(_) => {
+            "mend that in the cluster, and the import goes on by itself; mounts stay as they are"
+        }
         Outage::OtherCluster => {
             "restore etcd or mend [cluster], and restart the agent; or `berth shutdown` to start afresh"
         }
@@ -106,7 +149,8 @@ fn etcd_advice(outage: &Outage) -> &'static str {
         Outage::NameWasInUse(_) => {
             "if that machine is off, or was this one before it lost its state, restart this agent"
         }
-    }
+    };
+    advice.into()
 }
 
 fn volume_advice(volume: &Volume, retry_status: &RetryStatus) -> String {

@@ -28,6 +28,7 @@ display!(Waiting {
     Self::PluginNotReady(plugin, node, state, reason) => ("waiting for plugin {plugin} on {node} ({state}: {reason})"),
     Self::Controller(plugin) => ("waiting for a controller of plugin {plugin}"),
     Self::StartHook => ("waiting for the consumer's start hook"),
+    Self::Adoption => ("waiting for every node to record what it has up"),
     Self::FirstClaim => ("waiting for the consumer to have a claim"),
     Self::InLine(Some(obstacles)) => ("in line: {obstacles}"),
     Self::InLine(None) => ("in line: its turn has come"),

@@ -104,6 +104,26 @@ display!(Refusal {
         ("node {node} still has {}; once it is off, `berth node fence {node}` frees them", listing(volumes)),
     Self::NodeHasData(node, titles) =>
         ("only node {node} has the data of {}; remove or forget those first", listing(titles)),
+    Self::NodeOutdated(node) => ("node {node} runs an earlier release, which does not know of that; upgrade it first"),
+
+    Self::NotMovable(consumer) => ("{consumer} has no claim that was made with --any-node, and only those move"),
+    Self::RunsNowhere(consumer) => ("{consumer} runs nowhere, and waits in line; `berth status` says why"),
+    Self::SharedWithUnmovable(name, consumer) =>
+        ("volume {name} is for one node, and {consumer} cannot move; `berth unmount {name} --for {consumer}` first"),
+    Self::MovesFromSilent(node) =>
+        ("it runs on node {node}, which is down; once that is off, `berth node fence {node}` moves it"),
+    Self::NowhereToMove(obstacles) if obstacles.0.is_empty() => ("there is no other node to move it to"),
+    Self::NowhereToMove(obstacles) => ("it stays where it is: {obstacles}"),
+
+    Self::RestoreOpen =>
+        ("etcd was restored from a backup, and nothing is changed until `berth cluster accept-restore`"),
+    Self::SilentSinceRestore(nodes) => (
+        "{} may have volumes up that the backup does not show, and cannot be heard; start each, or once it is off, \
+         `berth node fence {}`",
+        listing(nodes),
+        nodes.first().map_or("", |node| node.as_str())
+    ),
+    Self::ImportClashes(title) => ("the cluster has {title} already, under the same name or for the same data"),
 });
 
 const NO_GROUP: &str = "so they cannot be in one group; snapshot each by itself";
@@ -137,6 +157,8 @@ display!(Note {
     Self::NothingToRetry(name) => ("volume {name} has nothing to retry"),
     Self::NotUp(name) => ("volume {name} is not up on any node"),
     Self::LargeEnough(name, size) => ("volume {name} has {} already", format_size(*size)),
+    Self::RunsThere(consumer, node) => ("{consumer} is on node {node} already"),
+    Self::NoRestore => ("no node has found etcd restored, so there is nothing to accept"),
     Self::LeftLine(consumer) => ("{consumer} no longer waits in line"),
     Self::NoClaim { consumer, volumes, elsewhere, .. } if elsewhere.is_empty() =>
         ("{consumer} has {}", no_claim_on(volumes)),

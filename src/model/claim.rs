@@ -10,6 +10,7 @@ use super::words::{as_text, words};
 use super::{
     ConsumerName, GroupName, Invalid, NodeName, OnFailure, RecordId, Serial, Unknown, VolumeId, VolumeName, is_default,
 };
+use crate::limits;
 
 /// A volume, or any usable member of a group.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -135,6 +136,15 @@ pub struct Claim {
     /// It follows its consumer off a node that is drained or fenced.
     #[serde(default, skip_serializing_if = "is_default")]
     pub movable: bool,
+    /// The nodes to try first when it does.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub prefer: Vec<NodeName>,
+    /// Its consumer is to leave this node for that one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub moving_to: Option<NodeName>,
+    /// Its consumer has been moved as often as it may be, and fails here too.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub moves_spent: bool,
     /// It was mounted once, so a later failure does not undo it.
     #[serde(default, skip_serializing_if = "is_default")]
     pub proven: bool,
@@ -157,6 +167,12 @@ pub struct MountRequest {
     /// `None` lets the scheduler choose, now and after a drain or fence.
     #[serde(default, skip_serializing_if = "is_default")]
     pub node: Option<NodeName>,
+    /// The nodes that it tries first.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub prefer: Vec<NodeName>,
+    /// The node that the consumer is being moved from, and the one that it is meant for.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub moving: Option<(NodeName, NodeName)>,
     #[serde(rename = "wants")]
     pub mount_specs: Vec<MountSpec>,
     #[serde(rename = "tenure", default, skip_serializing_if = "is_default")]
@@ -180,6 +196,27 @@ pub struct Queued {
     /// Its claims were mounted before, on a node that it had to leave.
     #[serde(default, skip_serializing_if = "is_default")]
     pub proven: bool,
+    /// Other consumers have been moved to bring its volumes together.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub gathered: bool,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+/// The nodes that a consumer prefers, as a user has named them.
+pub fn check_prefer(names: &[String], any_node: bool) -> Result<Vec<NodeName>, Invalid> {
+    if !names.is_empty() && !any_node {
+        return Err(Invalid("only a consumer that may run on any node can prefer one".into()));
+    }
+    if names.len() > limits::PREFERRED_NODES {
+        return Err(Invalid(format!("a consumer can prefer {} nodes at most", limits::PREFERRED_NODES)));
+    }
+    names.iter().map(|name| name.trim().parse()).collect()
+}
+
+pub fn check_on_failure(on_failure: Option<OnFailure>, any_node: bool) -> Result<(), Invalid> {
+    if on_failure == Some(OnFailure::Move) && !any_node {
+        return Err(Invalid("only a consumer that may run on any node can be moved when it fails".into()));
+    }
+    Ok(())
 }

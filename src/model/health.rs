@@ -40,6 +40,7 @@ words! {
         #[default]
         Report = "report",
         Remount = "remount",
+        Move = "move",
     }
 }
 
@@ -124,6 +125,8 @@ pub enum ConsumerFailure {
     CheckFails(String),
     /// It has had as many repairs as it may have.
     NotRepaired(String),
+    /// It asks the manager to be moved.
+    AwaitsMove(String),
 }
 
 /// The last step that auto-grow has taken.

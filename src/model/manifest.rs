@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::{ConsumerName, MountSpec, OnFailure, VolumeName, VolumeSpec};
+use super::{ConsumerName, MountSpec, NodeName, OnFailure, VolumeName, VolumeSpec};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
@@ -14,5 +14,6 @@ pub struct Manifest {
 pub struct DeclaredConsumer {
     pub mount_specs: Vec<MountSpec>,
     pub any_node: bool,
+    pub prefer: Vec<NodeName>,
     pub on_failure: Option<OnFailure>,
 }

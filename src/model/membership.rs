@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use serde::{Deserialize, Serialize};
 
 use super::words::words;
-use super::{Id, NodeName, PluginName, PluginStatus, SecretName, Unknown, is_default};
+use super::{Id, Maintenance, NodeName, PluginName, PluginStatus, Problem, SecretName, Unknown, is_default};
 
 words! {
     #[derive(Default)]
@@ -31,6 +31,11 @@ pub struct NodeRecord {
     /// Tells one fence from the next.
     #[serde(default, skip_serializing_if = "is_default")]
     pub fence: Option<Id>,
+    /// It was fenced while it held its lease. Its volumes stay its own until it has torn down or fallen silent.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub awaits_teardown: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub maintenance: Option<Maintenance>,
     /// The plugins whose controller it served at their last handshake. Its absence must not read as their having none.
     #[serde(default, skip_serializing_if = "is_default")]
     pub controllers: BTreeSet<PluginName>,
@@ -41,13 +46,35 @@ pub struct NodeRecord {
 impl NodeRecord {
     pub fn new(name: NodeName) -> Self {
         let (controllers, unknown) = (BTreeSet::new(), Unknown::new());
-        Self { name, standing: Standing::Active, forced: false, fence: None, controllers, unknown }
+        Self {
+            name,
+            standing: Standing::Active,
+            forced: false,
+            fence: None,
+            awaits_teardown: false,
+            maintenance: None,
+            controllers,
+            unknown,
+        }
     }
 
     pub fn is_fenced(&self) -> bool {
         matches!(self.standing, Standing::Fenced | Standing::Returning)
     }
+
+    /// Whether it is taken to be off or cut from the storage, so that its volumes are detached without it.
+    pub fn is_shut_out(&self) -> bool {
+        self.is_fenced() && !self.awaits_teardown
+    }
+
+    pub fn activated(self) -> Self {
+        Self { standing: Standing::Active, forced: false, fence: None, awaits_teardown: false, ..self }
+    }
 }
+
+/// Raised by a release that adds kinds of request. An agent stops at a request in etcd that it cannot read, so one is
+/// sent only while every running node knows its kind. The first release is 0.
+pub const PROTOCOL: u32 = 1;
 
 /// What a running node says about itself. It lapses with the node's lease.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -66,6 +93,15 @@ pub struct Presence {
     pub cleaned: Option<Id>,
     /// Secrets that records refer to and that it lacks.
     pub missing_secrets: Vec<SecretName>,
+    /// The requests that it can read; see [`PROTOCOL`].
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub protocol: u32,
+    /// It asks to be activated once it has cleaned up after a fence.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub rejoin: bool,
+    /// What is wrong there that no record shows.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub problems: Vec<Problem>,
 }
 
 /// What an agent remembers about itself.

@@ -8,9 +8,9 @@ use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Accepted, Answer, Code, ConsumerName, Finding, Id, Identity, Invalid, MountRecord, NodeName, NodeRecord, Notice,
-    Presence, Query, Queued, RecordId, Report, Request, SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId,
-    quoted,
+    Accepted, AgentRecord, Answer, Code, ConsumerName, Declarations, EtcdRestore, Finding, HistoryMark, Id, Identity,
+    Invalid, MountRecord, NodeName, NodeRecord, Notice, Presence, Query, Queued, RecordId, Report, Request,
+    SealedSecret, SecretName, Snapshot, Started, Volume, VolumeId, quoted,
 };
 
 /// The format of record bodies. New optional fields and new kinds of key do not change it.
@@ -22,6 +22,8 @@ pub enum Key {
     Identity,
     MountRecord(VolumeId),
     Started(ConsumerName),
+    History,
+    KeptVolume(VolumeId),
     // The manager's: in that database too, or in etcd.
     Volume(VolumeId),
     Snapshot(RecordId),
@@ -36,6 +38,9 @@ pub enum Key {
     Report(RecordId, NodeName),
     ForwardedRequest(Id),
     Finding(NodeName),
+    Agent(NodeName),
+    Declarations(NodeName),
+    EtcdRestore,
 }
 
 /// The holder of the leader's key.
@@ -126,6 +131,11 @@ pub enum Record {
     Report(Arc<Report>),
     ForwardedRequest(Arc<ForwardedRequest>),
     Finding(Arc<Found>),
+    History(Arc<HistoryMark>),
+    KeptVolume(Arc<Volume>),
+    EtcdRestore(Arc<EtcdRestore>),
+    Agent(Arc<AgentRecord>),
+    Declarations(Arc<Declarations>),
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -176,6 +186,11 @@ impl Record {
             Self::Report(report) => Key::Report(report.subject, report.node.clone()),
             Self::ForwardedRequest(forwarded) => Key::ForwardedRequest(forwarded.id),
             Self::Finding(found) => Key::Finding(found.node.clone()),
+            Self::History(_) => Key::History,
+            Self::KeptVolume(body) => Key::KeptVolume(body.id),
+            Self::EtcdRestore(_) => Key::EtcdRestore,
+            Self::Agent(body) => Key::Agent(body.name.clone()),
+            Self::Declarations(body) => Key::Declarations(body.node.clone()),
         }
     }
 
@@ -197,6 +212,11 @@ impl Record {
             Self::Report(body) => serde_json::to_vec(body),
             Self::ForwardedRequest(body) => serde_json::to_vec(body),
             Self::Finding(body) => serde_json::to_vec(body),
+            Self::History(body) => serde_json::to_vec(body),
+            Self::KeptVolume(body) => serde_json::to_vec(body),
+            Self::EtcdRestore(body) => serde_json::to_vec(body),
+            Self::Agent(body) => serde_json::to_vec(body),
+            Self::Declarations(body) => serde_json::to_vec(body),
         };
         body.map_err(|error| Invalid(format!("record {} cannot be encoded: {error}", self.key())))
     }
@@ -221,6 +241,11 @@ impl Record {
             Key::Report(..) => read(body).map(Self::Report),
             Key::ForwardedRequest(_) => read(body).map(Self::ForwardedRequest),
             Key::Finding(_) => read(body).map(Self::Finding),
+            Key::History => read(body).map(Self::History),
+            Key::KeptVolume(_) => read(body).map(Self::KeptVolume),
+            Key::EtcdRestore => read(body).map(Self::EtcdRestore),
+            Key::Agent(_) => read(body).map(Self::Agent),
+            Key::Declarations(_) => read(body).map(Self::Declarations),
         };
         match record {
             Ok(record) if record.key() == *key => Ok(record),
@@ -249,6 +274,11 @@ impl fmt::Display for Key {
             Self::Report(id, name) => write!(out, "report/{id}/{name}"),
             Self::ForwardedRequest(id) => write!(out, "letter/{id}"),
             Self::Finding(name) => write!(out, "finding/{name}"),
+            Self::History => write!(out, "history"),
+            Self::KeptVolume(id) => write!(out, "kept/{id}"),
+            Self::EtcdRestore => write!(out, "etcd-restore"),
+            Self::Agent(name) => write!(out, "agent/{name}"),
+            Self::Declarations(name) => write!(out, "declarations/{name}"),
         }
     }
 }
@@ -274,6 +304,11 @@ impl FromStr for Key {
             ["report", id, name] => Self::Report(id.parse()?, name.parse()?),
             ["letter", id] => Self::ForwardedRequest(id.parse()?),
             ["finding", name] => Self::Finding(name.parse()?),
+            ["history"] => Self::History,
+            ["kept", id] => Self::KeptVolume(id.parse()?),
+            ["etcd-restore"] => Self::EtcdRestore,
+            ["agent", name] => Self::Agent(name.parse()?),
+            ["declarations", name] => Self::Declarations(name.parse()?),
             _ => return Err(Invalid(format!("{} is not a key", quoted(text)))),
         })
     }

@@ -6,7 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Code, ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, SealedSecret,
-    SecretName, SecretRefs, Serial, SizeRange, SnapshotName, Update, VolumeId, VolumeName, VolumeSpec, is_default,
+    SecretName, SecretRefs, Serial, SizeRange, Snapshot, SnapshotName, Update, Volume, VolumeId, VolumeName,
+    VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -76,15 +77,62 @@ pub enum Request {
     },
     PutSecret(SealedSecret),
     DeleteSecret(SecretName),
+    /// With no node, to the best of the others.
+    Move {
+        consumer: ConsumerName,
+        node: Option<NodeName>,
+    },
+    AcceptRestore,
+    /// After an accepted restore: the asking node has this volume up, with these claims and this attachment.
+    Adopt(Box<Volume>),
+    /// The asking node has nothing more to be adopted.
+    AllAdopted,
+    Import(Imported),
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum NodeVerb {
-    Drain { force: bool },
+    Drain {
+        force: bool,
+    },
     Activate,
+    /// Waits for a node that holds its lease.
     Fence,
+    ForceFence,
+    /// Zero ends a maintenance.
+    Maintain {
+        duration_ms: u64,
+    },
     Remove,
+}
+
+/// A record of a machine that ran on its own.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Imported {
+    Volume(Box<Volume>),
+    Snapshot(Box<Snapshot>),
+}
+
+impl Imported {
+    pub fn id(&self) -> RecordId {
+        match self {
+            Self::Volume(volume) => volume.id,
+            Self::Snapshot(snapshot) => snapshot.id,
+        }
+    }
+}
+
+impl Request {
+    /// The lowest [`PROTOCOL`](super::PROTOCOL) of an agent that can read it.
+    pub fn protocol(&self) -> u32 {
+        match self {
+            Self::Node { verb: NodeVerb::ForceFence | NodeVerb::Maintain { .. }, .. } => 1,
+            Self::Move { .. } | Self::AcceptRestore | Self::Adopt(_) | Self::AllAdopted | Self::Import(_) => 1,
+            _ => 0,
+        }
+    }
 }
 
 /// The state in which accepted work is done. Any node can check it against its own copy of the records.
@@ -129,6 +177,8 @@ pub enum Goal {
     NodeEmpty(NodeName),
     NodeActive(NodeName),
     NodeHalted(NodeName),
+    /// No restore of etcd is open. It never passes through etcd, where it would stop an earlier release.
+    RestoreDone,
 }
 
 /// Why accepted work was dropped. It reaches those who wait, since no record is left to tell them.

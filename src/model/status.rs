@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::words::words;
 use super::{
-    ConsumerName, Goal, NodeName, OnFailure, PluginConfig, PluginName, PluginStatus, Queued, RetryStatus, SecretName,
-    Snapshot, Standing, Volume, VolumeHealth, VolumeName,
+    ConsumerName, Goal, NodeName, OnFailure, PluginConfig, PluginName, PluginStatus, Problem, Queued, RetryStatus,
+    SecretName, Snapshot, Standing, Volume, VolumeHealth, VolumeName,
 };
 
 words! {
@@ -53,24 +53,11 @@ pub struct NodeStatus {
     pub state: NodeState,
     pub standing: Standing,
     pub leader: bool,
+    /// Others take over from it by time.
+    pub armed: bool,
+    pub maintained: bool,
     /// Volumes that are attached to it.
     pub volumes: usize,
-}
-
-/// Something that is stuck or wrong.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Problem {
-    /// Such as `volume db` or `etcd`.
-    pub subject: String,
-    pub reason: String,
-    /// What the operator can do about it.
-    pub advice: String,
-}
-
-impl Problem {
-    pub fn new(subject: impl Into<String>, reason: impl Into<String>, advice: impl Into<String>) -> Self {
-        Self { subject: subject.into(), reason: reason.into(), advice: advice.into() }
-    }
 }
 
 words! {

@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::words::words;
 use super::{
     AccessMode, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
-    ExternalId, Failure, GrowthStep, Id, Map, NodeName, RecordId, RetryStatus, Serial, SizeRange, Unknown, VolumeId,
-    VolumeName, VolumeSpec, is_default,
+    ExternalId, Failure, GrowthStep, Id, Map, NodeName, RecordId, RetryStatus, Serial, Sharing, SizeRange, Unknown,
+    VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 words! {
@@ -92,6 +92,26 @@ pub struct Attachment {
     pub last_doubt: Option<Id>,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+impl Attachment {
+    /// One that a node has a volume up under, and of which nothing else is known.
+    pub fn unknown(id: Id, node: NodeName, state: AttachmentState) -> Self {
+        Self {
+            id,
+            node,
+            state,
+            serial: Serial::default(),
+            csi_node: None,
+            attach: Effect::Unknown,
+            context: Context::default(),
+            teardown_policy: TeardownPolicy::Strict,
+            remount: false,
+            repeat: false,
+            last_doubt: None,
+            unknown: Unknown::new(),
+        }
+    }
 }
 
 /// The node half of an expansion, owed until a node that has the volume up has done it.
@@ -283,6 +303,16 @@ impl Volume {
 
     pub fn claims_on<'a>(&'a self, node: &'a NodeName) -> impl Iterator<Item = &'a Claim> + Clone {
         self.claims.iter().filter(move |claim| claim.node == *node)
+    }
+
+    /// Whether other nodes can reach its data, and only one at a time may write to it.
+    pub fn needs_watchdog(&self) -> bool {
+        let has_one_writing_node = match self.spec.sharing {
+            Sharing::ReadOnly => false,
+            Sharing::None | Sharing::OneWriter => true,
+            Sharing::All => !self.spec.spans_nodes(),
+        };
+        has_one_writing_node && self.lifecycle.home.is_none()
     }
 
     /// Whether nobody uses it and nothing is left to do for it.

@@ -68,6 +68,7 @@ pub enum FromEtcd {
     },
     /// Why etcd cannot be used, or `None` once it can again.
     Fault(Option<String>),
+    Health(EtcdHealth),
 }
 
 /// How etcd's members look from this node.

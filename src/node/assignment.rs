@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::consumers::Consumers;
-use super::machine::Machine;
+use super::machine::{Machine, WatchdogState};
 use super::plugin_health::PluginHealth;
 use crate::model::{Feature, Lifecycle, Snapshot, Volume};
 
@@ -39,6 +39,17 @@ pub struct NodeView<'a> {
 }
 
 impl NodeView<'_> {
+    /// Whether the watchdog must be armed for the worker's volume. Without its record, any shared storage counts.
+    pub fn guards(&self, volume: Option<&Volume>) -> bool {
+        let is_shared = || self.plugin.is_none_or(|plugin| !plugin.config().node_local);
+        self.machine.watchdog.is_some() && volume.map_or_else(is_shared, Volume::needs_watchdog)
+    }
+
+    /// Whether the volume must go down although its claims stand.
+    pub fn must_stop(&self, volume: Option<&Volume>) -> bool {
+        self.machine.halting || (self.machine.watchdog == Some(WatchdogState::Expiring) && self.guards(volume))
+    }
+
     /// Whether the plugin's node service advertises this. `None` while that is not known.
     pub fn node_has(&self, feature: Feature) -> Option<bool> {
         self.plugin?.node_has(feature)

@@ -40,6 +40,8 @@ pub enum RepairState {
     TakingDown,
     /// It has had its repairs, and still fails for this reason. That lasts for as long as the failure does.
     GivenUp(String),
+    /// It fails for this reason, and only the manager can move it.
+    AwaitsMove(String),
 }
 
 /// The check hook, since the last start.
@@ -243,6 +245,7 @@ impl Consumer {
     pub fn failure(&self) -> Option<ConsumerFailure> {
         match (&self.repair, &self.checks.failure) {
             (RepairState::GivenUp(reason), _) => Some(ConsumerFailure::NotRepaired(reason.clone())),
+            (RepairState::AwaitsMove(reason), _) => Some(ConsumerFailure::AwaitsMove(reason.clone())),
             (_, failure) => failure.as_ref().map(|failure| ConsumerFailure::CheckFails(failure.message.clone())),
         }
     }

@@ -15,4 +15,16 @@ pub struct Machine {
     pub synced: bool,
     pub halting: bool,
     pub fence: Option<Id>,
+    /// `None` if it has no watchdog.
+    pub watchdog: Option<WatchdogState>,
+}
+
+/// What may be done with the volumes that need a watchdog.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum WatchdogState {
+    /// They stay as they are, and none comes up.
+    Unarmed,
+    Armed,
+    /// The lease has run out. They are taken down, or the machine resets.
+    Expiring,
 }

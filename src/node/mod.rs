@@ -10,6 +10,7 @@ mod attachment_check;
 mod consumer;
 mod consumers;
 mod controller_ops;
+mod guarded;
 mod health;
 mod machine;
 mod plugin_health;
@@ -31,8 +32,9 @@ use assignment::NodeView;
 pub use assignment::Subject;
 use consumer::ConsumerMount;
 use consumers::{Consumers, HookRun};
+use guarded::Guarded;
 use health::Health;
-pub use machine::Machine;
+pub use machine::{Machine, WatchdogState};
 use plugins::Plugins;
 use repairs::Repairs;
 use step::Step;
@@ -44,9 +46,9 @@ use workers::Workers;
 
 use crate::limits;
 use crate::model::{
-    Cause, Change, Code, ConsumerName, Event, Failure, HealthConfig, Id, Key, Load, Op, Outcome, PluginCall,
+    Cause, Change, Code, ConsumerName, Event, Failure, HealthConfig, Id, Key, Load, Op, Outcome, PROTOCOL, PluginCall,
     PluginConfig, PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey,
-    Task, Unknown, VolumeId, VolumeName, Work, WorkEvent,
+    Task, Unknown, Volume, VolumeId, VolumeName, Work, WorkEvent,
 };
 
 /// A macro, so that the node's other fields can be changed while the view is held.
@@ -68,6 +70,7 @@ pub struct Node {
     workers: Workers,
     consumers: Consumers,
     queue: WorkQueue,
+    guarded: Guarded,
     health: Health,
     repairs: Repairs,
     /// Calls that touch the storage may start until then: a node whose lease has lapsed may have been fenced.
@@ -97,6 +100,7 @@ impl Node {
             workers: Workers::default(),
             consumers: Consumers::default(),
             queue: WorkQueue::default(),
+            guarded: Guarded::default(),
             health: Health::default(),
             repairs: Repairs::default(),
             trusted_until: Duration::ZERO,
@@ -200,6 +204,25 @@ impl Node {
         self.review_everything();
     }
 
+    pub fn set_watchdog(&mut self, state: WatchdogState) {
+        if self.machine.watchdog.replace(state) == Some(state) {
+            return;
+        }
+        if state == WatchdogState::Expiring {
+            self.guarded.demand_proof(&self.workers, &self.consumers);
+            // There is no time for a stop hook or a teardown to sit out its pause.
+            self.try_everything_again();
+        } else {
+            self.guarded.waive_proof();
+        }
+        self.workers.mark_all_stale();
+    }
+
+    /// Whether the watchdog must run: a volume that needs it is up, or its consumer is not known to have stopped.
+    pub fn needs_watchdog(&self) -> bool {
+        !self.guarded.is_empty()
+    }
+
     pub fn set_in_line(&mut self, consumer: &ConsumerName, waits: bool) {
         self.consumers.set_in_line(consumer, waits);
     }
@@ -255,6 +278,7 @@ impl Node {
 
     /// Brings every worker and consumer up to date with what has happened.
     pub fn settle(&mut self) {
+        self.guarded.collect_proof(&self.workers, &self.consumers);
         loop {
             if let Some(id) = self.workers.pop_stale() {
                 self.settle_worker(id);
@@ -275,6 +299,8 @@ impl Node {
         let Some(mut worker) = self.workers.take(id) else { return };
         let mut concerned: Vec<ConsumerName> = worker.claims().map(|claim| claim.consumer().clone()).collect();
         self.workers.mark_unsaved(id, worker.set_desired(view!(self, worker)));
+        let is_up = worker.mounts().is_some_and(VolumeMounts::is_up);
+        self.guarded.set(id, is_up && view!(self, worker).guards(worker.volume()));
         concerned.extend(worker.claims().map(|claim| claim.consumer().clone()));
         for consumer in concerned {
             let mount = worker.mounts().and_then(|mounts| consumer_mount(id, mounts, &consumer));
@@ -307,7 +333,10 @@ impl Node {
     fn choose(&mut self, id: RecordId, worker: &Worker, steps: Vec<Step>) -> Option<(Step, Work)> {
         let has_leftover = worker.volume().is_some_and(|volume| self.workers.has_leftover_of(volume));
         for step in steps.into_iter().filter(|step| worker.due(step).is_some_and(|due| due <= self.now)) {
-            let must_wait = step.needs_lease() && (self.now >= self.trusted_until || has_leftover);
+            let awaits_watchdog = self.guarded.contains(id)
+                && self.machine.watchdog != Some(WatchdogState::Armed)
+                && matches!(step, Step::Mount(_));
+            let must_wait = awaits_watchdog || (step.needs_lease() && (self.now >= self.trusted_until || has_leftover));
             let is_taken =
                 |id: &RecordId| self.queue.is_locked(*id) || self.workers.get(*id).is_some_and(Worker::is_busy);
             if must_wait || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
@@ -364,7 +393,7 @@ impl Node {
         let mut worker = self.workers.take(id)?;
         let mut steps = worker.next_steps(view!(self, worker));
         // A shutdown goes on without the state disk: the stored mount record names all that it takes down.
-        steps.retain(|step| is_stored || (self.machine.halting && step.is_teardown()));
+        steps.retain(|step| is_stored || (step.is_teardown() && view!(self, worker).must_stop(worker.volume())));
         let Some((step, mut work)) = self.choose(id, &worker, steps).filter(|(_, work)| lane_of(work) == *lane) else {
             self.workers.put(id, worker);
             return None;
@@ -512,6 +541,9 @@ impl Node {
             halting: self.machine.halting,
             cleaned: self.machine.fence.filter(|_| self.machine.synced && self.still_up().is_none()),
             missing_secrets: self.missing_secrets.clone(),
+            protocol: PROTOCOL,
+            rejoin: false,
+            problems: Vec::new(),
         })
     }
 
@@ -531,6 +563,30 @@ impl Node {
     /// Whether a plugin may have staged or published anything here.
     pub fn has_plugin_paths(&self) -> bool {
         self.workers.iter().any(|(_, worker)| worker.mounts().is_some_and(VolumeMounts::has_plugin_paths))
+    }
+
+    /// The attachment that a volume is staged or published under.
+    pub fn attachment(&self, volume: VolumeId) -> Option<Id> {
+        self.workers.mounts(volume)?.attachment()
+    }
+
+    pub fn attachments(&self) -> impl Iterator<Item = (VolumeId, Id)> {
+        self.workers.iter().filter_map(|(id, worker)| Some((id, worker.mounts()?.attachment()?)))
+    }
+
+    /// Whether a consumer has the volume mounted.
+    pub fn is_in_use(&self, volume: VolumeId) -> bool {
+        self.workers.get(volume).is_some_and(|worker| worker.claims().any(|claim| claim.state().is_with_consumer()))
+    }
+
+    /// The record that was last assigned.
+    pub fn volume(&self, volume: VolumeId) -> Option<&Arc<Volume>> {
+        self.workers.get(volume)?.record()
+    }
+
+    /// The volumes whose mount record has changed since the last commit.
+    pub fn unsaved_volumes(&self) -> impl Iterator<Item = VolumeId> {
+        self.workers.unsaved()
     }
 
     /// The name that a volume had when it came up here. Its record may be gone.

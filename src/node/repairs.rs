@@ -48,7 +48,9 @@ impl Repairs {
             }
             (RepairState::TakingDown, ..) | (RepairState::GivenUp(_), OnFailure::Remount, Some(_)) => return true,
             (_, OnFailure::Report, _) | (_, _, None) => RepairState::None,
-            (RepairState::None, OnFailure::Remount, Some(failure)) => match self.count(&name, now) {
+            (RepairState::AwaitsMove(_), OnFailure::Move, Some(_)) => return true,
+            (_, OnFailure::Move, Some(failure)) => RepairState::AwaitsMove(failure.to_string()),
+            (_, OnFailure::Remount, Some(failure)) => match self.count(&name, now) {
                 Some(number) => {
                     events.push(announce(&name, number, failure));
                     RepairState::TakingDown

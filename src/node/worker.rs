@@ -87,6 +87,10 @@ impl Worker {
         self.volume()?.attachment(node)
     }
 
+    pub fn record(&self) -> Option<&Arc<Volume>> {
+        if let Some(Subject::Volume(volume)) = &self.subject { Some(volume) } else { None }
+    }
+
     pub fn mounts(&self) -> Option<&VolumeMounts> {
         self.mounts.as_ref()
     }

@@ -129,6 +129,10 @@ impl Workers {
         self.unsaved.get(&id) == Some(&Persist::BeforeNextStep)
     }
 
+    pub fn unsaved(&self) -> impl Iterator<Item = VolumeId> {
+        self.unsaved.keys().copied()
+    }
+
     pub fn must_save_any(&self) -> bool {
         self.unsaved.values().any(|when| *when == Persist::BeforeNextStep)
     }

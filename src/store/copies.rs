@@ -54,8 +54,8 @@ impl Copies {
             Change::Put(record) if is_copied(record) => self.put(record),
             _ => self.remove(&change.key()),
         });
-        // A new boot id alone does not outdate a backup.
-        let is_news = changes.iter().any(|change| change.key() != Key::Identity);
+        // A new boot id alone does not outdate a backup, nor does a later revision of etcd.
+        let is_news = changes.iter().any(|change| !matches!(change.key(), Key::Identity | Key::History));
         if is_news {
             count.write(&self.dir.join("count"))?;
         }

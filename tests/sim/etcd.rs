@@ -54,6 +54,14 @@ pub struct Etcd {
     /// Leases last so long that an idle hour costs nothing to simulate.
     pub long_leases: bool,
     pub writes: u64,
+    backup: Option<Backup>,
+}
+
+#[derive(Clone)]
+struct Backup {
+    records: BTreeMap<Key, (Record, i64, Option<Lease>)>,
+    revision: i64,
+    leases: Vec<i64>,
 }
 
 impl Etcd {
@@ -67,6 +75,14 @@ impl Etcd {
 
     pub fn is_live(&self, lease: Lease, now: Duration) -> bool {
         self.leases.get(&lease.0).is_some_and(|end| *end >= now)
+    }
+
+    pub fn end_of(&self, lease: Lease) -> Option<Duration> {
+        self.leases.get(&lease.0).copied()
+    }
+
+    pub fn backup_revision(&self) -> i64 {
+        self.backup.as_ref().map_or(i64::MAX, |backup| backup.revision)
     }
 
     fn holds(&self, guard: &Guard) -> bool {
@@ -121,6 +137,37 @@ impl World {
         *link = Link { partitioned: link.partitioned, stale: true, ..Link::default() };
         self.schedule(Duration::from_millis(1), Due::Etcd(Traffic::Renew(self.caller(node))));
         self.wake_watch(node);
+    }
+
+    /// Whether the node is partitioned, and its lease has lapsed.
+    pub fn is_cut_off_for_good(&self, node: usize) -> bool {
+        let link = &self.etcd.links[node];
+        link.partitioned && link.lease.is_some_and(|lease| !self.etcd.is_live(lease, self.now))
+    }
+
+    pub fn back_up_etcd(&mut self) {
+        let Etcd { records, revision, leases, .. } = &self.etcd;
+        let leases = leases.keys().copied().collect();
+        self.etcd.backup = Some(Backup { records: records.clone(), revision: *revision, leases });
+    }
+
+    /// The leases in a backup start their time anew, and transactions that are on their way still arrive.
+    pub fn restore_etcd(&mut self) {
+        let Some(Backup { records, revision, leases }) = self.etcd.backup.clone() else { return };
+        note!(self, 0, "etcd is restored to revision {revision}");
+        self.tally.restores += 1;
+        (self.etcd.records, self.etcd.revision) = (records, revision);
+        self.etcd.written.retain(|written, _| *written <= revision);
+        self.etcd.leases = leases.iter().map(|lease| (*lease, self.now + NODE_TIMEOUT)).collect();
+        leases.into_iter().for_each(|lease| self.schedule(NODE_TIMEOUT, Due::Etcd(Traffic::Expiry(Lease(lease)))));
+        for node in 0..self.plan.nodes {
+            self.machines[node].closed_at = None;
+            self.etcd.links[node].stale = true;
+            if self.machines[node].agent.is_some() {
+                self.wake_watch(node);
+                self.extend_lease(self.caller(node));
+            }
+        }
     }
 
     /// Lets the leases of a node that is gone lapse now, instead of in their own time.
@@ -211,6 +258,9 @@ impl World {
                     let record = if self.plan.encodes { round_trip(record) } else { record.clone() };
                     match &record {
                         Record::Node(node) => self.note_standing(node),
+                        Record::Agent(_) => self.machines[author].last_written = self.now,
+                        // Once the node is back, berth takes an `umount` for a stop again, as it does everywhere.
+                        Record::Presence(_) => self.machines[author].hooks.unstopped.clear(),
                         Record::Leader(_) => self.tally.elections += 1,
                         _ => {}
                     }
@@ -274,6 +324,15 @@ impl World {
         if let Some(left) = self.pause_left(caller.node) {
             return self.schedule(left, Due::Etcd(Traffic::Renew(caller)));
         }
+        let lasts = self.extend_lease(caller);
+        self.schedule(lasts / 2, Due::Etcd(Traffic::Renew(caller)));
+    }
+
+    /// Gives the time that a lease lasts.
+    fn extend_lease(&mut self, caller: Caller) -> Duration {
+        if self.pause_left(caller.node).is_some() {
+            return NODE_TIMEOUT;
+        }
         let fresh = Lease((self.serial() as usize * self.plan.nodes + caller.node) as i64);
         let link = &mut self.etcd.links[caller.node];
         let (cut, was_cut) = (link.partitioned, std::mem::replace(&mut link.faulted, link.partitioned));
@@ -283,12 +342,12 @@ impl World {
             link.lease = Some(lease);
             self.etcd.leases.insert(lease.0, self.now + lasts);
             self.schedule(lasts, Due::Etcd(Traffic::Expiry(lease)));
-            let until = self.now + lasts - self.machines[caller.node].started;
+            let until = self.agent_time(caller.node) + lasts;
             self.handle(caller.node, Input::Etcd(FromEtcd::Leased { lease, until }));
         }
         if cut != was_cut {
             self.handle(caller.node, Input::Etcd(FromEtcd::Fault(cut.then(|| "no answer".into()))));
         }
-        self.schedule(lasts / 2, Due::Etcd(Traffic::Renew(caller)));
+        lasts
     }
 }

@@ -60,7 +60,12 @@ fn neither_another_consumer_nor_a_manifest_takes_a_dead_mount_away() {
         let mut manifest = Manifest::default();
         manifest.consumers.insert(
             named("nfs"),
-            DeclaredConsumer { mount_specs: vec![mount_spec(None)], any_node: false, on_failure: None },
+            DeclaredConsumer {
+                prefer: Vec::new(),
+                mount_specs: vec![mount_spec(None)],
+                any_node: false,
+                on_failure: None,
+            },
         );
         world.declare(0, manifest);
         world.run_for(LULL);

@@ -18,6 +18,8 @@ pub struct Hooks {
     /// Consumers that a failing disk still had as started when their agent died. That lasts until a later agent
     /// runs a hook of theirs.
     pub misremembered: BTreeSet<ConsumerName>,
+    /// Volumes that a consumer without a hook was robbed of while its node had no lease. Nothing has stopped it.
+    pub unstopped: BTreeSet<usize>,
     /// Paths whose mount has vanished by itself, until they are bound again.
     pub vanished: BTreeSet<Rc<str>>,
     /// Consumers whose check hook fails, whatever is done about it.

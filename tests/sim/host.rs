@@ -56,7 +56,11 @@ impl World {
             }
             HostWork::Unbind { .. } if self.strikes(Fault::HostFails) => passing(Op::Unbind, "out of memory"),
             HostWork::Unbind { bind, check, .. } => {
+                let lun = self.mounts.at(node, text(&bind.path)).map(|(lun, _)| lun);
                 self.unbind(node, bind)?;
+                if self.plan.watchdogs[node] && !self.has_hook(&bind.consumer) && self.is_cut_off_for_good(node) {
+                    self.machines[node].hooks.unstopped.extend(lun);
+                }
                 Ok(check.as_ref().and_then(|check| self.find_user(node, check)).map_or(Reply::Done, Reply::InUse))
             }
             HostWork::RemoveDir { path, after } => {

@@ -13,9 +13,10 @@ use crate::model::{
     ConsumerName, HostWork, Manifest, NodeName, PluginConfig, Process, Record, Survey, Task, VolumeId, Work, WorkEvent,
 };
 use crate::mounts::text;
-use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, SECRET, named};
+use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, RESTART_GRACE, SECRET, named};
 use crate::plugin::Instance;
 use crate::threads::Threads;
+use crate::watchdog::{Tick, Watchdog};
 use crate::world::{Caller, Due, NEVER, World};
 
 pub struct Machine {
@@ -24,6 +25,13 @@ pub struct Machine {
     pub starts: u32,
     pub agent: Option<Box<Engine>>,
     pub started: Duration,
+    pub clock_rate: u128,
+    pub watchdog: Watchdog,
+    /// Its agent has been sent SIGTERM.
+    pub is_stopping: bool,
+    /// Since when its record has not been active, and when its agent last wrote to etcd.
+    pub closed_at: Option<Duration>,
+    pub last_written: Duration,
     pub next_turn: Duration,
     /// The agent's process is stopped until then.
     pub paused_until: Duration,
@@ -67,6 +75,11 @@ impl Machine {
             starts: 0,
             agent: None,
             started: Duration::ZERO,
+            clock_rate: plan.clock_rates[node],
+            watchdog: Watchdog::default(),
+            is_stopping: false,
+            closed_at: None,
+            last_written: Duration::ZERO,
             next_turn: NEVER,
             paused_until: Duration::ZERO,
             spins: (Duration::ZERO, 0),
@@ -150,10 +163,14 @@ impl World {
             name_prefix: self.plan.name_prefix.then(|| "SN1-".into()),
             claims_dir: "/run/claims".into(),
             plugins: self.configs(),
-            cluster: self
-                .plan
-                .clustered
-                .then_some(ClusterSetup { has_fence_command: self.plan.fence_command, node_timeout: NODE_TIMEOUT }),
+            cluster: self.plan.clustered.then_some(ClusterSetup {
+                has_fence_command: self.plan.fence_command,
+                node_timeout: NODE_TIMEOUT,
+                watchdog_timeout: self.plan.watchdogs[node].then_some(self.plan.told_timeout),
+                restart_grace: RESTART_GRACE,
+                rejoin: self.plan.rejoin,
+                import_volumes: true,
+            }),
             records: self.machines[node].disk.records.values().cloned().collect(),
             survey: self.survey(node),
             seed: self.dice.0.number(),
@@ -176,6 +193,7 @@ impl World {
         if machine.agent.take().is_some() {
             (machine.next_turn, machine.paused_until) = (NEVER, Duration::ZERO);
             machine.starts += 1;
+            machine.is_stopping = false;
             machine.disk.end_doubt(self.dice.one_in(2));
             for record in machine.disk.records.values().filter(|_| machine.disk.behind) {
                 if let Record::Started(started) = record {
@@ -188,6 +206,7 @@ impl World {
             machine.plugins.iter_mut().for_each(|instance| instance.connected = false);
             self.tally.crashes += 1;
             note!(self, node, "the agent is gone");
+            self.close_watchdog(node);
             self.hang_up(node);
             self.settle_commands();
         }
@@ -204,6 +223,7 @@ impl World {
         self.array.luns.iter_mut().for_each(|lun| lun.forgotten.retain(|other| *other != node));
         let machine = &mut self.machines[node];
         machine.boots += 1;
+        machine.watchdog = Watchdog::default();
         machine.covers.clear();
         machine.hooks = Hooks::default();
         machine.processes.clear();
@@ -220,28 +240,31 @@ impl World {
         if let Input::Configured(Ok(configs)) = &event {
             self.configure_threads(node, configs);
         }
+        let now = self.agent_time(node);
         let machine = &mut self.machines[node];
         let Some(engine) = &mut machine.agent else { return };
         if let Input::Work(WorkEvent::Finished { task, .. }) = &event {
             machine.threads.iter_mut().for_each(|threads| threads.note_reported(*task));
         }
         machine.has_news = true;
-        engine.handle(self.now - machine.started, event);
+        engine.handle(now, event);
         machine.next_turn = machine.next_turn.min(self.now + late);
     }
 
     pub fn turn(&mut self, node: usize) {
         let crashes = self.strikes(Fault::CrashAtCommit);
         let ending = self.ending_of_commit(node, crashes);
+        let now = self.agent_time(node);
         let machine = &mut self.machines[node];
         let Some(engine) = &mut machine.agent else { return };
         machine.spins = (self.now, if machine.spins.0 == self.now { machine.spins.1 + 1 } else { 0 });
         require!(machine.spins.1 < 1000 + 10 * self.plan.volumes.len() as u32, "the engine spins");
         machine.has_news = false;
         let mut attempt = Attempt { disk: &mut machine.disk, ending, changes: None };
-        let actions = engine.turn(self.now - machine.started, &mut attempt);
+        let actions = engine.turn(now, &mut attempt);
         let changes = attempt.changes;
-        machine.next_turn = engine.next_deadline().map_or(NEVER, |deadline| self.now.max(machine.started + deadline));
+        let (deadline, started) = (engine.next_deadline(), machine.started);
+        self.machines[node].next_turn = deadline.map_or(NEVER, |at| self.now.max(started + self.real_span(node, at)));
         self.tally.turns += 1;
         if let Some(changes) = changes {
             note!(self, node, "commit: {ending:?}{}", crate::trace::changes(changes.iter()));
@@ -297,7 +320,12 @@ impl World {
                 self.begin_hook(caller, hook);
                 self.latency(Fault::SlowHook, Duration::from_secs(30))
             }
-            Work::Fence(_) => self.latency(Fault::SlowHook, Duration::from_secs(30)),
+            Work::Fence(name) => {
+                if self.plan.is_pair() {
+                    self.check_fence_helps(self.node_named(name));
+                }
+                self.latency(Fault::SlowHook, Duration::from_secs(30))
+            }
             Work::Host(_) => self.latency(Fault::SlowHost, Duration::from_secs(5)),
         };
         self.schedule(takes, Due::Work(caller, Box::new(task), self.informed(caller.node)));
@@ -315,6 +343,14 @@ impl World {
                 self.post(caller, Duration::from_millis(1), Input::SecretsMissing(names));
             }
             Action::Transition(_, transition) => self.transitions.add(transition, 1),
+            Action::Watchdog(order) => self.schedule(Duration::ZERO, Due::Watchdog(Tick::Order(caller, order))),
+            Action::Exit if self.machines[caller.node].is_stopping => {
+                let away = self.dice.span(RESTART_GRACE * 2);
+                self.kill_agent(caller.node, away);
+                if !self.etcd.links[caller.node].partitioned {
+                    self.revoke_leases(caller.node);
+                }
+            }
             Action::Exit => {
                 let left = self.mounts.paths(caller.node);
                 let counts =
@@ -339,6 +375,9 @@ impl World {
         if let Work::Host(HostWork::Verify { volume, .. }) = &task.work {
             let Machine { unsignalled, watched, .. } = &mut self.machines[node];
             unsignalled.retain(|lun| watched.get(lun) != Some(volume));
+        }
+        if self.plan.is_pair() {
+            self.check_writers();
         }
         self.report(caller, task.id, outcome);
     }

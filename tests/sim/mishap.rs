@@ -208,9 +208,13 @@ impl World {
     /// Called for each write of a node's record. From the end of its fence on, all that it has counts again.
     pub fn note_standing(&mut self, record: &NodeRecord) {
         let (node, now) = (self.node_named(&record.name), self.serial());
+        let is_pair = self.plan.is_pair();
+        if is_pair {
+            self.check_takeover(record);
+        }
         let machine = &mut self.machines[node];
         require!(
-            machine.fenced || !record.is_fenced(),
+            machine.fenced || !record.is_fenced() || is_pair,
             "{} is recorded as fenced, and nobody has fenced it",
             record.name
         );

@@ -9,7 +9,9 @@ use crate::model::{
     AccessType, ConsumerName, Feature, Features, Invalid, Map, PluginName, Random, Scope, Sharing, SizeRange,
     VolumeName, VolumeSpec,
 };
+use crate::pair::Event;
 use crate::user::Verb;
+use crate::watchdog::PARTS;
 
 pub struct Dice(pub Random);
 
@@ -188,6 +190,8 @@ pub const BUSY_PROBING: Duration = Duration::from_secs(2);
 /// It too lasts only for the storm, and until its mishaps have passed.
 pub const BUSY_LOOKING: Duration = Duration::from_secs(5);
 pub const NODE_TIMEOUT: Duration = Duration::from_secs(30);
+pub const WATCHDOG_TIMEOUT: Duration = Duration::from_secs(20);
+pub const RESTART_GRACE: Duration = Duration::from_secs(120);
 
 #[derive(Clone, Debug)]
 pub struct Consumer {
@@ -202,6 +206,14 @@ pub struct Plan {
     pub nodes: usize,
     pub clustered: bool,
     pub fence_command: bool,
+    pub rejoin: bool,
+    /// Which nodes have one.
+    pub watchdogs: Vec<bool>,
+    /// What the agents take their watchdog's timeout to be. A shorter one shortens the wait before a takeover.
+    pub told_timeout: Duration,
+    pub clock_rates: Vec<u128>,
+    /// What happens in the seeds of a pair, and empty in all others.
+    pub events: Vec<Event>,
     pub can_bind: bool,
     pub name_prefix: bool,
     pub probe_interval: Duration,
@@ -229,6 +241,11 @@ impl Plan {
             nodes,
             clustered: nodes > 1,
             fence_command: false,
+            rejoin: false,
+            watchdogs: vec![false; nodes],
+            told_timeout: WATCHDOG_TIMEOUT,
+            clock_rates: vec![PARTS; nodes],
+            events: Vec::new(),
             can_bind: true,
             name_prefix: false,
             probe_interval: RARE_PROBING,
@@ -294,6 +311,10 @@ impl Plan {
         plan.patience = dice.pick(&[2, 5, 7]);
         plan.longest_pause = Duration::from_millis(dice.pick(&[30, 1000, 60_000]));
         plan
+    }
+
+    pub fn is_pair(&self) -> bool {
+        !self.events.is_empty()
     }
 
     pub fn add_volume(&mut self, name: &str, scope: Scope, sharing: Sharing) -> &mut VolumeSpec {

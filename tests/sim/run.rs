@@ -19,6 +19,9 @@ pub const LULL: Duration = Duration::from_secs(1500);
 
 impl World {
     pub fn live_through_seed(&mut self) {
+        if self.plan.is_pair() {
+            return self.live_as_pair();
+        }
         note!(self, 0, "{:?}", self.plan);
         self.storm();
         self.check_promises();
@@ -404,6 +407,9 @@ impl World {
             let lasting = matches!(
                 record,
                 Record::Identity(_)
+                    | Record::History(_)
+                    | Record::Agent(_)
+                    | Record::Declarations(_)
                     | Record::Node(_)
                     | Record::Cluster(_)
                     | Record::Leader(_)

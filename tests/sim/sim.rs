@@ -47,6 +47,9 @@ mod ledger;
 mod machine;
 mod mishap;
 mod mounts;
+mod pair;
+#[cfg(all(test, feature = "cluster"))]
+mod pair_scenarios;
 mod plan;
 mod plugin;
 mod promises;
@@ -61,6 +64,7 @@ mod trace;
 mod transitions;
 mod trials;
 mod user;
+mod watchdog;
 mod world;
 
 use std::collections::BTreeMap;
@@ -73,8 +77,38 @@ use plan::{Dice, Plan};
 use transitions::TransitionCounts;
 use world::{Tally, World};
 
-const USAGE: &str = "usage: sim single|cluster FIRST COUNT [--keep-going] | trace single|cluster SEED | \
-                     scale NODES VOLUMES | placement";
+const USAGE: &str = "usage: sim KIND FIRST COUNT [--keep-going] | trace KIND SEED | \
+                     scale NODES VOLUMES | placement; KIND is single, cluster, pair or hasty-pair";
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Kind {
+    Single,
+    Cluster,
+    Pair,
+    /// The same seeds, with a third of the wait before a takeover. Some must fail.
+    HastyPair,
+}
+
+impl Kind {
+    fn named(word: &str) -> Result<Self, String> {
+        Ok(match word {
+            "single" => Self::Single,
+            "cluster" => Self::Cluster,
+            "pair" => Self::Pair,
+            "hasty-pair" => Self::HastyPair,
+            _ => return Err(USAGE.into()),
+        })
+    }
+
+    fn make_flags(self) -> &'static str {
+        match self {
+            Self::Single => "",
+            Self::Cluster => " CLUSTER=1",
+            Self::Pair => " PAIR=1",
+            Self::HastyPair => " PAIR=1 HASTY=1",
+        }
+    }
+}
 
 /// Runs `story`, and gives the rule that it broke or the panic that ended it.
 fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
@@ -84,45 +118,46 @@ fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
     })
 }
 
-fn world_of(clustered: bool, seed: u64) -> World {
+fn world_of(kind: Kind, seed: u64) -> World {
     let mut dice = Dice(Random(Random(seed).number()));
-    World::new(Plan::random(clustered, &mut dice), dice)
+    let plan = match kind {
+        Kind::Single | Kind::Cluster => Plan::random(kind == Kind::Cluster, &mut dice),
+        Kind::Pair => Plan::pair(&mut dice),
+        Kind::HastyPair => Plan { told_timeout: plan::WATCHDOG_TIMEOUT / 3, ..Plan::pair(&mut dice) },
+    };
+    World::new(plan, dice)
 }
 
-fn run_seed(clustered: bool, seed: u64, traced: bool) -> (World, Result<(), String>) {
-    let mut world = world_of(clustered, seed);
+fn run_seed(kind: Kind, seed: u64, traced: bool) -> (World, Result<(), String>) {
+    let mut world = world_of(kind, seed);
     world.trace = traced.then(Vec::new);
     let verdict = guarded(|| world.live_through_seed());
     (world, verdict)
 }
 
 /// Replays a seed, and tells all that happened.
-fn story(clustered: bool, seed: u64) -> String {
-    let (world, verdict) = run_seed(clustered, seed, true);
+fn story(kind: Kind, seed: u64) -> String {
+    let (world, verdict) = run_seed(kind, seed, true);
     let verdict = verdict.map_or_else(|broken| format!("fails: {broken}"), |()| "passes".into());
-    let (trace, cluster) = (world.trace.unwrap_or_default().join("\n"), if clustered { " CLUSTER=1" } else { "" });
+    let (trace, cluster) = (world.trace.unwrap_or_default().join("\n"), kind.make_flags());
     format!("{trace}\n\nseed {seed} {verdict}\nreplay it with: make sim FIRST={seed} SEEDS=1{cluster}")
 }
 
 /// Stops at the first failure and gives its story. With `keep_going`, gives the shortest run of each kind.
-fn run_seeds(
-    clustered: bool,
-    seeds: std::ops::Range<u64>,
-    keep_going: bool,
-) -> Result<(Tally, TransitionCounts), String> {
+fn run_seeds(kind: Kind, seeds: std::ops::Range<u64>, keep_going: bool) -> Result<(Tally, TransitionCounts), String> {
     let (mut total, mut kinds) = (Tally::default(), BTreeMap::new());
     let mut transitions = TransitionCounts::default();
     let count = seeds.end - seeds.start;
     for seed in seeds {
-        let (world, verdict) = run_seed(clustered, seed, false);
+        let (world, verdict) = run_seed(kind, seed, false);
         total += world.tally;
         transitions.merge(&world.transitions);
         if let Err(broken) = verdict {
             if !keep_going {
-                return Err(story(clustered, seed));
+                return Err(story(kind, seed));
             }
-            let kind = broken.split(':').next().unwrap_or_default().to_string();
-            let (count, shortest) = kinds.entry(kind).or_insert((0, (u64::MAX, seed)));
+            let rule = broken.split(':').next().unwrap_or_default().to_string();
+            let (count, shortest) = kinds.entry(rule).or_insert((0, (u64::MAX, seed)));
             (*count, *shortest) = (*count + 1, (*shortest).min((world.tally.turns, seed)));
         }
     }
@@ -137,11 +172,11 @@ fn run_seeds(
 fn obey(arguments: &[&str]) -> Result<String, String> {
     let number = |text: &str| text.parse::<u64>().map_err(|_| format!("{text} is not a number\n{USAGE}"));
     match arguments {
-        ["trace", kind @ ("single" | "cluster"), seed] => Ok(story(*kind == "cluster", number(seed)?)),
-        [kind @ ("single" | "cluster"), first, count, rest @ ..] if matches!(rest, [] | ["--keep-going"]) => {
+        ["trace", kind, seed] => Ok(story(Kind::named(kind)?, number(seed)?)),
+        [kind, first, count, rest @ ..] if *kind != "scale" && matches!(rest, [] | ["--keep-going"]) => {
             let (first, count, began) = (number(first)?, number(count)?, Instant::now());
             let (tally, transitions) =
-                run_seeds(*kind == "cluster", first..first.saturating_add(count), !rest.is_empty())?;
+                run_seeds(Kind::named(kind)?, first..first.saturating_add(count), !rest.is_empty())?;
             Ok(format!(
                 "{transitions}{count} seeds from {first} pass in {:.1?}: {tally}\n{}",
                 began.elapsed(),
@@ -172,7 +207,7 @@ mod tests {
 
     #[test]
     fn one_machine_lives_through_the_first_seeds() {
-        let (tally, _) = run_seeds(false, 0..600, false).unwrap_or_else(|story| panic!("{story}"));
+        let (tally, _) = run_seeds(Kind::Single, 0..600, false).unwrap_or_else(|story| panic!("{story}"));
         assert!(tally.mounts > 4000 && tally.crashes > 1000, "the seeds exercise too little: {tally}");
         assert_eq!(tally.codes.count_ones() as usize, model::Code::ALL.len() - 1, "a code never comes back");
         assert!(tally.ops.count_ones() >= 20, "too few kinds of call are sent: {tally}");
@@ -181,13 +216,30 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_the_first_seeds() {
-        let (tally, _) = run_seeds(true, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
+        let (tally, _) = run_seeds(Kind::Cluster, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
         assert!(
             tally.mounts > 900 && tally.fences > 100 && tally.moves > 300,
             "the seeds exercise too little: {tally}"
         );
         assert!(tally.late_calls > 0, "no call outwaits its lease: {tally}");
         assert!(tally.elections > 400 && tally.stale_writes > 0, "too few leaders are deposed: {tally}");
+    }
+
+    #[cfg(feature = "cluster")]
+    #[test]
+    fn a_pair_lives_through_the_first_seeds() {
+        let (tally, _) = run_seeds(Kind::Pair, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
+        assert!(
+            tally.resets > 50 && tally.fences > 100 && tally.restores > 20,
+            "the seeds exercise too little: {tally}"
+        );
+    }
+
+    #[cfg(feature = "cluster")]
+    #[test]
+    fn a_pair_that_waits_for_only_one_timeout_takes_over_from_a_writer() {
+        let story = run_seeds(Kind::HastyPair, 0..400, false).err().expect("every seed passes");
+        assert!(story.contains("taken over while it writes"), "{story}");
     }
 
     #[cfg(feature = "cluster")]
@@ -199,9 +251,14 @@ mod tests {
     #[test]
     fn a_seed_replays_alike_with_and_without_its_trace() {
         for seed in 0..20 {
-            let clustered = cfg!(feature = "cluster") && seed % 2 == 1;
-            assert_eq!(story(clustered, seed), story(clustered, seed));
-            assert_eq!(run_seed(clustered, seed, true).0.tally, run_seed(clustered, seed, false).0.tally);
+            let kinds = if cfg!(feature = "cluster") {
+                &[Kind::Single, Kind::Cluster, Kind::Pair][..]
+            } else {
+                &[Kind::Single]
+            };
+            let kind = kinds[seed as usize % kinds.len()];
+            assert_eq!(story(kind, seed), story(kind, seed));
+            assert_eq!(run_seed(kind, seed, true).0.tally, run_seed(kind, seed, false).0.tally);
         }
     }
 }

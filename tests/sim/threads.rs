@@ -135,7 +135,7 @@ impl World {
         lease: Option<Lease>,
     ) -> Result<(), Failure> {
         let op = request.call.op();
-        if request.send_by.is_some_and(|time| self.now - self.machines[caller.node].started >= time) {
+        if request.send_by.is_some_and(|time| self.agent_time(caller.node) >= time) {
             self.tally.late_calls += 1;
             return Err(Failure::too_late(op));
         }

@@ -87,7 +87,16 @@ pub const PATIENT: WaitOptions = WaitOptions { timeout: Duration::from_secs(300)
 pub const SNAPSHOTS: [&str; 2] = ["nightly", "all"];
 
 pub fn mount_request(consumer: ConsumerName, node: Option<NodeName>, mount_specs: Vec<MountSpec>) -> MountRequest {
-    MountRequest { consumer, node, mount_specs, owner: ClaimOwner::Command, on_failure: None, unknown: Unknown::new() }
+    MountRequest {
+        consumer,
+        node,
+        prefer: Vec::new(),
+        moving: None,
+        mount_specs,
+        owner: ClaimOwner::Command,
+        on_failure: None,
+        unknown: Unknown::new(),
+    }
 }
 
 pub fn unmount_all(consumer: ConsumerName, node: NodeName) -> Request {
@@ -196,9 +205,10 @@ impl World {
         }
         if !self.dice.one_in(4) {
             let any_node = self.plan.clustered && self.dice.one_in(3);
-            manifest
-                .consumers
-                .insert(consumer, DeclaredConsumer { mount_specs: self.mount_specs(), any_node, on_failure: None });
+            manifest.consumers.insert(
+                consumer,
+                DeclaredConsumer { prefer: Vec::new(), mount_specs: self.mount_specs(), any_node, on_failure: None },
+            );
         }
         manifest
     }

@@ -16,6 +16,7 @@ use crate::mounts::Mounts;
 use crate::plan::{Dice, Fault, Mishap, Plan};
 use crate::plugin::{Fate, Flight};
 use crate::transitions::TransitionCounts;
+use crate::watchdog::Tick;
 
 pub const NEVER: Duration = Duration::MAX;
 
@@ -42,6 +43,7 @@ pub enum Due {
     /// A mishap on this node is over.
     Relief(usize, Mishap),
     Etcd(Traffic),
+    Watchdog(Tick),
 }
 
 /// How much a run has exercised.
@@ -56,6 +58,9 @@ pub struct Tally {
     pub moves: u64,
     pub seeds_with_moves: u64,
     pub fences: u64,
+    /// By a watchdog.
+    pub resets: u64,
+    pub restores: u64,
     pub elections: u64,
     /// Transactions of a deposed leader that etcd turned away.
     pub stale_writes: u64,
@@ -77,6 +82,8 @@ impl std::ops::AddAssign for Tally {
         self.moves += other.moves;
         self.seeds_with_moves += u64::from(other.moves > 0);
         self.fences += other.fences;
+        self.resets += other.resets;
+        self.restores += other.restores;
         self.elections += other.elections;
         self.stale_writes += other.stale_writes;
         self.late_calls += other.late_calls;
@@ -102,6 +109,7 @@ impl fmt::Display for Tally {
         let (ops, codes) = (self.ops.count_ones(), self.codes.count_ones());
         write!(out, "{commands} commands, {mounts} mounts, {calls} calls of {ops} kinds, {codes} error codes, ")?;
         write!(out, "{} calls too late to send, ", self.late_calls)?;
+        write!(out, "{} resets by a watchdog, {} restores of etcd, ", self.resets, self.restores)?;
         write!(
             out,
             "{crashes} crashes, {elections} elections, {stale_writes} stale writes, {fences} fences, {moves} moves"
@@ -281,6 +289,7 @@ impl World {
             Due::ProcessEnd(node, pid) => self.end_process(node, pid),
             Due::Relief(node, mishap) => self.relieve(node, mishap),
             Due::Etcd(traffic) => self.carry(traffic),
+            Due::Watchdog(tick) => self.tick(tick),
         }
     }
 }

@@ -245,6 +245,20 @@ fn a_member_without_a_quorum_is_a_fault() {
 }
 
 #[test]
+fn a_member_that_is_not_in_use_is_missed_too() {
+    with_etcd(3, |server, etcd| {
+        let answering = |node: &Node| node.health.voters.iter().filter(|voter| voter.answers).count();
+        let mut node = Node::start(etcd, "/b/", 2);
+        node.until(|node| answering(node) == 3);
+        server.kill(2);
+        node.until(|node| answering(node) == 2 && node.health.silent.iter().map(|(at, _)| at).eq([&etcd[2]]));
+        assert!(node.health.voters.iter().all(|voter| voter.answers == (voter.name != "m2")));
+        server.resume();
+        node.until(|node| node.health.silent.is_empty());
+    });
+}
+
+#[test]
 fn a_token_that_etcd_no_longer_takes_is_replaced_and_a_wrong_password_is_named() {
     with_etcd(1, |server, etcd| {
         server.require_password("berth", "hunter2", "/b/");

@@ -194,6 +194,7 @@ impl Node {
             }
             FromEtcd::Leased { lease, until } => self.leases.push((lease, until)),
             FromEtcd::Fault(fault) => self.fault = fault,
+            FromEtcd::Health(health) => self.health = health,
             answer => return Some(answer),
         }
         None

@@ -13,17 +13,20 @@ pub struct Barrier {
     waiting: BTreeSet<u64>,
     asked: Option<(u64, BTreeSet<u64>)>,
     passed: BTreeSet<u64>,
+    /// Those of them that plan changes from what they read.
+    planners: BTreeSet<u64>,
     not_before: Now,
 }
 
 impl Barrier {
-    pub fn join(&mut self, client: u64) {
+    pub fn join(&mut self, client: u64, plans: bool) {
+        self.planners.extend(plans.then_some(client));
         self.waiting.insert(client);
     }
 
     pub fn leave(&mut self, client: u64) {
         let asked = self.asked.as_mut().map(|(_, clients)| clients);
-        for clients in [&mut self.waiting, &mut self.passed].into_iter().chain(asked) {
+        for clients in [&mut self.waiting, &mut self.passed, &mut self.planners].into_iter().chain(asked) {
             clients.remove(&client);
         }
     }
@@ -47,10 +50,15 @@ impl Barrier {
         }
     }
 
-    pub fn release(&mut self, updates: &mut Updates) {
-        for client in std::mem::take(&mut self.passed) {
-            updates.respond(client, Response::CaughtUp);
-        }
+    pub fn release(&mut self, may_plan: bool, updates: &mut Updates) {
+        self.passed.retain(|client| {
+            let waits = !may_plan && self.planners.contains(client);
+            if !waits {
+                self.planners.remove(client);
+                updates.respond(*client, Response::CaughtUp);
+            }
+            waits
+        });
     }
 
     pub fn next_deadline(&self) -> Option<Now> {

@@ -48,6 +48,10 @@ impl Forwarder {
         self.findings.push_back(found);
     }
 
+    pub fn is_waiting(&self, client: u64) -> bool {
+        self.outbox.values().any(|outgoing| outgoing.client == client)
+    }
+
     /// A request that is in etcd already stays there, and may yet be accepted.
     pub fn forget(&mut self, client: u64) {
         let theirs = self.outbox.values().filter(|outgoing| outgoing.client == client);

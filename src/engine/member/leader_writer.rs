@@ -8,17 +8,15 @@ use std::sync::Arc;
 use super::fencing::Fencing;
 use super::replica::Replica;
 use super::txn_slot::{Batch, Readiness, TxnContext, TxnSlot};
-use crate::engine::input::{Action, ClusterSetup, Now};
+use crate::engine::input::{Action, Now};
 use crate::engine::updates::Updates;
 use crate::manager::{Manager, Refusal};
 use crate::model::{
-    Change, Commit, Content, Event, Failure, ForwardedRequest, Id, Key, Leader, LeaderReplies, NodeName, NodeVerb,
-    Outcome, Random, Record, Request,
+    Change, Commit, Content, Event, ForwardedRequest, Id, Key, Leader, LeaderReplies, Random, Record, Request,
 };
 use crate::node::Node;
 
 pub struct LeaderWriter {
-    setup: ClusterSetup,
     name_prefix: Option<String>,
     txn_slot: TxnSlot,
     /// The term that this node campaigns for or holds.
@@ -28,7 +26,6 @@ pub struct LeaderWriter {
 
 struct Leadership {
     manager: Manager,
-    fencing: Fencing,
     /// Decided, and too much for the last transaction.
     carried: Option<Decision>,
 }
@@ -41,8 +38,8 @@ struct Decision {
 }
 
 impl LeaderWriter {
-    pub fn new(setup: ClusterSetup, name_prefix: Option<String>) -> Self {
-        Self { setup, name_prefix, txn_slot: TxnSlot::default(), term: None, leadership: None }
+    pub fn new(name_prefix: Option<String>) -> Self {
+        Self { name_prefix, txn_slot: TxnSlot::default(), term: None, leadership: None }
     }
 
     pub fn resign(&mut self) {
@@ -53,7 +50,16 @@ impl LeaderWriter {
     pub fn observe(&mut self, change: &Change) {
         let Some(leadership) = &mut self.leadership else { return };
         match change.key() {
-            Key::Report(..) | Key::Presence(_) => leadership.manager.observe(change.clone()),
+            Key::Report(..) | Key::Presence(_) | Key::Agent(_) | Key::Declarations(_) => {
+                leadership.manager.observe(change.clone());
+            }
+            // A node has raised the alarm. The manager's own changes of the record keep its serial.
+            Key::EtcdRestore => {
+                let known = leadership.manager.catalog().etcd_restore().map(|restore| restore.serial);
+                if !matches!(change, Change::Put(Record::EtcdRestore(restore)) if Some(restore.serial) == known) {
+                    self.resign();
+                }
+            }
             Key::Leader => self.resign(),
             _ => {}
         }
@@ -65,26 +71,16 @@ impl LeaderWriter {
         }
     }
 
-    pub fn handle_task(&mut self, task: u64, outcome: &Outcome, now: Now, random: &mut Random, updates: &mut Updates) {
-        if let Some(leadership) = &mut self.leadership {
-            updates.add_events(leadership.fencing.handle(task, outcome, now, random));
-        }
-    }
-
-    pub fn fence_failure(&self, node: &NodeName) -> Option<&Failure> {
-        self.leadership.as_ref()?.fencing.failure(node)
-    }
-
     pub fn deadlines(&self) -> impl Iterator<Item = Now> {
-        let of_leadership =
-            self.leadership.iter().flat_map(|it| it.fencing.deadlines().chain(it.manager.next_deadline()));
-        of_leadership.chain(self.txn_slot.next_deadline())
+        let of_manager = self.leadership.as_ref().and_then(|leadership| leadership.manager.next_deadline());
+        of_manager.into_iter().chain(self.txn_slot.next_deadline())
     }
 
     pub fn write(
         &mut self,
         context: &mut TxnContext,
         node: &mut Node,
+        fencing: &mut Fencing,
         is_registered: bool,
         updates: &mut Updates,
     ) -> Vec<Action> {
@@ -96,6 +92,7 @@ impl LeaderWriter {
         let (replica, now) = (context.replica, context.now);
         let held = replica.leader().filter(|(leader, _)| Some(leader.term) == self.term);
         let Some((_, revision)) = held else {
+            fencing.resign();
             return is_registered.then(|| self.campaign(context)).flatten().into_iter().collect();
         };
         let leadership = self.leadership.get_or_insert_with(|| {
@@ -104,15 +101,17 @@ impl LeaderWriter {
             let (catalog, prefix, seed) =
                 (replica.catalog().clone(), self.name_prefix.clone(), context.random.number());
             let manager = Manager::new(catalog, replica.name().clone(), prefix, seed, now);
-            Box::new(Leadership { manager, fencing: Fencing::default(), carried: None })
+            Box::new(Leadership { manager, carried: None })
         });
         leadership.manager.advance(now);
-        let mut batch = leadership.next_batch(replica);
+        fencing.plan(replica, now);
+        let mut batch = leadership.next_batch(replica, fencing, now);
         let mut actions = Vec::new();
-        if self.setup.has_fence_command {
-            actions.extend(leadership.fencing.reconcile(&leadership.manager, self.setup.node_timeout, now, node));
+        if fencing.start_commands(replica, now, node, &mut actions) && batch.is_empty() {
+            batch.write(Change::Put(Record::LeaderReplies(Arc::default())), None);
         }
         if !batch.is_empty() {
+            batch.guard(Key::EtcdRestore, replica.restore_revision());
             batch.guard(Key::Leader, Some(*revision));
             actions.push(self.txn_slot.send(batch, context.random));
         }
@@ -134,7 +133,7 @@ impl LeaderWriter {
 }
 
 impl Leadership {
-    fn next_batch(&mut self, replica: &Replica) -> Batch {
+    fn next_batch(&mut self, replica: &Replica, fencing: &Fencing, now: Now) -> Batch {
         let Decision { mut batch, mut replies } = self.carried.take().unwrap_or_default();
         let is_open =
             |(forwarded, _): &&(Arc<ForwardedRequest>, i64)| replies.verdicts.iter().all(|(id, _)| *id != forwarded.id);
@@ -142,7 +141,7 @@ impl Leadership {
         requests.sort_unstable_by_key(|(forwarded, revision)| (*revision, forwarded.number));
         let mut requests = requests.into_iter();
         while !batch.is_oversized()
-            && let Some(mut decision) = self.decide(replica.name(), &mut requests)
+            && let Some(mut decision) = self.decide(replica, fencing, now, &mut requests)
         {
             if !batch.has_room_for(&decision.batch) {
                 self.carried = Some(decision);
@@ -164,14 +163,16 @@ impl Leadership {
     /// Steps come before requests, so that those in line get what is freed before a newcomer can take it.
     fn decide(
         &mut self,
-        here: &NodeName,
+        replica: &Replica,
+        fencing: &Fencing,
+        now: Now,
         requests: &mut dyn Iterator<Item = &(Arc<ForwardedRequest>, i64)>,
     ) -> Option<Decision> {
         let mut decision = Decision::default();
-        if let Some(name) = self.fencing.take_fenced(&self.manager) {
-            // A node that has come back since its command ran is using its volumes again.
-            decision.batch.guard(Key::Presence(name.clone()), None);
-            self.manager.handle_request(here, Request::Node { name, verb: NodeVerb::Fence }).ok();
+        if let Some((name, verb)) = fencing.due_request(self.manager.catalog(), replica, now) {
+            // A node that has been back since, however briefly, has written this.
+            decision.batch.guard(Key::Agent(name.clone()), replica.agent_revision(&name));
+            self.manager.handle_request(replica.name(), Request::Node { name, verb }).ok()?;
         } else if !self.manager.step() {
             let (forwarded, revision, request) = loop {
                 let (forwarded, revision) = requests.next()?;

@@ -1,4 +1,4 @@
-//! What a node writes as itself: its presence, its reports and the requests that it forwards.
+//! What a node writes as itself: its presence, its agent record, its reports and the requests that it forwards.
 //!
 //! Every transaction is guarded by the revision of the presence. Writing the presence anew therefore voids any that
 //! may still be on its way, from this agent or from the one before it.
@@ -10,11 +10,29 @@ use super::forwarder::Forwarder;
 use super::replica::Replica;
 use super::txn_slot::{Batch, Readiness, TxnContext, TxnSlot};
 use crate::engine::input::{Action, Now};
-use crate::model::{Change, Commit, Key, Lease, Presence, Random, Record, RecordId};
+use crate::limits;
+use crate::model::{
+    AgentRecord, Change, Commit, ConsumerName, Declarations, EtcdRestore, Key, Lease, Presence, Problem, Random,
+    Record, RecordId,
+};
 use crate::node::Node;
+
+/// What the member has to say besides the node's presence and reports.
+pub struct Statement {
+    pub agent: AgentRecord,
+    pub alarm: Option<EtcdRestore>,
+    /// Reports about the records that the node last had would mislead a manager that has others.
+    pub may_report: bool,
+}
 
 #[derive(Default)]
 pub struct NodeWriter {
+    rejoin: bool,
+    problems: Vec<Problem>,
+    /// `None` until `volumes_dir` has been read.
+    declared: Option<BTreeSet<ConsumerName>>,
+    /// etcd may have other declarations of this node's.
+    must_declare: bool,
     txn_slot: TxnSlot,
     presence: Option<Arc<Presence>>,
     /// The lease and the revision that this agent last wrote its presence with.
@@ -31,6 +49,45 @@ pub struct NodeWriter {
 }
 
 impl NodeWriter {
+    pub fn new(rejoin: bool) -> Self {
+        Self { rejoin, ..Self::default() }
+    }
+
+    pub fn set_problems(&mut self, problems: Vec<Problem>) {
+        self.problems = problems;
+        let amended = self.presence.as_deref().cloned().map(|presence| self.amend(presence));
+        self.presence = amended;
+    }
+
+    fn amend(&self, presence: Presence) -> Arc<Presence> {
+        Arc::new(Presence { rejoin: self.rejoin, problems: self.problems.clone(), ..presence })
+    }
+
+    pub fn declare(&mut self, consumers: BTreeSet<ConsumerName>) {
+        self.declared = Some(consumers);
+        self.review_declarations();
+    }
+
+    pub fn review_declarations(&mut self) {
+        self.must_declare = true;
+    }
+
+    fn declarations(&mut self, replica: &Replica) -> Option<Change> {
+        let consumers = self.declared.as_ref().filter(|_| self.must_declare)?;
+        let (node, written) = (replica.name().clone(), replica.catalog().declarations_of(replica.name()));
+        // With no list, others go by what this node owns, as they do for the first release.
+        let change = match written {
+            _ if consumers.len() > limits::DECLARED_CONSUMERS => {
+                written.map(|_| Change::Delete(Key::Declarations(node)))
+            }
+            Some(written) if written.consumers == *consumers => None,
+            None if consumers.is_empty() => None,
+            _ => Some(Change::Put(Record::Declarations(Arc::new(Declarations { node, consumers: consumers.clone() })))),
+        };
+        self.must_declare = change.is_some();
+        change
+    }
+
     pub fn is_registered(&self, replica: &Replica, lease: Lease) -> bool {
         self.registration.is_some() && self.registration == replica.presence().map(|(_, revision)| (lease, *revision))
     }
@@ -53,7 +110,7 @@ impl NodeWriter {
 
     /// A report that differs from etcd's by no more than a retry is shown on this node, and not written.
     pub fn take_reports(&mut self, node: &mut Node, replica: &mut Replica) {
-        self.presence = node.take_presence().map(Arc::new).or(self.presence.take());
+        self.presence = node.take_presence().map(|presence| self.amend(presence)).or(self.presence.take());
         if let Some((theirs, _)) = replica.presence() {
             self.has_namesake = theirs.machine != node.machine().id;
         }
@@ -66,7 +123,13 @@ impl NodeWriter {
         }
     }
 
-    pub fn write(&mut self, context: &mut TxnContext, node: &Node, forwarder: &mut Forwarder) -> Option<Action> {
+    pub fn write(
+        &mut self,
+        context: &mut TxnContext,
+        node: &Node,
+        forwarder: &mut Forwarder,
+        statement: Statement,
+    ) -> Option<Action> {
         match self.txn_slot.readiness(context) {
             Readiness::Busy => return None,
             Readiness::Doubtful => self.registration = None,
@@ -87,11 +150,29 @@ impl NodeWriter {
             batch.guard(Key::Cluster, None);
             batch.write(Change::Put(Record::Cluster(context.random.id())), None);
         }
+        let Statement { agent, alarm, may_report } = statement;
+        if let Some(restore) = alarm {
+            batch.write(Change::Put(Record::EtcdRestore(Arc::new(restore))), None);
+        }
         if is_registered {
+            self.declarations(replica).into_iter().for_each(|change| batch.write(change, None));
             forwarder.fill(&mut batch, replica, lease);
+        }
+        if is_registered && may_report {
             self.add_reports(&mut batch, replica, node);
         }
-        (!batch.is_empty()).then(|| self.txn_slot.send(batch, context.random))
+        let is_as_written =
+            |written: &Arc<AgentRecord>| AgentRecord { sequence: written.sequence, ..agent.clone() } == **written;
+        if batch.is_empty() && replica.own_agent().is_some_and(is_as_written) {
+            return None;
+        }
+        // These also void a transaction that was made for a later history than etcd has when it arrives.
+        batch.guard(Key::Agent(agent.name.clone()), replica.agent_revision(&agent.name));
+        if !may_report {
+            batch.guard(Key::EtcdRestore, replica.restore_revision());
+        }
+        batch.write(Change::Put(Record::Agent(Arc::new(agent))), None);
+        Some(self.txn_slot.send(batch, context.random))
     }
 
     fn add_reports(&mut self, batch: &mut Batch, replica: &Replica, node: &Node) {

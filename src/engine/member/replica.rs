@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 
 use crate::manager::Catalog;
-use crate::model::{Change, ForwardedRequest, Id, Key, Leader, NodeName, Presence, Record, Report};
+use crate::model::{AgentRecord, Change, ForwardedRequest, Id, Key, Leader, NodeName, Presence, Record, Report};
 
 /// Records that transactions are guarded by come with the revision of their last write.
 pub struct Replica {
@@ -18,6 +18,10 @@ pub struct Replica {
     /// What stands under this node's name, whichever agent wrote it.
     presence: Option<(Arc<Presence>, i64)>,
     forwarded_requests: BTreeMap<Id, (Arc<ForwardedRequest>, i64)>,
+    /// The revisions of the agent records and of the restore's.
+    revisions: BTreeMap<Key, i64>,
+    /// The revision of each node's latest presence or report, and the session that wrote it.
+    last_writes: BTreeMap<NodeName, (i64, Id)>,
 }
 
 impl Replica {
@@ -32,6 +36,8 @@ impl Replica {
             leader: None,
             presence: None,
             forwarded_requests: BTreeMap::new(),
+            revisions: BTreeMap::new(),
+            last_writes: BTreeMap::new(),
         }
     }
 
@@ -63,6 +69,51 @@ impl Replica {
         &self.forwarded_requests
     }
 
+    pub fn agent_revision(&self, node: &NodeName) -> Option<i64> {
+        self.revisions.get(&Key::Agent(node.clone())).copied()
+    }
+
+    pub fn restore_revision(&self) -> Option<i64> {
+        self.revisions.get(&Key::EtcdRestore).copied()
+    }
+
+    /// The node's agent record, unless an agent of the first release, which writes none, has run there since.
+    pub fn last_agent(&self, node: &NodeName) -> Option<&Arc<AgentRecord>> {
+        let (agent, written) = self.catalog.agent(node).zip(self.agent_revision(node))?;
+        let is_outdated = |(revision, session): &(i64, Id)| *revision > written && *session != agent.session;
+        (!self.last_writes.get(node).is_some_and(is_outdated)).then_some(agent)
+    }
+
+    /// This node's agent record, if this agent wrote it.
+    pub fn own_agent(&self) -> Option<&Arc<AgentRecord>> {
+        self.catalog.agent(&self.name).filter(|agent| agent.session == self.session)
+    }
+
+    /// A snapshot follows, whose revisions may be those of another history.
+    pub fn start_over(&mut self) {
+        self.last_writes.clear();
+    }
+
+    fn note_revision(&mut self, change: &Change, revision: i64) {
+        let (node, session) = match change {
+            Change::Put(record @ (Record::Agent(_) | Record::EtcdRestore(_))) => {
+                self.revisions.insert(record.key(), revision);
+                return;
+            }
+            Change::Delete(key) => {
+                self.revisions.remove(key);
+                return;
+            }
+            Change::Put(Record::Presence(presence)) => (&presence.name, presence.session),
+            Change::Put(Record::Report(report)) => (&report.node, report.session),
+            Change::Put(_) => return,
+        };
+        let last = self.last_writes.entry(node.clone()).or_default();
+        if revision >= last.0 {
+            *last = (revision, session);
+        }
+    }
+
     pub fn advance(&mut self, revision: i64) {
         self.revision = revision;
     }
@@ -74,6 +125,7 @@ impl Replica {
 
     /// Gives what the catalog held under the key.
     pub fn apply(&mut self, change: Change, revision: i64) -> Option<Record> {
+        self.note_revision(&change, revision);
         match &change {
             Change::Put(Record::Cluster(id)) => self.cluster = Some(*id),
             Change::Delete(Key::Cluster) => self.cluster = None,

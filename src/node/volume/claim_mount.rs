@@ -8,7 +8,7 @@ use crate::model::{
     Process, Reply, RetryStatus,
 };
 use crate::node::assignment::NodeView;
-use crate::node::consumer::MountPhase;
+use crate::node::consumer::{Consumer, MountPhase};
 use crate::node::machine::Machine;
 use crate::node::step::{BindStep, Mode, Step, StepResult};
 
@@ -48,6 +48,8 @@ pub struct ClaimMount {
     loss: Option<Box<RetryStatus>>,
     intent: Option<Intent>,
     forced: bool,
+    /// The machine is shutting down, or its watchdog is about to reset it.
+    must_stop: bool,
     rank: u32,
     on_failure: OnFailure,
     /// The command of an `exec` claim.
@@ -64,6 +66,7 @@ impl ClaimMount {
             loss: None,
             intent: None,
             forced: false,
+            must_stop: false,
             rank: 0,
             on_failure: OnFailure::Report,
             process: None,
@@ -129,6 +132,15 @@ impl ClaimMount {
         self.bind.read_only == claim.mount_spec.read_only && at == claim.mount_spec.at.as_ref() && suits_agent
     }
 
+    pub fn set_must_stop(&mut self, must_stop: bool) {
+        self.must_stop = must_stop;
+    }
+
+    /// Whether its consumer is known to have stopped: its stop hook has succeeded, or its command has ended.
+    pub fn has_stopped(&self, consumer: Option<&Consumer>) -> bool {
+        consumer.is_some_and(Consumer::was_stopped_by_hook) || self.process_state() == Some(ProcessState::Ended)
+    }
+
     /// `may_be_up` is whether the volume may be up on this node at all, and the consumer is not being repaired.
     pub fn set_desired(&mut self, claim: Option<&Claim>, may_be_up: bool, machine: &Machine) {
         self.intent = claim.map(|claim| claim.intent);
@@ -151,7 +163,7 @@ impl ClaimMount {
             _ if !machine.synced => Desired::Unmounted,
             None | Some(Intent::Release) => Desired::Gone,
             // A command that still runs at a shutdown is asked to end, not robbed of its volume.
-            _ if machine.halting && self.process.is_some() && !has_ended => Desired::Unchanged,
+            _ if self.must_stop && self.process.is_some() && !has_ended => Desired::Unchanged,
             _ if !may_be_up => Desired::Unmounted,
             Some(Intent::Hold) if !has_ended => Desired::Mounted,
             _ => Desired::Unchanged,
@@ -204,14 +216,14 @@ impl ClaimMount {
 
     /// `may_bind` is whether its target is ready for it.
     pub fn next_steps(&self, may_bind: bool, view: NodeView, steps: &mut Vec<Step>) {
-        for step in [self.process_step(view.machine), self.path_step(may_bind, view)].into_iter().flatten() {
+        for step in [self.process_step(), self.path_step(may_bind, view)].into_iter().flatten() {
             steps.push(Step::For(self.consumer().clone(), step));
         }
     }
 
-    fn process_step(&self, machine: &Machine) -> Option<BindStep> {
+    fn process_step(&self) -> Option<BindStep> {
         let is_unwanted = match self.intent {
-            Some(Intent::Hold) => machine.halting,
+            Some(Intent::Hold) => self.must_stop,
             Some(Intent::Release) => self.forced,
             Some(Intent::Evict) | None => true,
         };

@@ -126,6 +126,10 @@ impl VolumeMounts {
         &self.plugin
     }
 
+    pub fn attachment(&self) -> Option<Id> {
+        self.attachment
+    }
+
     pub fn external_id(&self) -> Option<&ExternalId> {
         self.external_id.as_ref()
     }
@@ -214,7 +218,8 @@ impl VolumeMounts {
         log: &mut Transitions,
     ) {
         let machine = view.machine;
-        if !machine.synced && !machine.halting {
+        let must_stop = view.must_stop(volume);
+        if !machine.synced && !must_stop {
             return;
         }
         let volume = volume.filter(|_| machine.fence.is_none());
@@ -228,12 +233,13 @@ impl VolumeMounts {
             None if machine.synced => TeardownPolicy::AssumeGone,
             None => TeardownPolicy::Strict,
         };
-        let published = attachment.filter(|it| it.state == AttachmentState::Published && !machine.halting);
+        let published = attachment.filter(|it| it.state == AttachmentState::Published && !must_stop);
         let claims = volume.into_iter().flat_map(|volume| volume.claims_on(&machine.name));
         let claims: BTreeMap<&ConsumerName, &Claim> = claims.map(|claim| (&claim.consumer, claim)).collect();
         for mount in self.claims.iter_mut() {
             let claim = claims.get(mount.consumer()).copied().filter(|claim| mount.serves(claim, machine));
             let may_be_up = published.is_some() && !view.consumers.is_taken_down(mount.consumer());
+            mount.set_must_stop(must_stop);
             mount.set_desired(claim, may_be_up, machine);
         }
         change.shrank |= self.drop_finished(in_flight, log);
@@ -248,6 +254,7 @@ impl VolumeMounts {
             {
                 let mut mount = ClaimMount::planned(bind);
                 let may_be_up = published.is_some() && !view.consumers.is_taken_down(&claim.consumer);
+                mount.set_must_stop(must_stop);
                 mount.set_desired(Some(claim), may_be_up, machine);
                 self.claims.insert(mount);
             }
