@@ -73,7 +73,8 @@ impl Process {
     pub fn cpu_seconds(&self) -> Result<f64> {
         let stat = fs::read_to_string(format!("/proc/{}/stat", self.id()))?;
         let after_name = stat.rsplit(')').next().unwrap_or_default();
-        let ticks: std::result::Result<f64, _> = after_name.split_whitespace().skip(11).take(4).map(str::parse::<f64>).sum();
+        let ticks: std::result::Result<f64, _> =
+            after_name.split_whitespace().skip(11).take(4).map(str::parse::<f64>).sum();
         Ok(ticks? / TICKS_PER_SECOND)
     }
 

@@ -13,8 +13,8 @@ use crate::api::{ReloadError, Reloaded};
 use crate::config::{self, Config, Parsed};
 use crate::engine::Input;
 use crate::host::Secrets;
-use crate::limits::FIRST_READ_WAIT;
-use crate::model::{Manifest, SecretName};
+use crate::limits::{FIRST_READ_WAIT, PROBLEMS};
+use crate::model::{Manifest, SecretName, VolumeSpec};
 
 enum Job {
     /// With the client that waits for it, unless a signal asked.
@@ -182,8 +182,9 @@ impl Reader {
     }
 
     /// Sees to it that every secret which the manifests refer to is there, or will be.
-    fn furnish(&mut self, Parsed { manifest, inline_secrets }: Parsed) -> Result<Manifest, String> {
-        let named = manifest.volumes.values().flat_map(|spec| spec.secrets.values());
+    fn furnish(&mut self, Parsed { manifest, inline_secrets, remarks, .. }: Parsed) -> Result<Manifest, String> {
+        remarks.iter().take(PROBLEMS).for_each(|remark| log::warn!("{remark}"));
+        let named = manifest.volumes.values().flat_map(VolumeSpec::secret_names);
         let inline: std::collections::BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
         let missing = self.secrets.missing(&mut named.filter(|name| !inline.contains(name)));
         if !missing.is_empty() {

@@ -10,7 +10,7 @@ use super::proposal::Proposal;
 use super::rpc::Timed;
 use super::{replies, secrets};
 use crate::config::{self, ManifestFile, Parsed};
-use crate::model::{Accepted, Answer, Ask, Invalid, Manifest, Request, SealedSecret, SecretName};
+use crate::model::{Accepted, Answer, Ask, Invalid, Manifest, Request, SealedSecret, SecretName, VolumeSpec};
 use crate::proto::berth as pb;
 
 type Values = Vec<(SecretName, Zeroizing<String>)>;
@@ -21,10 +21,10 @@ pub fn apply(call: Change, request: pb::ApplyRequest) -> Outcome {
     }
     call.aside(move |call| {
         let file = |file: pb::File| ManifestFile { name: file.name, bytes: file.content };
-        let Parsed { manifest, inline_secrets } =
+        let Parsed { manifest, inline_secrets, .. } =
             config::parse_manifests(&request.files.into_iter().map(file).collect::<Vec<_>>())?;
         let inline: BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
-        let named: BTreeSet<_> = manifest.volumes.values().flat_map(|spec| spec.secrets.values()).collect();
+        let named: BTreeSet<_> = manifest.volumes.values().flat_map(VolumeSpec::secret_names).collect();
         let needed = named.difference(&inline).map(|name| (*name).clone()).collect();
         let dry_run = request.dry_run;
         secrets::once_present(call, needed, &request.wait, move |call, wait| {

@@ -9,9 +9,11 @@ use crate::proto::berth as pb;
 /// Submits a request once every secret that it refers to is known to exist.
 pub fn change(call: Change, request: Request, wait: &pb::Wait) -> Outcome {
     let needed = match &request {
-        Request::CreateVolume { spec, .. } => spec.secrets.values().cloned().collect(),
+        Request::CreateVolume { spec, .. } => spec.secret_names().cloned().collect(),
         Request::CreateSnapshot { secrets, .. } => secrets.values().cloned().collect(),
-        Request::Update { update, .. } => update.secrets.iter().filter_map(|(_, name)| name.clone()).collect(),
+        Request::Update { update, .. } => {
+            update.secrets.iter().chain(&update.node_secrets).filter_map(|(_, name)| name.clone()).collect()
+        }
         _ => Vec::new(),
     };
     secrets::once_present(call, needed, wait, |call, wait| call.operate(Ask::Change(request), wait))

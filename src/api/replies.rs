@@ -47,7 +47,7 @@ fn scrubbed_topologies(list: &[Map], scrubber: &Scrubber) -> Vec<pb::Topology> {
 /// A node that lacks one of the volume's secrets cannot find it in the context, and so shows only the keys.
 fn context(context: &Map, spec: &VolumeSpec, scrubber: &Scrubber) -> Map {
     let mut shown = scrubber.map(context);
-    if !spec.secrets.values().all(Secrets::remembers) {
+    if !spec.secret_names().all(Secrets::remembers) {
         shown.values_mut().for_each(|value| *value = REDACTED.into());
     }
     shown
@@ -89,13 +89,15 @@ pub fn operation(answer: Answer, view: &dyn View) -> Option<pb::Operation> {
         }
         _ => return None,
     };
-    let notes = accepted.notes.iter().map(|note| sentence(note)).collect();
+    let remarks = if progress.done { view.remarks_on(&accepted.goals) } else { Vec::new() };
+    let notes = accepted.notes.iter().chain(&remarks).map(|note| sentence(note)).collect();
     Some(pb::Operation { claims: claims(view.claims_of_goals(&accepted.goals)), notes, ..progress })
 }
 
 pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
     let (activity, provision) = (view.volume_activity(volume), volume.provision.as_ref());
-    let scrubber = &Scrubber::current().with_passwords(&volume.spec.mount.flags.0);
+    let flags = volume.spec.mount.flags.0.iter().chain(&volume.spec_at_creation().mount.flags.0);
+    let scrubber = &Scrubber::current().with_passwords(flags);
     let attachments = volume.attachments.iter().map(|attachment| pb::Attachment {
         node: attachment.node.to_string(),
         state: attachment.state.to_string(),
@@ -133,6 +135,8 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         node: text(volume.lifecycle.home.as_ref()),
         context: provision.map(|it| context(&it.context.to_map(), &volume.spec, scrubber)).unwrap_or_default(),
         topology: provision.map(|it| scrubbed_topologies(&it.topology, scrubber)).unwrap_or_default(),
+        remount_owed: view.is_remount_owed(volume),
+        unchecked: provision.is_some_and(|provision| provision.unchecked),
         mount_flag_count: count(volume.spec.mount.flags.0.len()),
         spec: Some(spec(&volume.spec, scrubber)).into(),
         ..Default::default()

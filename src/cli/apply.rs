@@ -29,7 +29,7 @@ pub fn read_files(given: &Invocation) -> Result<Vec<ManifestFile>, Invalid> {
 
 fn apply(given: &Invocation) -> Outcome {
     let files = read_files(given)?;
-    config::parse_manifests(&files)?;
+    config::parse_manifests(&files)?.remarks.iter().for_each(|remark| output::note(remark));
     let file = |file: ManifestFile| pb::File { name: file.name, content: file.bytes, ..Default::default() };
     let (files, dry_run) = (files.into_iter().map(file).collect(), given.has(&DRY_RUN));
     let request = pb::ApplyRequest { files, dry_run, ..Default::default() };

@@ -58,12 +58,14 @@ struct Checked {
     config: Option<String>,
     manifests: Option<String>,
     state: Option<String>,
+    /// What each Nomad file means, and what in any file has no effect.
+    notes: Vec<String>,
 }
 
 fn check(given: &Invocation) -> Outcome {
     let (files, mut checked) = (apply::read_files(given)?, Checked::default());
     if !files.is_empty() {
-        checked.manifests = Some(check_manifests(&files)?);
+        checked.manifests = Some(check_manifests(&files, &mut checked.notes)?);
     }
     if files.is_empty() || given.path(&CONFIG).is_some() {
         let config = config::load(given.path(&CONFIG))?;
@@ -71,20 +73,23 @@ fn check(given: &Invocation) -> Outcome {
             Some(config.file.as_ref().map_or("no file, all defaults".into(), |file| file.display().to_string()));
         if files.is_empty() {
             let declared = config::read_manifest_dir(&config.volumes_dir)?;
-            checked.manifests = declared.as_deref().map(check_manifests).transpose()?;
+            checked.manifests =
+                declared.as_deref().map(|files| check_manifests(files, &mut checked.notes)).transpose()?;
             agent::check_cluster(&config).map_err(Invalid)?;
             checked.state = Some(agent::check_state(&config).map_err(Error::refused)?);
         }
     }
-    given.show(&checked, |Checked { config, manifests, state }| {
+    given.show(&checked, |Checked { config, manifests, state, notes }| {
         let line =
             |(what, found): (&str, &Option<String>)| Some(output::lines(&format!("{what} ok: {}", found.as_ref()?)));
-        [("config", config), ("manifests", manifests), ("state", state)].into_iter().filter_map(line).collect()
+        let found = [("config", config), ("manifests", manifests), ("state", state)].into_iter().filter_map(line);
+        notes.iter().map(|note| output::lines(note)).chain(found).collect()
     })
 }
 
-fn check_manifests(files: &[ManifestFile]) -> Result<String, Invalid> {
-    let manifest = config::parse_manifests(files)?.manifest;
+fn check_manifests(files: &[ManifestFile], notes: &mut Vec<String>) -> Result<String, Invalid> {
+    let config::Parsed { manifest, meanings, remarks, .. } = config::parse_manifests(files)?;
+    notes.extend(meanings.into_iter().chain(remarks));
     let counted = |count: usize, noun: &str| format!("{count} {noun}{}", if count == 1 { "" } else { "s" });
     let (volumes, consumers) =
         (counted(manifest.volumes.len(), "volume"), counted(manifest.consumers.len(), "consumer"));

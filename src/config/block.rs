@@ -35,6 +35,15 @@ impl<'a> Block<'a> {
         self.entries.iter().copied().filter(move |entry| same_key(&entry.key, key))
     }
 
+    /// Whether the key is there with anything in it.
+    pub fn has(&self, key: &str) -> bool {
+        self.all(key).flat_map(Node::items).any(|node| match &node.value {
+            Value::Text(text) => !text.trim().is_empty(),
+            Value::Table(entries) | Value::List(entries) => !entries.is_empty(),
+            Value::Null => false,
+        })
+    }
+
     pub fn line_of(&self, key: &str) -> usize {
         self.all(key).next().map_or(self.line, |entry| entry.line)
     }

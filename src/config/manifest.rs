@@ -5,8 +5,9 @@ use std::collections::BTreeMap;
 use zeroize::Zeroizing;
 
 use super::files::{ManifestFile, check_total, extension, too_large};
+use super::remarks::remarks;
 use super::syntax::{FileError, decode, read_hcl, read_toml};
-use super::{foreign, native, nomad};
+use super::{foreign, native, nomad, nomad_meaning};
 use crate::limits;
 use crate::model::{ConsumerName, Invalid, Manifest, Origin, PluginName, SecretName, VolumeName, VolumeSpec};
 
@@ -16,6 +17,10 @@ pub struct Parsed {
     pub manifest: Manifest,
     /// The names and contents of secret files, to be stored before the manifest is applied.
     pub inline_secrets: Vec<(SecretName, Zeroizing<String>)>,
+    /// What each Nomad file means, which its text leaves open.
+    pub meanings: Vec<String>,
+    /// What has no effect, or may not have the intended one, each with its file and line.
+    pub remarks: Vec<String>,
 }
 
 /// What may be declared only once.
@@ -53,6 +58,10 @@ fn is_nomad(name: &str, text: &str) -> bool {
     }
 }
 
+fn placed(file: &str, line: usize, text: String) -> String {
+    FileError::new(line, text).in_file(file).0
+}
+
 impl<'a> Collector<'a> {
     fn add_file(&mut self, file: &'a ManifestFile) -> Result<(), FileError> {
         if file.bytes.len() > limits::FILE_BYTES {
@@ -67,6 +76,12 @@ impl<'a> Collector<'a> {
         if is_nomad(&file.name, text) {
             let volume = nomad::volume(&read_hcl(text)?)?;
             self.parsed.inline_secrets.extend(volume.secrets);
+            self.parsed.meanings.push(placed(&file.name, 0, nomad_meaning::meaning(&volume.name, &volume.spec)));
+            self.parsed.remarks.extend(volume.unused_keys.into_iter().map(|(line, why)| placed(&file.name, line, why)));
+            self.parsed
+                .manifest
+                .earlier_readings
+                .extend(volume.earlier_reading.map(|spec| (volume.name.clone(), spec)));
             return self.add_volume((&file.name, volume.line), volume.name, volume.spec);
         }
         let root = read_toml(text)?;
@@ -96,6 +111,7 @@ impl<'a> Collector<'a> {
             let unique = Unique::ExternalId(spec.plugin.clone(), external_id.to_string());
             self.once(unique, place, &format!("the external id of {name}"))?;
         }
+        self.parsed.remarks.extend(remarks(&spec).iter().map(|why| placed(place.0, place.1, format!("{name}: {why}"))));
         self.parsed.manifest.volumes.insert(name, spec);
         Ok(())
     }

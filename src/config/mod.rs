@@ -10,8 +10,10 @@ mod health;
 mod manifest;
 mod native;
 mod nomad;
+mod nomad_meaning;
 mod paths;
 mod plugins;
+mod remarks;
 mod settings;
 mod syntax;
 #[cfg(test)]
@@ -24,4 +26,5 @@ pub use cluster::{ClusterConfig, LoginConfig, TlsConfig, WatchdogConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};
 pub use manifest::{Parsed, parse_manifests};
 pub use plugins::LocalConfig;
+pub use remarks::remarks;
 pub use settings::{Config, default_socket, load};

@@ -4,11 +4,10 @@ use zeroize::Zeroizing;
 
 use super::block::Block;
 use super::syntax::{FileError, Node};
-use super::{volume_keys, volume_spec};
-use crate::limits;
+use super::{nomad_meaning, volume_keys, volume_spec};
 use crate::model::{
-    AccessMode, AccessType, Capability, ContentSource, Invalid, Map, Name, Origin, Scope, SecretName, Sharing,
-    VolumeName, VolumeSpec, check_map, check_secret_refs, parse_size, quoted,
+    AccessMode, AccessType, Capability, ContentSource, DEFAULT_NAMESPACE, Invalid, Map, Name, Origin, Scope,
+    SecretName, Sharing, VolumeName, VolumeSpec, check_csi_name, check_map, check_secret_refs, parse_size, quoted,
 };
 use crate::proto::berth as pb;
 
@@ -38,7 +37,19 @@ pub struct NomadVolume {
     /// That of its `id`.
     pub line: usize,
     pub spec: VolumeSpec,
+    /// Only if it differs.
+    pub earlier_reading: Option<VolumeSpec>,
+    /// The line of each, and why it has no effect.
+    pub unused_keys: Vec<(usize, String)>,
     pub secrets: Vec<(SecretName, Zeroizing<String>)>,
+}
+
+/// How a file is read where Nomad leaves that to the command or to the job.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Reading {
+    Present,
+    /// Only an `external_id` registers, and claims use the first capability. Volumes that were made so must stay.
+    Earlier,
 }
 
 pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
@@ -46,8 +57,18 @@ pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
     check_kind(&file)?;
     file.allow(KEYS)?;
     let id = file.needed("id")?;
-    let name = volume_name(id, file.scalar("namespace")?)?;
-    let (Capability(mode, access), further) = capabilities(&file)?;
+    let name = volume_name(id, namespace(&file)?)?;
+    let mut spec = read_spec(&file, Reading::Present)?;
+    let secrets = inline_secrets(&file, &name, &mut spec)?;
+    let earlier = read_spec(&file, Reading::Earlier).ok();
+    let earlier = earlier.map(|earlier| VolumeSpec { secrets: spec.secrets.clone(), ..earlier });
+    let earlier_reading = earlier.filter(|earlier| *earlier != spec);
+    let unused_keys = nomad_meaning::unused_keys(&file, &spec);
+    Ok(NomadVolume { name, line: id.line, spec, earlier_reading, secrets, unused_keys })
+}
+
+fn read_spec(file: &Block, reading: Reading) -> Result<VolumeSpec, FileError> {
+    let (Capability(mode, access), further) = capabilities(file, reading)?;
     let (scope, sharing) = sharing_of(mode);
 
     // Each part is checked as it is added, so that a complaint gets that part's line.
@@ -56,12 +77,12 @@ pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
         part(&mut options)?;
         volume_spec::check(options.clone()).map_err(|invalid| FileError::new(file.line_of(key), invalid.0))
     };
-    add("external_id", &|options| file.text("external_id").map(|id| options.external_id = id))?;
-    add("capacity_min", &|options| capacity(&file, "capacity_min").map(|size| options.size_bytes = size))?;
-    add("capacity_max", &|options| capacity(&file, "capacity_max").map(|size| options.max_size_bytes = size))?;
+    add("external_id", &|options| external_id(file, reading).map(|id| options.external_id = id))?;
+    add("capacity_min", &|options| capacity(file, "capacity_min").map(|size| options.size_bytes = size))?;
+    add("capacity_max", &|options| capacity(file, "capacity_max").map(|size| options.max_size_bytes = size))?;
     add("parameters", &|options| file.map("parameters").map(|params| options.params = params))?;
-    add("topology_request", &|options| add_topology(&file, options))?;
-    add("mount_options", &|options| add_mount_options(&file, options))?;
+    add("topology_request", &|options| add_topology(file, options))?;
+    add("mount_options", &|options| add_mount_options(file, options))?;
     let mut spec = add("context", &|options| {
         // For a volume that is created, the plugin's reply gives the context.
         file.map("context")
@@ -72,13 +93,29 @@ pub fn volume(root: &Node) -> Result<NomadVolume, FileError> {
         spec.mount = Default::default();
     }
     if !spec.is_registered() {
-        spec.origin = source(&file)?;
-        spec.csi_name = file.scalar("name")?.map(csi_name).transpose()?;
+        spec.origin = source(file)?;
+        spec.csi_name = file.scalar("name")?.map(|name| name.blame(check_csi_name(name.text()?))).transpose()?;
     }
-    let secrets = inline_secrets(&file, &name, &mut spec)?;
     let plugin = file.needed("plugin_id")?.parse()?;
-    let spec = VolumeSpec { plugin, scope, sharing, mode: Some(mode), access, capabilities: further, ..spec };
-    Ok(NomadVolume { name, line: id.line, spec, secrets })
+    let namespace = namespace(file)?.map(|namespace| namespace.to_string());
+    Ok(VolumeSpec { plugin, namespace, scope, sharing, mode: Some(mode), access, capabilities: further, ..spec })
+}
+
+/// A file with a context, and nothing to make a volume from, was written for `nomad volume register`. Nomad then takes
+/// its `id` for the plugin's.
+fn external_id(file: &Block, reading: Reading) -> Result<Option<String>, FileError> {
+    let has_size = capacity(file, "capacity_min")?.or(capacity(file, "capacity_max")?).is_some();
+    let creates = has_size || ["parameters", "snapshot_id", "clone_id"].iter().any(|key| file.has(key));
+    match file.text("external_id")? {
+        None if reading == Reading::Present && file.has("context") && !creates => file.text("id"),
+        given => Ok(given),
+    }
+}
+
+/// `None` for the default one.
+fn namespace(file: &Block) -> Result<Option<Name>, FileError> {
+    let namespace = file.scalar("namespace")?.map(Node::parse::<Name>).transpose()?;
+    Ok(namespace.filter(|namespace| namespace.as_str() != DEFAULT_NAMESPACE))
 }
 
 fn check_kind(file: &Block) -> Result<(), FileError> {
@@ -96,7 +133,7 @@ fn check_kind(file: &Block) -> Result<(), FileError> {
 }
 
 /// `NAMESPACE.ID`, or `ID` in the default namespace. The `[0]` of a per-allocation volume becomes `-0`.
-fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<VolumeName, FileError> {
+fn volume_name(id: &Node, namespace: Option<Name>) -> Result<VolumeName, FileError> {
     let text = id.text()?.trim();
     let indexed = text.strip_suffix(']').and_then(|text| text.rsplit_once('['));
     let text = match indexed.filter(|(_, index)| index.parse::<u32>().is_ok()) {
@@ -104,28 +141,25 @@ fn volume_name(id: &Node, namespace: Option<&Node>) -> Result<VolumeName, FileEr
         None => text.into(),
     };
     let name: VolumeName = id.blame(text.parse())?;
-    match namespace.map(Node::parse::<Name>).transpose()? {
-        Some(namespace) if namespace.as_str() != "default" => id.blame(format!("{namespace}.{name}").parse()),
-        _ => Ok(name),
+    match namespace {
+        Some(namespace) => id.blame(format!("{namespace}.{name}").parse()),
+        None => Ok(name),
     }
 }
 
-fn csi_name(node: &Node) -> Result<String, FileError> {
-    let (name, limit) = (node.text()?, limits::CSI_STRING_BYTES);
-    if name.len() > limit || name.contains(char::is_control) {
-        return Err(node.fault(&format!("a plugin takes at most {limit} bytes, without control characters")));
-    }
-    Ok(name.into())
-}
-
-/// The first one, and the others. Files from before Nomad 1.1 have the two modes at the top instead.
-fn capabilities(file: &Block) -> Result<(Capability, Vec<Capability>), FileError> {
+/// The one that claims use, which is the first that can write if any can, and the others.
+/// Files from before Nomad 1.1 have the two modes at the top instead.
+fn capabilities(file: &Block, reading: Reading) -> Result<(Capability, Vec<Capability>), FileError> {
     let mut all = Vec::new();
     for block in file.blocks("capability", &["access_mode", "attachment_mode"])? {
         let capability = capability(&block)?;
         if !all.contains(&capability) {
             all.push(capability);
         }
+    }
+    let can_write = |capability: &Capability| sharing_of(capability.0).1 != Sharing::ReadOnly;
+    if let Some(writer) = all.iter().position(can_write).filter(|_| reading == Reading::Present) {
+        all[..=writer].rotate_right(1);
     }
     match all.split_first() {
         Some((first, further)) => Ok((*first, further.to_vec())),

@@ -18,6 +18,7 @@ const KEYS: &[&str] = &[
     "probe_interval",
     "max_calls",
     "node_local",
+    "extra_create_metadata",
     "mount_dir",
     "plugin_mount_dir",
 ];
@@ -46,6 +47,7 @@ fn common(name: PluginName, fields: Fields, timeout: Duration, run_dir: &Path) -
         probe_interval: fields.duration("probe_interval", limits::SHORTEST_TIMEOUT, PROBE_INTERVAL)?,
         max_calls: fields.get("max_calls").map_or(Ok(MAX_CALLS), |node| node.count(limits::CALLS_PER_PLUGIN))?,
         node_local: fields.flag("node_local", false)?,
+        extra_create_metadata: fields.flag("extra_create_metadata", false)?,
         plugin_mount_dir: mount_dir.clone(),
         mount_dir,
         local_dir: None,

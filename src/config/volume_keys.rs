@@ -57,13 +57,16 @@ const SHARING: Key =
 const BLOCK: Key = key("block", "block", "", "Give consumers a device instead of a filesystem");
 const FS_TYPE: Key = key("fs_type", "fs-type", "TYPE", "The filesystem, such as ext4 or xfs");
 const MOUNT_FLAGS: Key = key("mount_flags", "mount-flag", "FLAG", "A mount option; never shown again");
-const MOUNT_GROUP: Key = key("mount_group", "mount-group", "GID", "The group that the plugin gives its files");
+const MOUNT_GROUP: Key = key("mount_group", "mount-group", "GID", "The group that is given its top directory");
 const CAPABILITIES: Key =
     key("capabilities", "capability", "MODE:TYPE", "A further CSI access mode, with mount or block");
 pub const PARAMS: Key = key("params", "param", "KEY=VALUE", "A parameter for the plugin");
 pub const MUTABLE_PARAMS: Key =
     key("mutable_params", "mutable-param", "KEY=VALUE", "A parameter that `volume modify` can change");
 pub const SECRETS: Key = key("secrets", "secret", "KEY=NAME", "Send the secret NAME to the plugin as KEY");
+const NODE_SECRETS: Key =
+    key("node_secrets", "node-secret", "KEY=NAME", "The same for staging and publishing, in place of --secret");
+const EXTERNAL_NAME: Key = key("external_name", "external-name", "TEXT", "The name that the plugin is sent, as it is");
 const GROUP: Key = key("group", "group", "GROUP", "Let group:GROUP stand for this volume");
 const LABELS: Key = key("labels", "label", "KEY=VALUE", "A label for your own use");
 const REQUIRED: Key = key("topology_required", "topology-required", "K=V,K=V", "A place where it may be made");
@@ -97,6 +100,8 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         topology_preferred,
         from_snapshot,
         from_volume,
+        node_secrets,
+        external_name,
         special_fields: _,
     } = spec;
     vec![
@@ -117,8 +122,10 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         (PARAMS.shown("Params"), Field::Pairs(params)),
         (MUTABLE_PARAMS.shown("Mutable params"), Field::Pairs(mutable_params)),
         (SECRETS.shown("Secrets"), Field::Pairs(secrets)),
+        (NODE_SECRETS.shown("Node secrets"), Field::Pairs(node_secrets)),
         (GROUP.shown("Group"), Field::Text(group)),
         (LABELS.shown("Labels"), Field::Pairs(labels)),
+        (EXTERNAL_NAME.only(Commands::Create).shown("External name"), Field::Text(external_name)),
         (REQUIRED.only(Commands::Create).shown("Required in"), Field::Topologies(topology_required)),
         (PREFERRED.only(Commands::Create).shown("Preferred in"), Field::Topologies(topology_preferred)),
         (FROM_SNAPSHOT.only(Commands::Create).shown("From snapshot"), Field::Text(from_snapshot)),
@@ -137,6 +144,13 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
         remove_secrets,
         auto_grow_bytes,
         group,
+        node_secrets,
+        remove_node_secrets,
+        mount_flags,
+        no_mount_flags,
+        mount_group,
+        context,
+        remove_context,
         name: _,
         wait: _,
         special_fields: _,
@@ -152,7 +166,17 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
         (flag("remove-label", "KEY", "A label to remove"), Field::List(remove_labels)),
         (SECRETS, Field::Pairs(secrets)),
         (flag("remove-secret", "KEY", "A secret to stop sending"), Field::List(remove_secrets)),
+        (NODE_SECRETS, Field::Pairs(node_secrets)),
+        (flag("remove-node-secret", "KEY", "A node secret to stop sending"), Field::List(remove_node_secrets)),
         (GROUP, Field::Text(group)),
+        (
+            Key { help: "A mount option; together they replace the present ones", ..MOUNT_FLAGS },
+            Field::List(mount_flags),
+        ),
+        (flag("no-mount-flags", "", "Remove all mount options"), Field::Switch(no_mount_flags)),
+        (MOUNT_GROUP, Field::Text(mount_group)),
+        (Key { help: "A key to set in a registered volume's context", ..CONTEXT }, Field::Pairs(context)),
+        (flag("remove-context", "KEY", "A key to remove from it"), Field::List(remove_context)),
         (AUTO_GROW, Field::Size(auto_grow_bytes)),
     ]
 }

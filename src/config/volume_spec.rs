@@ -10,8 +10,8 @@ use std::str::FromStr;
 use super::volume_keys::topologies;
 use crate::model::{
     AccessType, Availability, Capability, ContentSource, Invalid, Map, MountOptions, Origin, PluginName, SecretRefs,
-    Unknown, Update, VolumeSpec, check_capabilities, check_map, check_mount_flags, check_secret_refs, check_size_range,
-    check_snapshot_name, check_topologies, check_word, quoted, require,
+    Unknown, Update, VolumeSpec, check_capabilities, check_csi_name, check_map, check_mount_flags, check_secret_refs,
+    check_size_range, check_snapshot_name, check_topologies, check_whole, check_word, quoted, require,
 };
 use crate::proto::berth as pb;
 
@@ -40,9 +40,16 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
         topology_preferred,
         from_snapshot,
         from_volume,
+        node_secrets,
+        external_name,
         special_fields: _,
     } = given;
-    let mut spec = VolumeSpec {
+    let spec = VolumeSpec {
+        csi_name: external_name
+            .as_deref()
+            .map(check_csi_name)
+            .transpose()
+            .map_err(|why| why.within("external name"))?,
         origin: origin(external_id, context, topology, from_snapshot, from_volume)?,
         size: check_size_range(size_bytes.unwrap_or(0), max_size_bytes.unwrap_or(0))?,
         auto_grow: auto_grow(auto_grow_bytes)?.unwrap_or(0),
@@ -59,34 +66,19 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
         params: map("params", params)?,
         mutable_params: map("mutable params", mutable_params)?,
         secrets: check_secret_refs(&secrets)?,
+        node_secrets: check_secret_refs(&node_secrets).map_err(of_node)?,
         group: parse("group", group)?,
         labels: map("labels", labels)?,
         topology_required: segments("required topology", topology_required)?,
         topology_preferred: segments("preferred topology", topology_preferred)?,
         ..VolumeSpec::on(parse("plugin", plugin)?.unwrap_or_else(PluginName::local))
     };
-    require(
-        spec.has_filesystem() || spec.mount == MountOptions::default(),
-        "a block volume has no filesystem type, mount flags or mount group: leave out either those or block",
-    )?;
-    require(
-        spec.auto_grow == 0 || spec.auto_grow >= spec.size.min,
-        "auto grow is the size that the volume may reach, so it cannot be below its size",
-    )?;
-    require(
-        !spec.is_registered() || (spec.topology_required.is_empty() && spec.topology_preferred.is_empty()),
-        "a volume with an external id exists already: give its topology, not a required or preferred one",
-    )?;
-    if !spec.topology_required.is_empty() {
-        // CSI wants every preferred entry among the required ones.
-        spec.topology_required.extend_from_slice(&spec.topology_preferred);
-        spec.topology_required = check_topologies("required and preferred topology", &spec.topology_required)?;
-    }
-    Ok(spec)
+    check_whole(&spec).map(|()| spec)
 }
 
 /// All but the mount flags. Ids, contexts and topologies are not scrubbed yet.
 pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
+    let preferred = spec.usable_preferred();
     let VolumeSpec {
         plugin,
         origin,
@@ -103,8 +95,10 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         group,
         labels,
         topology_required,
-        topology_preferred,
-        csi_name: _,
+        node_secrets,
+        csi_name,
+        topology_preferred: _,
+        namespace: _,
         mode: _,
         unknown: _,
     } = spec;
@@ -125,7 +119,9 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         group: group.map(|group| group.to_string()),
         labels,
         topology_required: topologies(topology_required),
-        topology_preferred: topologies(topology_preferred),
+        topology_preferred: topologies(preferred),
+        node_secrets: secret_names(&node_secrets),
+        external_name: csi_name,
         ..Default::default()
     };
     match origin {
@@ -153,28 +149,44 @@ pub fn check_update(given: pb::UpdateVolumeRequest) -> Result<Update, Invalid> {
         remove_secrets,
         auto_grow_bytes,
         group,
+        node_secrets,
+        remove_node_secrets,
+        mount_flags,
+        no_mount_flags,
+        mount_group,
+        context,
+        remove_context,
         name: _,
         wait: _,
         special_fields: _,
     } = given;
+    require(!no_mount_flags || mount_flags.is_empty(), "give mount flags or remove them all, not both")?;
     let update = Update {
         availability: parse("availability", availability)?,
         force,
         auto_grow: auto_grow(auto_grow_bytes)?,
         labels: edits("labels", map("labels", labels)?, remove_labels)?,
         secrets: edits("secrets", check_secret_refs(&secrets)?, remove_secrets)?,
+        node_secrets: edits("node secrets", check_secret_refs(&node_secrets).map_err(of_node)?, remove_node_secrets)?,
+        mount_flags: Some(check_mount_flags(mount_flags)?).filter(|flags| no_mount_flags || !flags.0.is_empty()),
+        mount_group: mount_group.is_some().then(|| check_word("mount group", &mount_group)).transpose()?,
+        context: edits("context", map("context", context)?, remove_context)?,
         group: match group.as_deref() {
             Some("") => Some(None),
             _ => parse("group", group)?.map(Some),
         },
     };
     require(!force || update.availability == Some(Availability::Drain), "force goes only with the availability drain")?;
-    require(update != Update::default(), "nothing to update: give an availability, a label, a secret or a group")?;
+    require(update != Update::default(), "nothing to update: give at least one setting to change")?;
     Ok(update)
 }
 
 pub fn secret_names(secrets: &SecretRefs) -> Map {
     secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect()
+}
+
+fn of_node(invalid: Invalid) -> Invalid {
+    Invalid(format!("node {invalid}"))
 }
 
 fn parse<T: FromStr<Err = Invalid>>(what: &str, text: Option<String>) -> Result<Option<T>, Invalid> {

@@ -16,8 +16,8 @@ use super::requests::{self, ids, map, path, range};
 use super::scrub::{self, Scrubber};
 use crate::host::{self, Resolved, Secrets};
 use crate::model::{
-    Call, Capability, Code, ExternalId, Failure, Features, Finding, Handle, Op, Outcome, Page, PluginCall, Reply,
-    SecretRefs,
+    Call, Capability, Code, ExternalId, Failure, Feature, Features, Finding, Handle, Op, Outcome, Page, PluginCall,
+    Provision, Reply, SecretRefs,
 };
 use crate::proto::csi as pb;
 use crate::proto::csi_grpc::{ControllerClient, GroupControllerClient, NodeClient};
@@ -87,7 +87,7 @@ impl Attempt<'_> {
                 });
                 Reply::Provisioned(replies::provision(reply.volume)?)
             }
-            Call::Validate { id, context, capabilities, params, mutable_params } => {
+            Call::Validate { wants_size, id, context, capabilities, params, mutable_params } => {
                 let asked = self.capabilities(capabilities);
                 let reply = send!(self.controller().validate_volume_capabilities_opt with secrets {
                     volume_id: id.to_string(),
@@ -97,7 +97,9 @@ impl Attempt<'_> {
                     mutable_parameters: map(mutable_params),
                 });
                 replies::confirmation(&reply, &asked)?;
-                Reply::Done
+                // The volume is confirmed, so a failure to measure it is no reason to refuse it.
+                let can_measure = *wants_size && self.controller_features().has(Feature::GetVolume);
+                can_measure.then(|| self.provision_of(id).ok()).flatten().map_or(Reply::Done, Reply::Provisioned)
             }
             Call::DeleteVolume { id } => {
                 send!(self.controller().delete_volume_opt with secrets {
@@ -265,6 +267,14 @@ impl Attempt<'_> {
         Ok(Finding::Volumes { entries: vec![listed], next_token: String::new() })
     }
 
+    fn provision_of(&self, id: &ExternalId) -> Tried<Provision> {
+        let request = pb::ControllerGetVolumeRequest { volume_id: id.to_string(), ..Default::default() };
+        let client = self.controller()?;
+        let reply = self.caller.send(Op::GetVolume, |option| client.controller_get_volume_opt(&request, option))?;
+        let provision = replies::provision(reply.volume)?;
+        replies::same(id, Some(&provision.external_id)).map(|()| provision)
+    }
+
     fn list_volumes(&self, page: &Page) -> Tried<Finding> {
         let reply = send!(self.controller().list_volumes_opt {
             max_entries: i32::try_from(page.size).unwrap_or(i32::MAX),
@@ -367,6 +377,7 @@ mod tests {
             probe_interval: TIMEOUT,
             max_calls: 1,
             node_local: false,
+            extra_create_metadata: false,
             mount_dir: "/".into(),
             plugin_mount_dir: "/".into(),
         };

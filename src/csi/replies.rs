@@ -61,6 +61,7 @@ pub fn provision(volume: MessageField<pb::Volume>) -> Tried<Provision> {
     let places = volume.accessible_topology;
     within(places.iter().map(|place| weight(&place.segments) + 1).sum(), limits::CONTEXT_BYTES, "accessible_topology")?;
     Ok(Provision {
+        unchecked: false,
         external_id: id(&volume.volume_id, "volume_id")?,
         size: amount(volume.capacity_bytes, "capacity_bytes")?,
         context: context(volume.volume_context, "volume_context")?.into(),
@@ -98,8 +99,7 @@ fn agrees(asked: &pb::VolumeCapability, echo: &pb::VolumeCapability) -> bool {
 pub fn grown(capacity_bytes: i64, asked: SizeRange) -> Tried<u64> {
     match amount(capacity_bytes, "capacity_bytes")? {
         0 => Ok(asked.min),
-        size if size >= asked.min => Ok(size),
-        size => Err(CallError::bad_reply(format_args!("it gives {size} bytes where {} were asked", asked.min))),
+        size => Ok(size),
     }
 }
 
@@ -245,9 +245,9 @@ mod tests {
     }
 
     #[test]
-    fn an_expansion_never_gives_less_than_was_asked() {
+    fn an_expansion_is_believed_about_the_size_if_it_gives_one() {
         let sizes = [0, 12, 9, -1].map(|bytes| grown(bytes, SizeRange { min: 10, max: 0 }).ok());
-        assert_eq!(sizes, [Some(10), Some(12), None, None]);
+        assert_eq!(sizes, [Some(10), Some(12), Some(9), None]);
     }
 
     #[test]

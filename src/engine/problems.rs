@@ -53,6 +53,7 @@ impl Problems {
             .chain(catalog.line(0).filter_map(|queued| queued_problem(catalog, queued)))
             .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
             .chain(health::problems(catalog, node))
+            .chain(catalog.volumes_after("").filter_map(|volume| shortfall(volume)))
             .chain(catalog.snapshots_after("").filter_map(|snapshot| snapshot_problem(catalog, snapshot)))
     }
 
@@ -130,6 +131,10 @@ fn queued_problem<'a>(catalog: &Catalog, queued: &'a Queued) -> Option<ProblemKi
     let request = &queued.mount_request;
     let is_unattended = queued.proven || request.owner.is_from_manifest();
     is_unattended.then(|| ProblemKind::ConsumerInLine(&request.consumer, status::queued_waiting(catalog, queued)))
+}
+
+fn shortfall(volume: &Volume) -> Option<ProblemKind<'_>> {
+    (volume.is_undersized() && volume.expansion.is_none()).then_some(ProblemKind::Undersized(volume))
 }
 
 fn snapshot_problem<'a>(catalog: &'a Catalog, snapshot: &'a Snapshot) -> Option<ProblemKind<'a>> {

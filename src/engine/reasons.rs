@@ -141,6 +141,7 @@ pub enum ProblemKind<'a> {
     ConsumerInLine(&'a ConsumerName, Waiting),
     CannotDelete(&'a VolumeName, Waiting),
     VolumeFails(&'a Volume, RetryStatus),
+    Undersized(&'a Volume),
     Evicting(&'a VolumeName, &'a ConsumerName, Waiting),
     SnapshotFails(&'a Snapshot, &'a RetryStatus),
     /// Its work waits for a node or a plugin that is away.

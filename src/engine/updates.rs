@@ -9,7 +9,7 @@ use super::record_events;
 use crate::manager::Catalog;
 use crate::model::{
     Accepted, Answer, Claim, ClaimOwner, CommitError, ConsumerName, Event, Id, Key, Notice, Query, Record, RecordId,
-    SecretRefs,
+    SecretName,
 };
 
 /// What the manager, or another node, has to say to a client.
@@ -64,7 +64,7 @@ impl Updates {
             let declared = new.claims.iter().filter(|it| it.movable && matches!(it.owner, ClaimOwner::Declared(_)));
             self.placed.extend(declared.filter(|claim| !is_old(claim)).map(|claim| claim.consumer.clone()));
         }
-        self.secret_refs_changed |= secret_refs(old) != secret_refs(new.as_ref());
+        self.secret_refs_changed |= secret_names(old) != secret_names(new.as_ref());
         record_events::describe(catalog, old, new.as_ref(), &mut self.events);
     }
 
@@ -140,11 +140,10 @@ impl Updates {
     }
 }
 
-fn secret_refs(record: Option<&Record>) -> Option<&SecretRefs> {
-    let refs = match record? {
-        Record::Volume(volume) => &volume.spec.secrets,
-        Record::Snapshot(snapshot) => &snapshot.secrets,
-        _ => return None,
-    };
-    Some(refs).filter(|refs| !refs.is_empty())
+fn secret_names(record: Option<&Record>) -> Vec<&SecretName> {
+    match record {
+        Some(Record::Volume(volume)) => volume.spec.secret_names().collect(),
+        Some(Record::Snapshot(snapshot)) => snapshot.secrets.values().collect(),
+        _ => Vec::new(),
+    }
 }

@@ -71,6 +71,14 @@ impl View for EngineView<'_> {
         self.node.health().available_bytes(plugin)
     }
 
+    fn is_remount_owed(&self, volume: &Volume) -> bool {
+        self.role.catalog().reports(volume.id).iter().any(|report| report.remount_owed)
+    }
+
+    fn remarks_on(&self, goals: &[Goal]) -> Vec<String> {
+        goals.iter().flat_map(|goal| goals::remarks(self.role.catalog(), goal)).map(|note| note.to_string()).collect()
+    }
+
     fn claims(&self, volume: &Volume) -> Vec<ClaimStatus> {
         volume.claims.iter().map(|claim| self.claim_status(volume, claim)).collect()
     }

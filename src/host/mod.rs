@@ -10,6 +10,7 @@ mod hook_notes;
 mod hooks;
 mod liveness_probe;
 mod looks;
+mod mount_group;
 pub mod mount_table;
 mod mounts;
 mod options;

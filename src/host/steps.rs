@@ -9,7 +9,7 @@ use super::binds::Binds;
 use super::covers::{self, Covers};
 use super::fault::{HostError, Tried};
 use super::watcher::Watcher;
-use super::{HostOptions, Pool, Sink, hooks, looks, mount_table, mounts, paths, process, targets, users};
+use super::{HostOptions, Pool, Sink, hooks, looks, mount_group, mount_table, mounts, paths, process, targets, users};
 use crate::limits;
 use crate::model::{Bind, HostWork, MountRecord, Op, Reply, Survey, Task, Work, WorkEvent, clip, printable};
 
@@ -130,7 +130,13 @@ fn perform(options: &HostOptions, binds: &Binds, step: &HostWork) -> Tried<Reply
     match step {
         HostWork::Cover { volume, bind } => _ = binds.covers().lay(*volume, bind)?,
         HostWork::Uncover { volume, bind } => binds.covers().lift(*volume, bind)?,
-        HostWork::Bind { volume, bind, target, access } => binds.bind(*volume, bind, target, *access)?,
+        HostWork::Bind { volume, bind, target, access, group } => {
+            if let Some(gid) = group {
+                targets::check(target, *access)?;
+                mount_group::admit(target, *gid)?;
+            }
+            binds.bind(*volume, bind, target, *access)?;
+        }
         HostWork::Inspect { target, access } => _ = targets::check(target, *access)?,
         HostWork::Unbind { volume, bind, check } => {
             let unbound = binds.unbind(*volume, bind)?;

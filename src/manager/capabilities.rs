@@ -37,6 +37,15 @@ impl Profile {
         if self.controls(feature) { Ok(()) } else { Err(Refusal::PluginLacks(plugin.clone(), feature, purpose)) }
     }
 
+    /// Where the plugin leaves the group to berth, it must be a number.
+    pub fn admit_mount_group(&self, spec: &VolumeSpec) -> Result<(), Refusal> {
+        let is_named = !spec.mount.group.is_empty() && spec.mount.gid().is_none();
+        if is_named && self.node.is_some() && !self.node_has(Feature::MountGroup) {
+            return Err(Refusal::PluginLacks(spec.plugin.clone(), Feature::MountGroup, Purpose::MountGroup));
+        }
+        Ok(())
+    }
+
     /// Refuses a spec that asks for something the plugin does not advertise.
     pub fn admit(&self, spec: &VolumeSpec) -> Result<(), Refusal> {
         let plugin = &spec.plugin;
@@ -55,13 +64,10 @@ impl Profile {
         if !spec.mutable_params.is_empty() {
             self.require(plugin, Feature::Modify, Purpose::MutableParams)?;
         }
-        let wants_topology = !(spec.topology_required.is_empty() && spec.topology_preferred.is_empty());
-        if wants_topology && !spec.is_registered() && !self.plugin.has(Feature::Topology) {
+        if spec.names_topology() && !spec.is_registered() && !self.plugin.has(Feature::Topology) {
             return Err(Refusal::PluginLacks(plugin.clone(), Feature::Topology, Purpose::Topology));
         }
-        if !spec.mount.group.is_empty() && self.node.is_some() && !self.node_has(Feature::MountGroup) {
-            return Err(Refusal::PluginLacks(plugin.clone(), Feature::MountGroup, Purpose::MountGroup));
-        }
+        self.admit_mount_group(spec)?;
         let mut modes = spec.capabilities.iter().map(|capability| capability.0).chain(spec.mode);
         match modes.find(|mode| mode.is_newer()) {
             Some(mode) if !self.has_newer_modes() => {
@@ -84,8 +90,13 @@ pub fn node_service<'a>(catalog: &'a Catalog, node: &NodeName, plugin: &PluginNa
     plugin_info(catalog, node, plugin)?.node.as_ref()
 }
 
+/// Whether some node's config has `extra_create_metadata` for the plugin.
+pub fn wants_metadata(catalog: &Catalog, plugin: &PluginName) -> bool {
+    catalog.presences().filter_map(|presence| presence.plugins.get(plugin)).any(|status| status.extra_create_metadata)
+}
+
 /// The ready instances that can reach a record's data, and their nodes.
-fn instances<'a>(
+pub fn instances<'a>(
     catalog: &'a Catalog,
     plugin: &'a PluginName,
     home: Option<&'a NodeName>,

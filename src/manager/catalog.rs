@@ -163,6 +163,10 @@ impl Catalog {
         self.index.fixed_csi_names.get(&name.to_owned()).filter_map(|id| self.volume(id))
     }
 
+    pub fn volumes_placed_by_name(&self, name: &str) -> impl Iterator<Item = &Arc<Volume>> + use<'_> {
+        self.index.placing_names.get(&name.to_owned()).filter_map(|id| self.volume(id))
+    }
+
     /// A group's members, and whether each can take a claim at all. The least claimed come first, the closed last.
     pub fn group_members<'a>(&'a self, group: &GroupName) -> impl Iterator<Item = (&'a Arc<Volume>, bool)> {
         let members = self.index.groups.from((group.clone(), 0)).take_while(move |((of, _), _)| of == group);

@@ -4,9 +4,12 @@ use super::reasons::Refusal;
 use crate::limits;
 use crate::model::{RecordId, SnapshotName, VolumeId, VolumeName};
 
-/// The name that a plugin is sent: only letters, digits, `_` and `-`, which is all that some take.
+/// What is left of 64 bytes, which is all that some arrays take, beside `-` and our id.
+const STEM_BYTES: usize = 47;
+
+/// A name with a prefix is how lost state finds its data again, so its form must never change.
 pub fn for_volume(prefix: Option<&str>, name: &VolumeName, id: VolumeId) -> Result<String, Refusal> {
-    let Some(prefix) = prefix else { return Ok(with_id(name.as_str(), id)) };
+    let Some(prefix) = prefix else { return Ok(plain(name.as_str(), id)) };
     // With no id to tell them apart, different names must stay different.
     let sent = format!("{prefix}{}", name.as_str().replace('_', "__").replace('.', "_d"));
     if sent.len() > limits::CSI_STRING_BYTES {
@@ -17,11 +20,19 @@ pub fn for_volume(prefix: Option<&str>, name: &VolumeName, id: VolumeId) -> Resu
 
 /// Always with our id. By its name alone a plugin might find an older snapshot, and pass it off as the new one.
 pub fn for_snapshot(prefix: Option<&str>, name: &SnapshotName, id: RecordId) -> String {
-    format!("{}{}", prefix.unwrap_or_default(), with_id(name.as_str(), id))
+    match prefix {
+        Some(prefix) => format!("{prefix}{}-{id}", name.as_str().replace('.', "-")),
+        None => plain(name.as_str(), id),
+    }
 }
 
-fn with_id(name: &str, id: RecordId) -> String {
-    format!("{}-{id}", name.replace('.', "-"))
+/// A letter, and then lower-case letters, digits and `-`, as in the names that Kubernetes sends and iSCSI allows. Our
+/// id keeps it distinct.
+fn plain(name: &str, id: RecordId) -> String {
+    let letter = if name.starts_with(|first: char| first.is_ascii_digit()) { "v" } else { "" };
+    let mut stem = format!("{letter}{}", name.to_ascii_lowercase().replace(['.', '_'], "-"));
+    stem.truncate(STEM_BYTES);
+    format!("{stem}-{id}")
 }
 
 #[cfg(test)]
@@ -36,6 +47,14 @@ mod tests {
     fn a_name_carries_our_id_unless_there_is_a_prefix() {
         assert_eq!(sent(None, "db.wal").unwrap(), "db-wal-00000000000000ab");
         assert_eq!(sent(Some("SN1-"), "db").unwrap(), "SN1-db");
+    }
+
+    #[test]
+    fn a_made_up_name_is_plain_and_a_prefixed_one_is_as_released() {
+        assert_eq!(sent(None, "9_App.x").unwrap(), "v9-app-x-00000000000000ab");
+        assert_eq!(sent(None, &"N".repeat(limits::NAME_BYTES)).unwrap().len(), 64);
+        assert_eq!(sent(Some("SN1_"), "9_App.x").unwrap(), "SN1_9__App_dx");
+        assert_eq!(for_snapshot(Some("SN1_"), &"A_b.c".parse().unwrap(), RecordId(0xab)), "SN1_A_b-c-00000000000000ab");
     }
 
     #[test]

@@ -1,7 +1,7 @@
 //! Tells whether accepted work is done.
 
 use super::catalog::Catalog;
-use super::reasons::{Unmet, Waiting};
+use super::reasons::{Note, Unmet, Waiting};
 use super::scheduler::{self, Held};
 use super::status;
 use crate::model::{
@@ -22,13 +22,14 @@ pub enum Progress {
 pub fn progress(catalog: &Catalog, goal: &Goal) -> Progress {
     match goal {
         Goal::Ready(id) => match catalog.lifecycle(*id) {
+            Some(_) if is_making_up_shortfall(catalog, *id) => Progress::Pending(*id),
             Some(lifecycle) if lifecycle.phase == Phase::Ready => Progress::Done,
             Some(lifecycle) if lifecycle.phase == Phase::Failed => not_created(catalog, *id, lifecycle),
             Some(lifecycle) if lifecycle.phase == Phase::Creating || lifecycle.forget => Progress::Pending(*id),
             _ => dropped(catalog, &[*id], Unmet::Removed),
         },
         Goal::Gone(id) => match catalog.lifecycle(*id) {
-            Some(lifecycle) if lifecycle.phase == Phase::Deleting => Progress::Pending(*id),
+            Some(lifecycle) if lifecycle.phase == Phase::Deleting => tearing_down(catalog, *id),
             Some(_) => dropped(catalog, &[*id], Unmet::NotDeleted),
             None => Progress::Done,
         },
@@ -55,7 +56,7 @@ pub fn progress(catalog: &Catalog, goal: &Goal) -> Progress {
             let holds = |(id, serial): &&(VolumeId, Serial)| {
                 catalog.volume(*id).is_some_and(|volume| volume.claims.iter().any(|claim| claim.serial == *serial))
             };
-            claims.iter().find(holds).map_or(Progress::Done, |(id, _)| Progress::Pending(*id))
+            claims.iter().find(holds).map_or(Progress::Done, |(id, _)| tearing_down(catalog, *id))
         }
         Goal::NodeEmpty(node) => match catalog.volumes_on(node).next() {
             Some(_) if catalog.standing(node) == Standing::Active => {
@@ -84,6 +85,16 @@ pub fn progress(catalog: &Catalog, goal: &Goal) -> Progress {
         }
         Goal::RestoreDone => catalog.open_restore().map_or(Progress::Done, |_| Progress::Waiting(Waiting::Adoption)),
     }
+}
+
+/// How a volume that is ready falls short of what was asked.
+pub fn remarks(catalog: &Catalog, goal: &Goal) -> Vec<Note> {
+    let Goal::Ready(id) = goal else { return Vec::new() };
+    let Some(volume) = catalog.volume(*id) else { return Vec::new() };
+    let name = || volume.name.clone();
+    let unchecked = volume.provision.as_ref().is_some_and(|provision| provision.unchecked);
+    let undersized = || Note::Undersized { name: name(), size: volume.assured_size(), asked: volume.spec.size.min };
+    unchecked.then(|| Note::Unchecked(name())).into_iter().chain(volume.is_undersized().then(undersized)).collect()
 }
 
 /// What an open goal waits for, and the failure that holds it up.
@@ -115,6 +126,20 @@ pub fn claims_seen_from<'a>(catalog: &'a Catalog, node: &NodeName, consumer: &Co
     held
 }
 
+/// A growth that fails keeps nobody from a volume that is ready.
+fn is_making_up_shortfall(catalog: &Catalog, id: RecordId) -> bool {
+    let is_growing = catalog.volume(id).is_some_and(|volume| volume.is_undersized() && volume.expansion.is_some());
+    is_growing && status::failure(catalog, id).is_none()
+}
+
+/// Nobody is kept waiting for a teardown that has been given up.
+fn tearing_down(catalog: &Catalog, id: RecordId) -> Progress {
+    match status::failure(catalog, id).filter(|it| it.given_up && it.failure.op.is_teardown()) {
+        Some(given_up) => Progress::Failed(Unmet::TeardownGivenUp(catalog.title(id), given_up.failure.clone())),
+        None => Progress::Pending(id),
+    }
+}
+
 fn not_created(catalog: &Catalog, id: RecordId, lifecycle: &Lifecycle) -> Progress {
     Progress::Failed(Unmet::NotCreated(catalog.title(id), lifecycle.failure.as_ref().map(|it| it.failure.clone())))
 }
@@ -131,8 +156,8 @@ fn changing(catalog: &Catalog, volume: &Volume, change: Serial, size: u64, param
     let owed = volume.node_expansion.as_ref().is_some_and(|owed| owed.serial == change);
     match status::node_expansion_refusal(catalog, volume) {
         _ if pending.contains(&Some(change)) => Progress::Pending(volume.id),
-        _ if volume.size().max(volume.spec.size.min) < size => {
-            Progress::Failed(Unmet::NotExpanded(volume.name.clone()))
+        _ if volume.assured_size() < size => {
+            Progress::Failed(Unmet::NotExpanded(volume.name.clone(), volume.assured_size()))
         }
         _ if !has_params => Progress::Failed(Unmet::NotModified(volume.name.clone())),
         _ if !owed || !status::is_expanding_on_node(catalog, volume) => Progress::Done,
@@ -146,7 +171,7 @@ fn settling(catalog: &Catalog, volume: &Volume) -> Progress {
     match (outcomes.find(|it| matches!(it, Progress::Failed(_))), status::node_expansion_refusal(catalog, volume)) {
         _ if volume.lifecycle.phase == Phase::Failed => not_created(catalog, volume.id, &volume.lifecycle),
         (Some(failed), _) => failed,
-        _ if status::is_busy(catalog, volume) => Progress::Pending(volume.id),
+        _ if status::is_busy(catalog, volume) => tearing_down(catalog, volume.id),
         (_, Some(refusal)) => Progress::Failed(Unmet::UpButNotGrown(volume.name.clone(), refusal.failure.clone())),
         _ => Progress::Done,
     }

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::model::{
     Availability, ConsumerName, ExternalId, GroupName, Lifecycle, NodeName, Phase, PluginName, Queued, RecordId,
-    SecretName, Sharing, Snapshot, Volume,
+    SecretName, Sharing, Snapshot, VOLUME_METADATA, Volume,
 };
 
 /// Pairs of a key and a record's id.
@@ -49,6 +49,8 @@ pub struct Index {
     pub snapshot_names: Lookup<String>,
     /// Names that are sent to a plugin without our id in them.
     pub fixed_csi_names: Lookup<String>,
+    /// Volumes whose directory a template has made from a name, by that name.
+    pub placing_names: Lookup<String>,
     pub external_ids: Lookup<ExternalId>,
     /// Each group's members, the least claimed first.
     pub groups: Lookup<(GroupName, usize)>,
@@ -74,6 +76,10 @@ impl Index {
         if !volume.lifecycle.csi_name.ends_with(&id.to_string()) {
             self.fixed_csi_names.mark(volume.lifecycle.csi_name.clone(), id, present);
         }
+        let sent = &volume.spec_at_creation().params;
+        if let Some(name) = VOLUME_METADATA.name_in(sent).filter(|_| VOLUME_METADATA.is_placed_by_name(sent)) {
+            self.placing_names.mark(name.clone(), id, present);
+        }
         if let Some(external_id) = volume.external_id().or(volume.spec.registered_id()) {
             self.external_ids.mark(external_id.clone(), id, present);
         }
@@ -97,7 +103,7 @@ impl Index {
         if let Some(parent) = volume.parent.filter(|_| volume.provision.is_none() && may_create(&volume.lifecycle)) {
             self.dependents.mark(parent, id, present);
         }
-        self.mark_shared(id, volume.spec.secrets.values(), !volume.is_idle(), present);
+        self.mark_shared(id, volume.spec.secret_names(), !volume.is_idle(), present);
     }
 
     pub fn mark_snapshot(&mut self, snapshot: &Snapshot, present: bool) {

@@ -11,6 +11,7 @@ pub mod capabilities;
 mod catalog;
 mod claims;
 mod controller_ops;
+mod create_request;
 mod csi_names;
 mod declarations;
 pub mod etcd_restore;
@@ -35,6 +36,7 @@ mod silent_nodes;
 mod snapshots;
 pub mod status;
 pub mod successors;
+mod unimplemented;
 mod volume_requests;
 mod volumes;
 
@@ -54,11 +56,13 @@ pub use reasons::{Dropped, Note, Purpose, Refusal, Title, Unmet, Waiting};
 use senders::Senders;
 use silent_nodes::SilentNodes;
 use snapshots::NewSnapshot;
+use unimplemented::Unimplemented;
 
 pub struct Manager {
     journal: Journal,
     silent: SilentNodes,
     roster: Roster,
+    unimplemented: Unimplemented,
     senders: Senders,
     failure_moves: FailureMoves,
     /// The volumes that the end of a restore of etcd has yet to look at.
@@ -76,6 +80,7 @@ impl Manager {
             journal: Journal::new(catalog, seed),
             silent,
             roster,
+            unimplemented: Unimplemented::default(),
             senders: Senders::new(here, now),
             failure_moves: FailureMoves::default(),
             unchecked: None,
@@ -151,6 +156,9 @@ impl Manager {
     /// Takes in what a node has said: a report, its presence, or another record of its own.
     pub fn observe(&mut self, change: Change) {
         let key = change.key();
+        if let Change::Put(Record::Presence(presence)) = &change {
+            self.unimplemented.handle_presence(self.journal.catalog(), presence);
+        }
         self.journal.observe(change);
         let Key::Presence(node) = key else { return };
         if self.catalog().presence(&node).is_some() {
@@ -164,7 +172,7 @@ impl Manager {
     /// Takes one step, whose changes belong in one transaction. False if there was none to take.
     pub fn step(&mut self) -> bool {
         let journal = &mut self.journal;
-        if self.roster.enrol_one(journal) {
+        if self.roster.enrol_one(journal) || self.unimplemented.retry_one(journal) {
             return true;
         }
         if journal.catalog().open_restore().is_some() {

@@ -19,7 +19,7 @@ pub fn expand(journal: &mut Journal, name: VolumeName, size: SizeRange) -> Resul
     if let Some(change) = volume.expansion.as_ref().filter(|change| change.value == size) {
         return granted(change.id);
     }
-    let present = volume.size().max(volume.spec.size.min);
+    let present = volume.assured_size();
     // A plugin may round up, and the same command must then still succeed a second time.
     if size.min < present && size.min != volume.spec.size.min {
         return Err(Refusal::Shrinks { name, present, wanted: size.min });
@@ -29,6 +29,9 @@ pub fn expand(journal: &mut Journal, name: VolumeName, size: SizeRange) -> Resul
         capabilities::profile_for(journal.catalog(), &volume.spec.plugin, &volume.lifecycle).filter(|_| grows)
     {
         check_expansion(&volume, profile)?;
+    }
+    if !grows && volume.is_undersized() {
+        volume.amend_spec().size = size;
     }
     if let Some(earlier) = volume.expansion.take() {
         journal.notify(earlier.id, &Dropped::ExpansionReplaced(name.clone()));
@@ -41,6 +44,19 @@ pub fn expand(journal: &mut Journal, name: VolumeName, size: SizeRange) -> Resul
         Some(change) => granted(change),
         None => Ok(reasons::nothing_to_do(Note::LargeEnough(name, present))),
     }
+}
+
+/// Grows a volume that has come out smaller than was asked. If that is refused, it stays listed as a problem.
+pub fn make_up_shortfall(journal: &mut Journal, volume: &mut Volume) {
+    if volume.is_undersized() && volume.expansion.is_none() {
+        volume.expansion = Some(new_change(journal, volume.spec.size));
+    }
+}
+
+/// Whether an expansion would be accepted now.
+pub fn can_expand(catalog: &Catalog, volume: &Volume) -> bool {
+    let profile = capabilities::profile_for(catalog, &volume.spec.plugin, &volume.lifecycle);
+    profile.is_some_and(|profile| check_expansion(volume, profile).is_ok())
 }
 
 pub fn modify(journal: &mut Journal, name: VolumeName, params: Map) -> Result<Accepted, Refusal> {
@@ -90,8 +106,9 @@ pub fn handle_result(journal: &mut Journal, volume: &mut Volume, result: OpResul
         Some(Reply::Expanded { size, needs_node }) => {
             // Even an expansion that was called off has grown the volume, and left the node its half to do.
             let asked = volume.expansion.take_if(|change| change.id == id).map(|change| change.value);
-            let reached = asked.unwrap_or(SizeRange { min: size, max: 0 });
-            record_size(volume, if size == 0 { reached.min } else { size });
+            let met = asked.filter(|asked| size == 0 || size >= asked.min);
+            let reached = met.unwrap_or(SizeRange { min: size, max: 0 });
+            record_size(volume, reached.min.max(size));
             if let Some(asked) = asked {
                 volume.amend_spec().size = asked;
             }

@@ -4,7 +4,7 @@ use std::collections::{BTreeMap, BTreeSet, VecDeque};
 
 use super::catalog::Catalog;
 use super::reasons::Refusal;
-use super::{capabilities, declarations, goals, scheduler};
+use super::{capabilities, declarations, goals, pending_changes, scheduler};
 use crate::model::{
     ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Intent, Manifest, Map, MountRequest, NodeName, Origin, Phase,
     PluginName, Request, Source, Unknown, Update, Volume, VolumeName, VolumeSpec,
@@ -61,7 +61,7 @@ pub fn plan(catalog: &Catalog, manifest: &Manifest, node: &NodeName, owner: &Cla
             Some(volume)
                 if volume.name == *name && matches!(volume.lifecycle.phase, Phase::Creating | Phase::Ready) =>
             {
-                amend(volume, spec, &mut plan);
+                amend(catalog, volume, manifest.declared_for(name, &volume.spec).unwrap_or(spec), &mut plan);
             }
             _ => match capabilities::home_for(catalog, &spec.plugin, node) {
                 Ok(_) => {
@@ -253,13 +253,15 @@ fn sources_first(manifest: &Manifest) -> Vec<(&VolumeName, &VolumeSpec)> {
     ordered
 }
 
-fn amend(volume: &Volume, spec: &VolumeSpec, plan: &mut Plan) {
+fn amend(catalog: &Catalog, volume: &Volume, spec: &VolumeSpec, plan: &mut Plan) {
     let (name, present) = (&volume.name, &volume.spec);
     if let Some(field) = present.lasting_difference(spec) {
         return plan.conflicts.push(Conflict::CannotChange(name.clone(), field));
     }
     plan.goals.push(Goal::Ready(volume.id));
-    if spec.size.min > volume.size().max(present.size.min) {
+    // A shortfall that cannot be made up is listed as a problem, and must not hold up the rest of the manifest.
+    let is_more_than_before = spec.size.min > present.size.min;
+    if spec.size.min > volume.assured_size() && (is_more_than_before || pending_changes::can_expand(catalog, volume)) {
         let request = Request::Expand { name: name.clone(), size: spec.size };
         plan.add(PlannedChange::Expand(name.clone(), spec.size.min), request);
     }

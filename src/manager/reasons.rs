@@ -49,6 +49,8 @@ pub enum Refusal {
     FailedWithClaims(VolumeName),
     FailedButMayExist(VolumeName),
     CannotRename(VolumeName),
+    /// A template in the parameters would give it the directory of this other volume.
+    TemplateTaken(VolumeName),
     NotValidated(Failure),
     /// The plugin has answered a create with the id of this other volume.
     DuplicateId(VolumeName),
@@ -56,6 +58,9 @@ pub enum Refusal {
     // Changing and removing a volume.
     NoSuchVolume(VolumeName),
     Claimed(VolumeName, Vec<Claim>),
+    /// A template that was never filled in has given both volumes one directory.
+    SharesDirectory(VolumeName, VolumeName),
+    ContextIsPlugins(VolumeName),
     DeleteUnderWay(VolumeName),
     CreateUnderWay(VolumeName),
     Unchangeable(VolumeName, Phase),
@@ -148,6 +153,9 @@ pub enum Note {
     NothingToRetry(VolumeName),
     NotUp(VolumeName),
     LargeEnough(VolumeName, u64),
+    Unchecked(VolumeName),
+    Undersized { name: VolumeName, size: u64, asked: u64 },
+    RemountOwed(VolumeName),
     LeftLine(ConsumerName),
     RunsThere(ConsumerName, NodeName),
     NoRestore,
@@ -179,7 +187,9 @@ pub enum Unmet {
     ClaimReleased,
     NotCreated(Title, Option<Failure>),
     NotDeleted,
-    NotExpanded(VolumeName),
+    TeardownGivenUp(Title, Failure),
+    /// With the size that it has.
+    NotExpanded(VolumeName, u64),
     NotModified(VolumeName),
     NotMounted(VolumeName, ConsumerName, Option<Failure>),
     CannotGrowMounted(VolumeName, Failure),

@@ -11,8 +11,8 @@ use super::silent_nodes::SilentNodes;
 use super::{capabilities, csi_names, lifecycle};
 use crate::limits;
 use crate::model::{
-    Accepted, Goal, Key, Lifecycle, Map, Op, OpKind, Phase, Record, RecordId, Reply, SecretRefs, Snapshot,
-    SnapshotMember, SnapshotName, Unknown, Volume, VolumeName,
+    Accepted, DEFAULT_NAMESPACE, Goal, Key, Lifecycle, Map, Op, OpKind, Phase, Record, RecordId, Reply, SecretRefs,
+    Snapshot, SnapshotMember, SnapshotName, Unknown, Volume, VolumeName,
 };
 
 /// What a user asks for. With no `secrets`, the snapshot takes its volumes'.
@@ -54,7 +54,10 @@ fn is_same(catalog: &Catalog, earlier: &Snapshot, asked: &NewSnapshot) -> bool {
         asked.volumes.contains(&member.volume_name) && namesake.is_none_or(|volume| volume.id == member.volume)
     };
     let same_volumes = earlier.members.len() == asked.volumes.len() && earlier.members.iter().all(is_asked_for);
-    same_volumes && earlier.name == asked.name && earlier.is_group == asked.is_group && earlier.params == asked.params
+    same_volumes
+        && earlier.name == asked.name
+        && earlier.is_group == asked.is_group
+        && earlier.metadata_keys().is_sent_for(&asked.params, &earlier.params)
 }
 
 fn new_snapshot(
@@ -80,7 +83,7 @@ fn new_snapshot(
         cut: None,
         unknown: Unknown::new(),
     };
-    let snapshot = Snapshot {
+    let mut snapshot = Snapshot {
         id,
         plugin: first.spec.plugin.clone(),
         lifecycle: Lifecycle::new(csi_names::for_snapshot(prefix, &name, id), first.lifecycle.home.clone()),
@@ -91,6 +94,11 @@ fn new_snapshot(
         secrets: if secrets.is_empty() { first.spec.secrets.clone() } else { secrets },
         unknown: Unknown::new(),
     };
+    let keys = snapshot.metadata_keys();
+    if keys.are_referred_to(&snapshot.params) || capabilities::wants_metadata(catalog, &snapshot.plugin) {
+        let namespace = first.spec.namespace.as_deref().unwrap_or(DEFAULT_NAMESPACE);
+        keys.add(&mut snapshot.params, snapshot.name.as_str(), namespace, &snapshot.lifecycle.csi_name);
+    }
     let mut names = snapshot.members.iter().map(|member| snapshot.member_name(member));
     if let Some(taken) = names.find(|name| catalog.snapshot_named(name).is_some()) {
         return Err(Refusal::MemberNameTaken(taken));

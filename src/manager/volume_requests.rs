@@ -3,11 +3,11 @@
 use super::catalog::Catalog;
 use super::journal::Journal;
 use super::reasons::{self, Note, Refusal};
-use super::{capabilities, claims, csi_names, lifecycle, volumes};
+use super::{capabilities, claims, create_request, csi_names, lifecycle, volumes};
 use crate::limits;
 use crate::model::{
     Accepted, Availability, Claim, Feature, Goal, Intent, Lifecycle, Map, NodeName, Origin, Phase, RecordId,
-    TeardownPolicy, Update, Volume, VolumeId, VolumeName, VolumeSpec, check_map,
+    TeardownPolicy, Update, VOLUME_METADATA, Volume, VolumeId, VolumeName, VolumeSpec, check_map, check_whole,
 };
 
 pub fn create(
@@ -28,7 +28,7 @@ pub fn create(
             return Ok(reasons::awaiting(Goal::Ready(earlier.id)));
         }
         Some(earlier) if earlier.lifecycle.phase != Phase::Failed => {
-            return match earlier.spec_at_creation().difference(&spec).and(earlier.spec.difference(&spec)) {
+            return match earlier.spec_as_first_asked().difference(&spec).and(earlier.spec.difference(&spec)) {
                 None => Ok(reasons::awaiting(Goal::Ready(earlier.id))),
                 Some(field) => Err(Refusal::ExistsOtherwise(name, field)),
             };
@@ -57,15 +57,19 @@ fn new_volume(
     let own_home = capabilities::home_for(catalog, &spec.plugin, from)?;
     let parent = parent_of(catalog, &spec)?;
     let home = parent.map_or(own_home, |(_, lifecycle)| lifecycle.home.clone());
-    if let Some(profile) = capabilities::profile(catalog, &spec.plugin, home.as_ref()) {
+    let profile = capabilities::profile(catalog, &spec.plugin, home.as_ref());
+    if let Some(profile) = profile {
         profile.admit(&spec)?;
     }
+    let has_choice_of_nodes = catalog.is_clustered() && home.is_none() && !spec.is_registered();
+    let may_take_topology = !spec.names_topology() && profile.is_none_or(|it| it.plugin.has(Feature::Topology));
     let csi_name = match &spec.csi_name {
         _ if spec.is_registered() => id.to_string(),
         Some(given) => given.clone(),
         None => csi_names::for_volume(prefix, &name, id)?,
     };
     let mut volume = Volume::new(id, name, spec, Lifecycle::new(csi_name, home));
+    volume.asked_on = (has_choice_of_nodes && may_take_topology).then(|| from.clone());
     volume.parent = parent.map(|(parent, _)| parent);
     Ok(volume)
 }
@@ -76,7 +80,7 @@ fn check_unique(catalog: &Catalog, volume: &Volume, replaces: Option<VolumeId>) 
         return Err(Refusal::ExternalIdTaken(twin.name.clone()));
     }
     let mut namesakes = catalog.volumes_with_csi_name(&volume.lifecycle.csi_name);
-    match namesakes.find(|other| Some(other.id) != replaces && volumes::is_neighbour(volume, other)) {
+    match namesakes.find(|other| Some(other.id) != replaces && volume.is_neighbour(other)) {
         Some(twin) => Err(Refusal::CsiNameTaken(twin.name.clone(), volume.lifecycle.csi_name.clone())),
         None => Ok(()),
     }
@@ -117,7 +121,9 @@ fn set_aside(journal: &mut Journal, mut failed: Volume) -> Result<(), Refusal> {
     }
     let may_exist = lifecycle::create_is_open(&failed.lifecycle);
     // A name without our id can find data that was there before, which only `rm` may delete.
-    if may_exist && !failed.lifecycle.csi_name.ends_with(&failed.id.to_string()) {
+    let is_found_by_name = !failed.lifecycle.csi_name.ends_with(&failed.id.to_string())
+        || VOLUME_METADATA.is_placed_by_name(&failed.spec.params);
+    if may_exist && is_found_by_name {
         return Err(Refusal::FailedButMayExist(name.clone()));
     }
     for claim in &failed.claims {
@@ -143,6 +149,7 @@ pub fn delete(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refus
     if volume.provision.is_some() && !volume.lifecycle.forget && !can_delete {
         return Err(volumes::cannot_delete(&volume));
     }
+    create_request::check_data_is_its_own(journal.catalog(), &volume)?;
     volume.lifecycle.forget |= volume.spec.is_registered() && volume.provision.is_none();
     start_removal(journal, volume)
 }
@@ -192,11 +199,15 @@ fn start_removal(journal: &mut Journal, mut volume: Volume) -> Result<Accepted, 
 pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result<Accepted, Refusal> {
     let mut volume = journal.catalog().copy_of(&name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
     let spec = update.applied_to(&volume.spec);
-    let secrets: Map = spec.secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect();
-    check_map("labels", &spec.labels).and(check_map("secrets", &secrets)).map_err(Refusal::Invalid)?;
-    if spec.secrets != volume.spec.secrets {
+    check_update(journal.catalog(), &volume, &update, &spec)?;
+    let changes_mount = !spec.has_mount_settings_of(&volume.spec);
+    if changes_mount || spec.secrets != volume.spec.secrets || spec.node_secrets != volume.spec.node_secrets {
         volume.lifecycle.try_again();
     }
+    if let (Some(provision), Some(context)) = (&mut volume.provision, spec.mount_settings().context) {
+        provision.context = context.into();
+    }
+    let notes = (changes_mount && !volume.attachments.is_empty()).then(|| Note::RemountOwed(name).to_string());
     if spec != volume.spec {
         *volume.amend_spec() = spec;
     }
@@ -207,7 +218,21 @@ pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result
     }
     let goals = draining.then_some(Goal::Drained(volume.id)).into_iter().collect();
     journal.put_volume(volume);
-    Ok(Accepted { goals, notes: Vec::new() })
+    Ok(Accepted { goals, notes: Vec::from_iter(notes) })
+}
+
+/// `spec` is what the update would lead to.
+fn check_update(catalog: &Catalog, volume: &Volume, update: &Update, spec: &VolumeSpec) -> Result<(), Refusal> {
+    if !update.context.is_empty() && !spec.is_registered() {
+        return Err(Refusal::ContextIsPlugins(volume.name.clone()));
+    }
+    for (what, secrets) in [("secrets", &spec.secrets), ("node secrets", &spec.node_secrets)] {
+        let names: Map = secrets.iter().map(|(key, name)| (key.clone(), name.to_string())).collect();
+        check_map(what, &names).map_err(Refusal::Invalid)?;
+    }
+    check_whole(spec).map_err(Refusal::Invalid)?;
+    let profile = capabilities::profile_for(catalog, &spec.plugin, &volume.lifecycle);
+    profile.filter(|_| update.mount_group.is_some()).map_or(Ok(()), |profile| profile.admit_mount_group(spec))
 }
 
 pub fn retry(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refusal> {

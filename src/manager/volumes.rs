@@ -9,7 +9,7 @@ use super::journal::Journal;
 use super::reasons::{Dropped, Purpose, Refusal, Title};
 use super::senders::Senders;
 use super::silent_nodes::SilentNodes;
-use super::{attachments, auto_grow, claims, lifecycle, pending_changes};
+use super::{attachments, auto_grow, claims, create_request, lifecycle, pending_changes};
 use crate::model::{
     Cause, Code, ContentSource, ExternalId, Failure, Feature, Key, Op, OpKind, Origin, Phase, Provision, Reply,
     RetryStatus, Unknown, Volume, VolumeId,
@@ -41,7 +41,10 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, senders: &mut 
 
 fn handle_result(journal: &mut Journal, volume: &mut Volume, result: OpResult) {
     match &result.kind {
-        OpKind::Create if volume.provision.is_none() => handle_create_result(journal, volume, result),
+        OpKind::Create if volume.provision.is_none() => {
+            handle_create_result(journal, volume, result);
+            pending_changes::make_up_shortfall(journal, volume);
+        }
         OpKind::Create => {}
         // With the data gone, only the record is left to remove.
         OpKind::Delete if result.reply.is_some() => {
@@ -57,7 +60,11 @@ fn handle_result(journal: &mut Journal, volume: &mut Volume, result: OpResult) {
 fn handle_create_result(journal: &mut Journal, volume: &mut Volume, result: OpResult) {
     if volume.spec.is_registered() {
         match (result.reply, result.refusal) {
-            (Some(_), _) if volume.lifecycle.phase == Phase::Creating => adopt(volume),
+            _ if volume.lifecycle.phase != Phase::Creating => {}
+            (Some(Reply::Provisioned(found)), _) => adopt(volume, Some(found.size), false),
+            (Some(_), _) => adopt(volume, None, false),
+            // Kubernetes never makes this call, so the lack of it says nothing against the volume.
+            (_, Some(retry_status)) if retry_status.failure.is_unimplemented() => adopt(volume, None, true),
             (_, Some(retry_status)) => drop_unmade(journal, volume, Refusal::NotValidated(retry_status.failure)),
             _ => {}
         }
@@ -74,6 +81,7 @@ fn handle_create_result(journal: &mut Journal, volume: &mut Volume, result: OpRe
         return lifecycle::fail(&mut volume.lifecycle, RetryStatus::at_once(failure));
     }
     volume.provision = Some(provision);
+    volume.asked_on = None;
     lifecycle::handle_created(&mut volume.lifecycle);
 }
 
@@ -89,7 +97,11 @@ fn reconcile_creation(
     // A create that is tried anew after a plain refusal may have lost its source meanwhile.
     if volume.mode.is_none() || !lifecycle::create_is_open(&volume.lifecycle) {
         let Some(profile) = profile else { return };
-        match settle_source(journal.catalog(), volume) {
+        let settled = match settle_source(journal.catalog(), volume) {
+            Ok(true) => create_request::settle(journal.catalog(), volume, profile),
+            unsettled => unsettled,
+        };
+        match settled {
             Ok(true) => volume.mode = Some(volume.spec.access_mode(profile.has_newer_modes())),
             Ok(false) => return,
             Err(refusal) => return drop_unmade(journal, volume, refusal),
@@ -98,7 +110,7 @@ fn reconcile_creation(
     if !volume.spec.is_registered() {
         wanted.push((OpKind::Create, Some(Feature::CreateVolume)));
     } else if profile.is_some_and(|profile| profile.controller.is_none()) {
-        adopt(volume);
+        adopt(volume, None, false);
     } else {
         wanted.push((OpKind::Create, None));
     }
@@ -178,18 +190,20 @@ pub fn cannot_delete(volume: &Volume) -> Refusal {
 
 /// Another volume that is the same storage.
 pub fn twin_of<'a>(catalog: &'a Catalog, volume: &Volume, id: &ExternalId) -> Option<&'a Arc<Volume>> {
-    catalog.volumes_with_external_id(id).find(|other| is_neighbour(volume, other))
+    catalog.volumes_with_external_id(id).find(|other| volume.is_neighbour(other))
 }
 
-/// Whether two volumes are on one instance of one plugin, where ids and names must not repeat.
-pub fn is_neighbour(volume: &Volume, other: &Volume) -> bool {
-    other.id != volume.id && other.spec.plugin == volume.spec.plugin && other.lifecycle.home == volume.lifecycle.home
-}
-
-fn adopt(volume: &mut Volume) {
+/// `size` is what the plugin has said, if anything.
+fn adopt(volume: &mut Volume, size: Option<u64>, unchecked: bool) {
     if let Origin::Registered { external_id, context, topology } = volume.spec.origin.clone() {
-        let (size, context) = (volume.spec.size.min, context.into());
-        volume.provision = Some(Provision { external_id, size, context, topology, unknown: Unknown::new() });
+        volume.provision = Some(Provision {
+            external_id,
+            size: size.filter(|size| *size > 0).unwrap_or(volume.spec.size.min),
+            context: context.into(),
+            topology,
+            unchecked,
+            unknown: Unknown::new(),
+        });
         volume.lifecycle.phase = Phase::Ready;
     }
 }

@@ -3,7 +3,7 @@
 use super::health;
 use super::lists::listing;
 use crate::engine::{Outage, ProblemKind};
-use crate::model::{Code, Intent, Op, Phase, Problem, RetryStatus, Snapshot, Volume};
+use crate::model::{Code, Intent, Op, Phase, Problem, RetryStatus, Snapshot, Volume, format_size};
 
 impl From<ProblemKind<'_>> for Problem {
     fn from(kind: ProblemKind) -> Self {
@@ -91,6 +91,16 @@ impl From<ProblemKind<'_>> for Problem {
             ),
             ProblemKind::VolumeFails(volume, failure) => {
                 Self::new(format!("volume {}", volume.name), failure.to_string(), volume_advice(volume, &failure))
+            }
+            ProblemKind::Undersized(volume) => {
+                let (name, size, asked) = (&volume.name, volume.assured_size(), volume.spec.size.min);
+                Self::new(
+                    format!("volume {name}"),
+                    format!("it is smaller than was asked: {} of {}", format_size(size), format_size(asked)),
+                    format!(
+                        "`berth volume expand {name} --size {asked}` grows it, and `--size {size}` accepts it as it is"
+                    ),
+                )
             }
             ProblemKind::Evicting(name, consumer, waiting) => Self::new(
                 format!("volume {name}"),

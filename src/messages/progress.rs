@@ -9,7 +9,7 @@ display!(PlannedChange {
     Self::Register(name, plugin) => ("register volume {name} on plugin {plugin}"),
     Self::Expand(name, size) => ("expand volume {name} to {}", format_size(*size)),
     Self::Modify(name, params) => ("modify {} of volume {name}", listing(params.keys())),
-    Self::Update(name) => ("update the labels, secrets or group of volume {name}"),
+    Self::Update(name) => ("update the settings of volume {name}"),
     Self::Dequeue(consumer) => ("take {consumer} out of the line"),
     Self::Unmount(volumes, consumer) => ("unmount {} for {consumer}", listing(volumes)),
     Self::Mount(sources, consumer) => ("mount {} for {consumer}", listing(sources)),
@@ -56,7 +56,13 @@ display!(Unmet {
     Self::NotCreated(title, failure) =>
         ("{title} was not created: {}; mend the cause and ask again, or remove it", if_known(failure)),
     Self::NotDeleted => ("it could not be deleted"),
-    Self::NotExpanded(name) => ("volume {name} was not expanded; ask again to learn why"),
+    Self::TeardownGivenUp(title, failure) => (
+        "{title}: {failure}; it stays as it is until the plugin is restarted or you ask again; see `berth status`"
+    ),
+    Self::NotExpanded(name, size) => (
+        "volume {name} was not expanded as far as was asked: by its plugin's word it has {}",
+        format_size(*size)
+    ),
     Self::NotModified(name) =>
         ("volume {name} was not modified, or has been modified again since; ask again to learn why"),
     Self::NotMounted(name, consumer, failure) => (

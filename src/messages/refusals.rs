@@ -44,6 +44,16 @@ display!(Refusal {
     Self::SourceUnusable(title, phase) => ("{title} is {phase}, so it cannot be copied"),
     Self::SourceGone => ("what it was to be copied from has failed or is gone"),
     Self::FailedWithClaims(name) => ("volume {name} has failed, and its claims are still being undone; ask again"),
+    Self::TemplateTaken(other) => (
+        "the template in its parameters would give it the directory of volume {other}, which once had this name; \
+         choose another name, or add ${{pv.metadata.name}} to the template"
+    ),
+    Self::SharesDirectory(name, other) => (
+        "volumes {name} and {other} share one directory, since the template in their parameters was never filled in, \
+         and deleting one deletes both; `berth volume deregister {name}` forgets this one and keeps the data"
+    ),
+    Self::ContextIsPlugins(name) =>
+        ("volume {name} has the context that its plugin gave it; only that of a registered volume can be changed"),
     Self::FailedButMayExist(name) => (
         "volume {name} has failed, but may exist on its plugin; `berth volume rm {name}` deletes it there, and \
          `berth volume deregister {name} --force` leaves it"
@@ -136,7 +146,7 @@ display!(Purpose {
     Self::Clone => ("clone a volume"),
     Self::MutableParams => ("take mutable parameters"),
     Self::Topology => ("take a topology requirement"),
-    Self::MountGroup => ("mount a volume for a group"),
+    Self::MountGroup => ("take a group by its name; give its number"),
     Self::Mode(mode) => ("take {mode}"),
     Self::Modify => ("modify a volume"),
     Self::Expand => ("expand a volume"),
@@ -159,6 +169,17 @@ display!(Note {
     Self::LargeEnough(name, size) => ("volume {name} has {} already", format_size(*size)),
     Self::RunsThere(consumer, node) => ("{consumer} is on node {node} already"),
     Self::NoRestore => ("no node has found etcd restored, so there is nothing to accept"),
+    Self::Unchecked(name) => (
+        "volume {name} is registered unchecked, since its plugin cannot validate a volume; a wrong id shows at the \
+         first mount"
+    ),
+    Self::Undersized { name, size, asked } => (
+        "volume {name} has {}, which is less than the {} that was asked; see `berth status`",
+        format_size(*size),
+        format_size(*asked)
+    ),
+    Self::RemountOwed(name) =>
+        ("the change holds from the next stage on; `berth volume remount {name}` takes the volume down and up now"),
     Self::LeftLine(consumer) => ("{consumer} no longer waits in line"),
     Self::NoClaim { consumer, volumes, elsewhere, .. } if elsewhere.is_empty() =>
         ("{consumer} has {}", no_claim_on(volumes)),

@@ -76,7 +76,7 @@ impl Op {
         )
     }
 
-    /// Steps that undo another. They are never given up.
+    /// Steps that undo another. They are given up only if the plugin does not have the call.
     pub fn is_teardown(self) -> bool {
         use Op::*;
         matches!(
@@ -188,10 +188,15 @@ impl Failure {
         }
     }
 
+    pub fn is_unimplemented(&self) -> bool {
+        self.cause == Cause::Status && self.code == Code::Unimplemented
+    }
+
     /// Whether the same call would only fail again until someone changes something.
     pub fn is_final(&self) -> bool {
         use Code::*;
         match (self.cause, self.op, self.code) {
+            _ if self.is_unimplemented() => true,
             (_, op, _) if op.is_teardown() => false,
             (_, Op::StartHook | Op::StopHook | Op::CheckMount | Op::CheckProcess | Op::Fence, _) => false,
             (Cause::Disconnected | Cause::BadReply, ..) => false,

@@ -8,6 +8,19 @@ use super::{ConsumerName, MountSpec, NodeName, OnFailure, VolumeName, VolumeSpec
 pub struct Manifest {
     pub volumes: BTreeMap<VolumeName, VolumeSpec>,
     pub consumers: BTreeMap<ConsumerName, DeclaredConsumer>,
+    /// What an earlier release made of a volume's file, where that is not what this one makes of it.
+    pub earlier_readings: BTreeMap<VolumeName, VolumeSpec>,
+}
+
+impl Manifest {
+    /// What is declared for a volume that exists as `present`. One that an earlier release has made stays as it is.
+    pub fn declared_for(&self, name: &VolumeName, present: &VolumeSpec) -> Option<&VolumeSpec> {
+        let declared = self.volumes.get(name)?;
+        let fits = |spec: &&VolumeSpec| present.lasting_difference(spec).is_none();
+        // A reading without a source would fit any registered volume, and hide that the file names another.
+        let earlier = self.earlier_readings.get(name).filter(|spec| spec.is_registered() == present.is_registered());
+        Some(declared).filter(fits).or(earlier.filter(fits)).or(Some(declared))
+    }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]

@@ -3,6 +3,7 @@
 mod claim;
 mod context;
 mod controller_op;
+mod create_metadata;
 mod failover;
 mod failure;
 mod fields;
@@ -34,6 +35,7 @@ mod words;
 pub use claim::*;
 pub use context::*;
 pub use controller_op::*;
+pub use create_metadata::*;
 pub use failover::*;
 pub use failure::*;
 use fields::is_default;

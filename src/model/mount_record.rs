@@ -4,7 +4,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::{ConsumerName, ExternalId, Id, PluginName, Unknown, VolumeId, VolumeName, is_default};
+use super::{ConsumerName, ExternalId, Id, MountSettings, PluginName, Unknown, VolumeId, VolumeName, is_default};
 
 /// One place, as we see it and as the plugin does.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -70,6 +70,9 @@ pub struct MountRecord {
     pub targets: Vec<Target>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub binds: Vec<Bind>,
+    /// What it was staged with, unless that is what the volume was created with.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub settings: Option<Box<MountSettings>>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

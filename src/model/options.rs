@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 use std::path::{Component, Path, PathBuf};
 
 use super::{
-    Capability, Invalid, Map, MountFlags, MountSpec, Name, SecretRefs, SizeRange, Source, is_unprintable, parse_size,
-    quoted,
+    Capability, Invalid, Map, MountFlags, MountOptions, MountSpec, Name, Origin, SecretRefs, SizeRange, Source,
+    VolumeSpec, is_unprintable, parse_size, quoted,
 };
 use crate::limits;
 
@@ -38,6 +38,33 @@ pub fn check_mount_flags(flags: Vec<String>) -> Result<MountFlags, Invalid> {
         return Err(Invalid(format!("mount flag {} is empty or has a control character", index + 1)));
     }
     Ok(MountFlags(flags))
+}
+
+/// A name that is sent to a plugin as it is.
+pub fn check_csi_name(name: &str) -> Result<String, Invalid> {
+    let limit = limits::CSI_STRING_BYTES;
+    let is_valid = !name.trim().is_empty() && name.len() <= limit && !name.contains(char::is_control);
+    require(
+        is_valid,
+        format!("a plugin takes a name of at most {limit} bytes, not blank and without control characters"),
+    )?;
+    Ok(name.into())
+}
+
+/// The rules that concern several settings, or that an update can break although each of its parts is in order.
+pub fn check_whole(spec: &VolumeSpec) -> Result<(), Invalid> {
+    require(
+        spec.has_filesystem() || spec.mount == MountOptions::default(),
+        "a block volume has no filesystem type, mount flags or mount group: leave out either those or block",
+    )?;
+    check_map("labels", &spec.labels)?;
+    let Origin::Registered { context, .. } = &spec.origin else { return Ok(()) };
+    check_map("context", context)?;
+    require(
+        !spec.names_topology(),
+        "a volume with an external id exists already: give its topology, not a required or preferred one",
+    )?;
+    require(spec.csi_name.is_none(), "a volume with an external id exists already, so it takes no external name")
 }
 
 pub fn check_word(what: &str, text: &Option<String>) -> Result<String, Invalid> {

@@ -7,7 +7,7 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::words::words;
-use super::{CsiNodeId, Map, PluginName};
+use super::{CsiNodeId, Map, PluginName, is_default};
 
 /// The name that the built-in plugin gives itself.
 pub const BUILT_IN_DRIVER: &str = "local.berth";
@@ -111,6 +111,8 @@ pub struct PluginStatus {
     #[serde(rename = "facts")]
     pub plugin_info: Option<Arc<PluginInfo>>,
     pub node_local: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub extra_create_metadata: bool,
     pub timeout: Duration,
 }
 
@@ -125,6 +127,8 @@ pub struct PluginConfig {
     pub probe_interval: Duration,
     pub max_calls: usize,
     pub node_local: bool,
+    /// Adds Kubernetes' names to the parameters of every create call.
+    pub extra_create_metadata: bool,
     /// Holds a directory for each volume that is up, with its staging and target paths.
     pub mount_dir: PathBuf,
     /// The same directory as the plugin sees it.

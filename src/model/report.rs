@@ -71,6 +71,9 @@ pub struct Report {
     pub expansion_refused: Option<Box<RetryStatus>>,
     #[serde(rename = "trouble")]
     pub retry_status: Option<Box<RetryStatus>>,
+    /// It is mounted here with settings that it no longer has.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub remount_owed: bool,
     /// The step in flight.
     pub step: Option<Op>,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -97,6 +100,7 @@ impl Report {
         let same_concerns = self.concerns.len() == other.concerns.len()
             && self.concerns.iter().zip(&other.concerns).all(|(ours, theirs)| ours.is_like(theirs));
         same_status
+            && self.remount_owed == other.remount_owed
             && same_concerns
             && self.doubt == other.doubt
             && (self.session, self.retries, self.torn_down) == (other.session, other.retries, other.torn_down)

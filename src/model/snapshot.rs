@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ExternalId, Feature, Lifecycle, Map, PluginName, RecordId, SecretRefs, SnapshotName, Unknown, VolumeId, VolumeName,
-    is_default,
+    ExternalId, Feature, GROUP_SNAPSHOT_METADATA, Lifecycle, Map, MetadataKeys, PluginName, RecordId,
+    SNAPSHOT_METADATA, SecretRefs, SnapshotName, Unknown, VolumeId, VolumeName, is_default,
 };
 
 /// What the plugin said of one snapshot.
@@ -68,6 +68,10 @@ impl Snapshot {
     /// The capability that all calls about it need.
     pub fn feature(&self) -> Feature {
         if self.is_group { Feature::GroupSnapshot } else { Feature::CreateSnapshot }
+    }
+
+    pub fn metadata_keys(&self) -> &'static MetadataKeys {
+        if self.is_group { &GROUP_SNAPSHOT_METADATA } else { &SNAPSHOT_METADATA }
     }
 
     /// The plugin's ids for the members that have been cut.

@@ -98,6 +98,22 @@ pub struct MountOptions {
     pub unknown: Unknown,
 }
 
+impl MountOptions {
+    /// The group, if it is a number that Linux takes for one.
+    pub fn gid(&self) -> Option<u32> {
+        self.group.parse().ok().filter(|gid| *gid != u32::MAX)
+    }
+}
+
+/// What a stage is sent that can change over a volume's life. Each publish must repeat what its stage was sent.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct MountSettings {
+    pub mount: MountOptions,
+    /// Of a registered volume. Any other keeps the context that its plugin gave it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Option<Map>,
+}
+
 /// One way of using a volume. With the volume's [`MountOptions`] it makes a CSI `VolumeCapability`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Capability(pub AccessMode, pub AccessType);
@@ -131,6 +147,25 @@ pub enum Origin {
     },
 }
 
+impl Origin {
+    fn context(&self) -> Option<&Map> {
+        match self {
+            Self::Registered { context, .. } => Some(context),
+            _ => None,
+        }
+    }
+
+    fn is_same_but_for_context(&self, other: &Self) -> bool {
+        match (self, other) {
+            (
+                Self::Registered { external_id, topology, .. },
+                Self::Registered { external_id: other_id, topology: other_topology, .. },
+            ) => external_id == other_id && topology == other_topology,
+            _ => self == other,
+        }
+    }
+}
+
 /// What CreateVolume is told to copy.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -146,6 +181,9 @@ pub struct VolumeSpec {
     /// Sent to the plugin as it is, in place of a name of our making.
     #[serde(default, skip_serializing_if = "is_default")]
     pub csi_name: Option<String>,
+    /// Nomad's, unless it is the default one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub namespace: Option<String>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub origin: Origin,
     #[serde(default, skip_serializing_if = "is_default")]
@@ -173,13 +211,16 @@ pub struct VolumeSpec {
     pub mutable_params: Map,
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: SecretRefs,
+    /// If there are any, the node's calls get these and not `secrets`.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_secrets: SecretRefs,
     #[serde(default, skip_serializing_if = "is_default")]
     pub group: Option<GroupName>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub labels: Map,
-    /// If there are any, they include every preferred entry.
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology_required: Vec<Map>,
+    /// As asked. Only [`Self::usable_preferred`] are sent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology_preferred: Vec<Map>,
     #[serde(flatten)]
@@ -192,6 +233,7 @@ impl VolumeSpec {
         Self {
             plugin,
             csi_name: None,
+            namespace: None,
             origin: Origin::Empty,
             size: SizeRange::default(),
             auto_grow: 0,
@@ -204,6 +246,7 @@ impl VolumeSpec {
             params: Map::new(),
             mutable_params: Map::new(),
             secrets: SecretRefs::new(),
+            node_secrets: SecretRefs::new(),
             group: None,
             labels: Map::new(),
             topology_required: Vec::new(),
@@ -255,7 +298,38 @@ impl VolumeSpec {
         self.access == AccessType::Mount || self.capabilities.iter().any(|capability| capability.1 == AccessType::Mount)
     }
 
-    /// The first thing that two specs disagree on, among those that no command can change.
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        self.secrets.values().chain(self.node_secrets.values())
+    }
+
+    pub fn mount_settings(&self) -> MountSettings {
+        MountSettings { mount: self.mount.clone(), context: self.origin.context().cloned() }
+    }
+
+    pub fn has_mount_settings_of(&self, other: &Self) -> bool {
+        self.mount == other.mount && self.origin.context() == other.origin.context()
+    }
+
+    pub fn names_topology(&self) -> bool {
+        !self.topology_required.is_empty() || !self.topology_preferred.is_empty()
+    }
+
+    /// CSI wants every preferred entry among the required ones, if there are any.
+    pub fn usable_preferred(&self) -> Vec<Map> {
+        let is_usable = |entry: &&Map| self.topology_required.is_empty() || self.topology_required.contains(entry);
+        self.topology_preferred.iter().filter(is_usable).cloned().collect()
+    }
+
+    /// An earlier release stored the preferred entries among the required ones.
+    fn has_required_topology_of(&self, asked: &Self) -> bool {
+        let added = asked.topology_preferred.iter().filter(|entry| !asked.topology_required.contains(entry));
+        self.topology_required == asked.topology_required
+            || (!asked.topology_required.is_empty()
+                && self.topology_required.iter().eq(asked.topology_required.iter().chain(added)))
+    }
+
+    /// The first thing that a manifest declares otherwise, among those that no command can change. One that names no
+    /// source, or no name for the plugin, accepts any.
     pub fn lasting_difference(&self, other: &Self) -> Option<&'static str> {
         self.differences(other).find(|(_, mutability)| *mutability == Mutability::Fixed).map(|(field, _)| field)
     }
@@ -267,6 +341,7 @@ impl VolumeSpec {
 
     fn differences(&self, other: &Self) -> impl Iterator<Item = (&'static str, Mutability)> {
         use Mutability::{Changeable, Fixed};
+        let if_named = |is_named| if is_named { Fixed } else { Mutability::NotNamed };
         let Self {
             plugin,
             csi_name,
@@ -284,28 +359,33 @@ impl VolumeSpec {
             secrets,
             group,
             labels,
-            topology_required,
+            node_secrets,
             topology_preferred,
+            topology_required: _,
+            // It is part of the volume's name.
+            namespace: _,
             unknown: _,
         } = self;
         let fields = [
             ("plugin", Fixed, *plugin == other.plugin),
-            ("name on its plugin", Fixed, *csi_name == other.csi_name),
-            ("source", Fixed, *origin == other.origin),
+            ("name on its plugin", if_named(other.csi_name.is_some()), *csi_name == other.csi_name),
+            ("source", if_named(other.origin != Origin::Empty), origin.is_same_but_for_context(&other.origin)),
+            ("context", Changeable, origin.context() == other.origin.context()),
             ("scope", Fixed, *scope == other.scope),
             ("sharing", Fixed, *sharing == other.sharing),
             ("access type", Fixed, *access == other.access),
             ("set of capabilities", Fixed, *mode == other.mode && *capabilities == other.capabilities),
             ("filesystem type", Fixed, mount.fs_type == other.mount.fs_type),
-            ("set of mount flags", Fixed, mount.flags == other.mount.flags),
-            ("mount group", Fixed, mount.group == other.mount.group),
+            ("set of mount flags", Changeable, mount.flags == other.mount.flags),
+            ("mount group", Changeable, mount.group == other.mount.group),
             ("set of parameters", Fixed, *params == other.params),
-            ("required topology", Fixed, *topology_required == other.topology_required),
+            ("required topology", Fixed, self.has_required_topology_of(other)),
             ("preferred topology", Fixed, *topology_preferred == other.topology_preferred),
             ("bound for auto-grow", Changeable, *auto_grow == other.auto_grow),
             ("size", Changeable, *size == other.size),
             ("set of mutable parameters", Changeable, *mutable_params == other.mutable_params),
             ("set of secrets", Changeable, *secrets == other.secrets),
+            ("set of node secrets", Changeable, *node_secrets == other.node_secrets),
             ("group", Changeable, *group == other.group),
             ("set of labels", Changeable, *labels == other.labels),
         ];
@@ -317,6 +397,8 @@ impl VolumeSpec {
 enum Mutability {
     Fixed,
     Changeable,
+    /// It is fixed, but the other spec leaves it open.
+    NotNamed,
 }
 
 /// A change that needs no call to the plugin. What is `None` or empty stays as it is.
@@ -328,6 +410,14 @@ pub struct Update {
     pub labels: Vec<(String, Option<String>)>,
     pub secrets: Vec<(String, Option<SecretName>)>,
     pub group: Option<Option<GroupName>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub node_secrets: Vec<(String, Option<SecretName>)>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_flags: Option<MountFlags>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub mount_group: Option<String>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub context: Vec<(String, Option<String>)>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub auto_grow: Option<u64>,
 }
@@ -342,16 +432,40 @@ impl Update {
             // Labels that a command added stay. Secrets are replaced whole, since a stray key can fail every call.
             labels: additions(&present.labels, &wanted.labels).collect(),
             secrets: replacement(&present.secrets, &wanted.secrets),
+            node_secrets: replacement(&present.node_secrets, &wanted.node_secrets),
+            mount_flags: (present.mount.flags != wanted.mount.flags).then(|| wanted.mount.flags.clone()),
+            mount_group: (present.mount.group != wanted.mount.group).then(|| wanted.mount.group.clone()),
+            context: match (present.origin.context(), wanted.origin.context()) {
+                (Some(present), Some(wanted)) => replacement(present, wanted),
+                _ => Vec::new(),
+            },
             group: (present.group != wanted.group).then(|| wanted.group.clone()),
         }
     }
 
     /// `spec`, with this change made.
     pub fn applied_to(&self, spec: &VolumeSpec) -> VolumeSpec {
-        let Self { labels, secrets, group, auto_grow, availability: _, force: _ } = self.clone();
+        let Self {
+            labels,
+            secrets,
+            group,
+            auto_grow,
+            node_secrets,
+            mount_flags,
+            mount_group,
+            context,
+            availability: _,
+            force: _,
+        } = self.clone();
         let mut spec = spec.clone();
         edit(&mut spec.labels, labels);
         edit(&mut spec.secrets, secrets);
+        edit(&mut spec.node_secrets, node_secrets);
+        spec.mount.flags = mount_flags.unwrap_or(spec.mount.flags);
+        spec.mount.group = mount_group.unwrap_or(spec.mount.group);
+        if let Origin::Registered { context: present, .. } = &mut spec.origin {
+            edit(present, context);
+        }
         spec.group = group.unwrap_or(spec.group);
         spec.auto_grow = auto_grow.unwrap_or(spec.auto_grow);
         spec
@@ -366,7 +480,10 @@ fn additions<T: Clone + PartialEq>(
     changed.map(|(key, value)| (key.clone(), Some(value.clone())))
 }
 
-fn replacement(present: &SecretRefs, wanted: &SecretRefs) -> Vec<(String, Option<SecretName>)> {
+fn replacement<T: Clone + PartialEq>(
+    present: &BTreeMap<String, T>,
+    wanted: &BTreeMap<String, T>,
+) -> Vec<(String, Option<T>)> {
     let removals = present.keys().filter(|key| !wanted.contains_key(*key)).map(|key| (key.clone(), None));
     additions(present, wanted).chain(removals).collect()
 }

@@ -114,6 +114,10 @@ pub trait View {
     fn volume_health(&self, volume: &Volume) -> VolumeHealth;
     /// What the plugin last answered to GetCapacity.
     fn available_bytes(&self, plugin: &PluginName) -> Option<u64>;
+    /// Whether some node has it mounted with settings that it no longer has.
+    fn is_remount_owed(&self, volume: &Volume) -> bool;
+    /// What the user should know about how these goals were reached.
+    fn remarks_on(&self, goals: &[Goal]) -> Vec<String>;
     fn claims(&self, volume: &Volume) -> Vec<ClaimStatus>;
     /// The claims that these goals are about, in the order of their sources.
     fn claims_of_goals(&self, goals: &[Goal]) -> Vec<ClaimStatus>;

@@ -67,8 +67,19 @@ pub struct PluginCall {
 impl PluginCall {
     /// A call with the volume's secrets and mount options. A teardown may outlast the volume's record.
     pub fn about(plugin: &PluginName, volume: Option<&Volume>, call: Call) -> Self {
-        let secrets = volume.map(|volume| volume.spec.secrets.clone()).unwrap_or_default();
-        let mount = volume.map(|volume| volume.spec.mount.clone()).unwrap_or_default();
+        let is_for_node = matches!(call.op(), Op::Stage | Op::Publish | Op::NodeExpand);
+        let secrets = match volume.map(|volume| &volume.spec) {
+            Some(spec) if is_for_node && !spec.node_secrets.is_empty() => spec.node_secrets.clone(),
+            Some(spec) => spec.secrets.clone(),
+            None => SecretRefs::new(),
+        };
+        let mount = match volume {
+            Some(volume) if matches!(call.op(), Op::CreateVolume | Op::Validate) => {
+                volume.spec_at_creation().mount.clone()
+            }
+            Some(volume) => volume.spec.mount.clone(),
+            None => MountOptions::default(),
+        };
         Self { plugin: plugin.clone(), call, secrets, mount, send_by: None }
     }
 }
@@ -104,8 +115,10 @@ pub enum Call {
         required: Vec<Map>,
         preferred: Vec<Map>,
     },
-    /// Is declined unless the plugin echoes every capability.
+    /// Is declined if the plugin says no, or confirms something else.
     Validate {
+        /// Then gives [`Reply::Provisioned`], if the plugin can describe the volume.
+        wants_size: bool,
         id: ExternalId,
         context: Map,
         capabilities: Vec<Capability>,
@@ -249,7 +262,8 @@ pub enum HostWork {
     Uncover { volume: VolumeId, bind: Bind },
     /// Shows `target` at the bind's path, in place of any stale bind, and watches both from then on.
     /// Fails as a [`Cause::BadReply`](super::Cause) of the publish if the plugin has put nothing at `target`.
-    Bind { volume: VolumeId, bind: Bind, target: PathBuf, access: AccessType },
+    /// With a `group`, it first opens the top directory to that group.
+    Bind { volume: VolumeId, bind: Bind, target: PathBuf, access: AccessType, group: Option<u32> },
     /// Fails as [`Self::Bind`] would if the plugin has put nothing at `target`.
     Inspect { target: PathBuf, access: AccessType },
     /// A plain `umount`, which fails while the consumer has files open. The cover stays.

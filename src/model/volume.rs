@@ -5,8 +5,8 @@ use serde::{Deserialize, Serialize};
 use super::words::words;
 use super::{
     AccessMode, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
-    ExternalId, Failure, GrowthStep, Id, Map, NodeName, RecordId, RetryStatus, Serial, Sharing, SizeRange, Unknown,
-    VolumeId, VolumeName, VolumeSpec, is_default,
+    ExternalId, Failure, GrowthStep, Id, Map, MountSettings, NodeName, RecordId, RetryStatus, Serial, Sharing,
+    SizeRange, Unknown, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 words! {
@@ -59,6 +59,9 @@ pub struct Provision {
     pub context: Context,
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology: Vec<Map>,
+    /// It was registered although the plugin has no call to validate it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub unchecked: bool,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -215,12 +218,15 @@ pub struct Volume {
     pub lifecycle: Lifecycle,
     /// As it stands, after every expansion, modification and update.
     pub spec: VolumeSpec,
-    /// As it was created, once that differs.
+    /// What its create call is sent, once that differs. Every release repeats the call from this.
     #[serde(default, skip_serializing_if = "is_default")]
     pub first_spec: Option<Box<VolumeSpec>>,
     /// The snapshot or volume of ours that it is copied from.
     #[serde(default, skip_serializing_if = "is_default")]
     pub parent: Option<RecordId>,
+    /// The node that asked for it, while its topology may be the one to prefer.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub asked_on: Option<NodeName>,
     /// The mode and source are settled before the first call, so that every repeat is the same.
     #[serde(default, skip_serializing_if = "is_default")]
     pub mode: Option<AccessMode>,
@@ -258,6 +264,7 @@ impl Volume {
             spec,
             first_spec: None,
             parent: None,
+            asked_on: None,
             mode: None,
             source: None,
             source_size: 0,
@@ -275,6 +282,21 @@ impl Volume {
 
     pub fn spec_at_creation(&self) -> &VolumeSpec {
         self.first_spec.as_deref().unwrap_or(&self.spec)
+    }
+
+    /// What the user first asked for, without what berth has added for the plugin.
+    pub fn spec_as_first_asked(&self) -> VolumeSpec {
+        VolumeSpec {
+            params: self.spec.params.clone(),
+            topology_required: self.spec.topology_required.clone(),
+            topology_preferred: self.spec.topology_preferred.clone(),
+            ..self.spec_at_creation().clone()
+        }
+    }
+
+    /// `None` while they are those that it was created with.
+    pub fn changed_mount_settings(&self) -> Option<MountSettings> {
+        (!self.spec.has_mount_settings_of(self.spec_at_creation())).then(|| self.spec.mount_settings())
     }
 
     /// The spec, for a change after creation.
@@ -297,6 +319,19 @@ impl Volume {
         self.provision.as_ref().map_or(0, |provision| provision.size)
     }
 
+    /// What it has, or will have once a node has done its half of an expansion. A plugin that gives no size is
+    /// believed to have given what was asked.
+    pub fn assured_size(&self) -> u64 {
+        match self.size() {
+            0 => self.spec.size.min,
+            size => size.max(self.node_expansion.as_ref().map_or(0, |owed| owed.size.min)),
+        }
+    }
+
+    pub fn is_undersized(&self) -> bool {
+        self.lifecycle.phase == Phase::Ready && self.assured_size() < self.spec.size.min
+    }
+
     pub fn attachment(&self, node: &NodeName) -> Option<&Attachment> {
         self.attachments.iter().find(|attachment| attachment.node == *node)
     }
@@ -313,6 +348,11 @@ impl Volume {
             Sharing::All => !self.spec.spans_nodes(),
         };
         has_one_writing_node && self.lifecycle.home.is_none()
+    }
+
+    /// Whether two volumes are on one instance of one plugin, where ids and names must not repeat.
+    pub fn is_neighbour(&self, other: &Self) -> bool {
+        other.id != self.id && other.spec.plugin == self.spec.plugin && other.lifecycle.home == self.lifecycle.home
     }
 
     /// Whether nobody uses it and nothing is left to do for it.

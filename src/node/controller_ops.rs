@@ -67,7 +67,7 @@ impl ControllerOps {
                 progress.effect = progress.effect.and_then(failure.effect());
                 // A create that is replayed for its deletion is part of a teardown.
                 let is_teardown = subject.is_some_and(|subject| subject.lifecycle().phase == Phase::Deleting);
-                let given_up = failure.is_final() && !is_teardown;
+                let given_up = failure.is_unimplemented() || (failure.is_final() && !is_teardown);
                 return StepResult::Failed { step: Step::Controller(op), failure, given_up };
             }
         };
@@ -183,7 +183,14 @@ fn creation(volume: &Volume) -> (Option<Feature>, Call) {
     if let Origin::Registered { external_id, context, .. } = &spec.origin {
         return (
             None,
-            Call::Validate { id: external_id.clone(), context: context.clone(), capabilities, params, mutable_params },
+            Call::Validate {
+                wants_size: spec.size.min > 0,
+                id: external_id.clone(),
+                context: context.clone(),
+                capabilities,
+                params,
+                mutable_params,
+            },
         );
     }
     let call = Call::CreateVolume {

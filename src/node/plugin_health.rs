@@ -38,6 +38,7 @@ impl PluginHealth {
             reason: "not asked yet".into(),
             plugin_info: None,
             node_local: config.node_local,
+            extra_create_metadata: config.extra_create_metadata,
             timeout: config.timeout,
         };
         Self { config, status, check: None, is_check_due: true, needs_handshake: false, failures: 0 }

@@ -5,7 +5,7 @@ use std::time::Duration;
 
 use super::plugin_health::{HealthChange, PluginHealth};
 use super::work_queue::{InFlight, WorkQueue};
-use crate::model::{Cause, Code, Event, Failure, Outcome, PluginConfig, PluginName, Random, Task};
+use crate::model::{Cause, Event, Failure, Outcome, PluginConfig, PluginName, Random, Task};
 use crate::timer::Wheel;
 
 #[derive(Default)]
@@ -69,7 +69,7 @@ impl Plugins {
         random: &mut Random,
     ) -> Option<Event> {
         let plugin = self.all.get_mut(name).filter(|plugin| plugin.info().is_some())?;
-        if failure.cause == Cause::Status && failure.code == Code::Unimplemented {
+        if failure.is_unimplemented() {
             plugin.handshake_soon();
         }
         let change = (failure.cause == Cause::Disconnected).then(|| plugin.lose(failure, now, random))?;

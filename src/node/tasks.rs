@@ -3,7 +3,9 @@
 use super::assignment::NodeView;
 use super::step::{BindStep, Mode, Place, Step};
 use super::volume::{BindState, ClaimMount, VolumeMounts};
-use crate::model::{Call, Feature, Handle, HostWork, Op, PluginCall, SharedPath, Volume, VolumeId, Work};
+use crate::model::{
+    AccessType, Call, Feature, Handle, HostWork, MountSettings, Op, PluginCall, SharedPath, Volume, VolumeId, Work,
+};
 
 /// A volume as a task describes it. Its record may be gone, which is no hindrance to a teardown.
 pub struct Tasks<'a> {
@@ -51,6 +53,7 @@ impl Tasks<'_> {
                 bind,
                 target: self.target(claim.mode())?.host,
                 access: self.volume?.spec.access,
+                group: self.group_to_admit(claim.mode()),
             },
             BindStep::CheckProcess | BindStep::Terminate => {
                 HostWork::CheckProcess { process: claim.process()?.clone(), terminate: step == BindStep::Terminate }
@@ -61,7 +64,7 @@ impl Tasks<'_> {
     fn node_call(&self, step: &Step) -> Option<Call> {
         let staging = self.staging()?;
         let id = || self.mounts.external_id().cloned();
-        let volume = || Handle::of(self.volume?);
+        let volume = || self.handle();
         let publish_context = || Some(self.volume?.attachment(&self.view.machine.name)?.context.to_map());
         Some(match *step {
             Step::Mount(Place::Staging) => {
@@ -109,7 +112,25 @@ impl Tasks<'_> {
     }
 
     fn plugin_call(&self, call: Call) -> PluginCall {
-        PluginCall::about(self.mounts.plugin(), self.volume, call)
+        let call = PluginCall::about(self.mounts.plugin(), self.volume, call);
+        PluginCall { mount: self.settings().map(|settings| settings.mount).unwrap_or_default(), ..call }
+    }
+
+    fn handle(&self) -> Option<Handle> {
+        let handle = Handle::of(self.volume?)?;
+        Some(Handle { context: self.settings()?.context.unwrap_or(handle.context), ..handle })
+    }
+
+    fn settings(&self) -> Option<MountSettings> {
+        Some(self.mounts.settings(self.volume?))
+    }
+
+    /// The mount group, if the plugin leaves it to us.
+    fn group_to_admit(&self, mode: Mode) -> Option<u32> {
+        let is_ours = self.view.node_has(Feature::MountGroup) == Some(false)
+            && mode == Mode::ReadWrite
+            && self.volume?.spec.access == AccessType::Mount;
+        self.settings()?.mount.gid().filter(|_| is_ours)
     }
 
     fn target(&self, mode: Mode) -> Option<SharedPath> {

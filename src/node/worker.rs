@@ -416,6 +416,10 @@ impl Worker {
             torn_down: torn_down.map(|attachment| attachment.serial),
             expanded: owed.filter(|owed| cannot_expand || self.mounts().is_some_and(|it| it.has_expanded(*owed))),
             expansion_refused: self.retries.refusal(&Step::NodeExpand).cloned().map(Box::new),
+            remount_owed: self
+                .mounts()
+                .zip(self.volume())
+                .is_some_and(|(mounts, volume)| mounts.is_remount_owed(volume)),
             retry_status: self.retry_status(view).cloned().map(Box::new),
             step: self.in_flight.as_ref().map(|(_, op)| *op).filter(|op| *op != Op::CheckProcess),
             concerns: self.all_concerns(has_other_id),

@@ -54,7 +54,7 @@ fn the_newer_modes_and_mount_groups_are_sent_only_where_they_are_advertised() {
     isolated(|rig| {
         let (berth, san) = rig.usual();
         berth.create("before --sharing all");
-        assert_has(&berth.fails(1, "volume create grouped --plugin san --mount-group 44"), "VOLUME_MOUNT_GROUP");
+        assert_has(&berth.fails(1, "volume create grouped --plugin san --mount-group video"), "VOLUME_MOUNT_GROUP");
         san.stop();
         berth.await_plugin("san", "waiting");
         let node = [NodeCan::SINGLE_NODE_MULTI_WRITER, NodeCan::VOLUME_MOUNT_GROUP];

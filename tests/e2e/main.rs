@@ -23,6 +23,7 @@ mod cli;
 mod cluster;
 mod controller;
 mod format;
+mod habits;
 mod hooks;
 mod lifecycle;
 mod listing;

@@ -263,6 +263,7 @@ impl World {
         };
         let lun = &array.luns[index];
         Ok(Reply::Provisioned(Provision {
+            unchecked: false,
             external_id: lun.id.clone(),
             size: lun.size,
             context: lun.context().into(),

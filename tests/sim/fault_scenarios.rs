@@ -1,9 +1,9 @@
 //! Stories in which the machine is not as the records say: dead mounts, failing disks, and users that linger.
 
 use crate::disk::Ending;
-use crate::model::{MountRequest, OnFailure, 
-    Answer, Ask, ClaimState, Code, DeclaredConsumer, Manifest, MountSpec, Op, Request, Scope, Sharing, SizeRange,
-    Source, View,
+use crate::model::{
+    Answer, Ask, ClaimState, Code, DeclaredConsumer, Manifest, MountRequest, MountSpec, OnFailure, Op, Request, Scope,
+    Sharing, SizeRange, Source, View,
 };
 use crate::plan::{Consumer, Mishap, Plan, named};
 use crate::run::LULL;

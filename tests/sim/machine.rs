@@ -118,6 +118,7 @@ impl World {
                 probe_interval: self.plan.probe_interval,
                 max_calls: product.max_calls,
                 node_local: product.node_local,
+                extra_create_metadata: false,
                 plugin_mount_dir: if product.confined { "/data".into() } else { mount_dir.clone() },
                 mount_dir,
             }

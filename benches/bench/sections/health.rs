@@ -15,7 +15,8 @@ pub fn run(bench: &Bench) -> Result<()> {
     let plugin = Kind::Noop.start(bench)?;
     let agent = Agent::start(bench, &[&plugin.socket])?;
     let (process, span) = (&agent.process, INTERVAL * bench.size(2, 1) as u32);
-    let looked_at = || Ok::<_, grpcio::Error>(agent.api.0.get_metrics(&Default::default())?.text.matches("used_bytes{").count());
+    let looked_at =
+        || Ok::<_, grpcio::Error>(agent.api.0.get_metrics(&Default::default())?.text.matches("used_bytes{").count());
 
     agent.api.populate(1, 1)?;
     sleep(Duration::from_secs(3));

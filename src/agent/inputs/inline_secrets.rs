@@ -22,7 +22,7 @@ pub struct InlineSecrets(Vec<(Proposal, Declared)>);
 struct Declared {
     secret: SecretName,
     volume: VolumeName,
-    spec: Arc<VolumeSpec>,
+    manifest: Arc<Manifest>,
 }
 
 #[derive(Clone, Copy)]
@@ -42,11 +42,12 @@ impl InlineSecrets {
         values: Vec<(SecretName, Zeroizing<String>)>,
     ) -> Result<Self, String> {
         let mut values = BTreeMap::from_iter(values);
-        let mut waiting = Vec::new();
+        let (mut waiting, mut shared) = (Vec::new(), None);
         for (volume, spec) in &manifest.volumes {
             for (secret, value) in spec.secrets.values().filter_map(|name| values.remove_entry(name)) {
                 if let Some(proposal) = Proposal::new(secrets, secret.clone(), value)? {
-                    waiting.push((proposal, Declared { secret, volume: volume.clone(), spec: Arc::new(spec.clone()) }));
+                    let manifest = Arc::clone(shared.get_or_insert_with(|| Arc::new(manifest.clone())));
+                    waiting.push((proposal, Declared { secret, volume: volume.clone(), manifest }));
                 }
             }
         }
@@ -90,6 +91,10 @@ impl InlineSecrets {
 }
 
 impl Declared {
+    fn fits(&self, present: &VolumeSpec) -> bool {
+        self.manifest.declared_for(&self.volume, present).is_some_and(|spec| present.lasting_difference(spec).is_none())
+    }
+
     fn verdict(&self, view: &dyn View) -> Verdict {
         match view.volume(&self.volume) {
             None if view.secret_users(&self.secret).is_empty() => Verdict::Open,
@@ -97,7 +102,7 @@ impl Declared {
             // A volume that could not be made is made anew from the manifest, whatever it was before.
             Some(volume) if volume.lifecycle.phase == Phase::Failed => Verdict::Accepted,
             Some(volume) if volume.lifecycle.phase == Phase::Deleting => Verdict::Refused,
-            Some(volume) if volume.spec.lasting_difference(&self.spec).is_none() => Verdict::Accepted,
+            Some(volume) if self.fits(&volume.spec) => Verdict::Accepted,
             Some(_) => Verdict::Refused,
         }
     }

@@ -10,7 +10,7 @@ use super::table::Listing;
 use super::{Invocation, Outcome, output};
 use crate::api::requests;
 use crate::api::rpc::{self, Rpc, Timed};
-use crate::config::volume_keys;
+use crate::config::{self, volume_keys, volume_spec};
 use crate::model::check_map;
 use crate::proto::berth as pb;
 
@@ -55,15 +55,17 @@ Examples:
         Verb::new("modify", "Have the plugin change a volume's mutable parameters", modify)
             .params(&[&[NAME, MUTABLE_PARAM.required(true), NO_WAIT]])
             .help("Examples:\n  berth volume modify db --mutable-param iops=3000"),
-        Verb::new("update", "Change a volume's availability, labels, secrets or group", update)
+        Verb::new("update", "Change a volume's availability or settings", update)
             .flags(spec::update_flags)
             .params(&[&[NAME, NO_WAIT]])
             .help(
                 "\
 A drain is done when the volume is down. An empty --group takes the volume out of its group.
+Mount flags, the mount group and the context hold from the next stage on, which `berth volume remount` brings about.
 
 Examples:
   berth volume update db --availability drain
+  berth volume update share --mount-flag vers=4.1 --mount-flag hard
   berth volume update db --label tier=gold --secret password=new-login",
             ),
         Verb::new("retry", "Try a volume's failed step again now", |given| by_name(given, rpc::RETRY_VOLUME))
@@ -96,7 +98,8 @@ fn create(given: &Invocation) -> Outcome {
     let name = given.name(&NAME)?;
     let mut request = pb::CreateVolumeRequest { name: name.clone(), ..Default::default() };
     volume_keys::read(volume_keys::of_spec(request.spec.mut_or_insert_default()), given)?;
-    requests::create_volume(&request)?;
+    let spec = volume_spec::check(request.spec.get_or_default().clone())?;
+    config::remarks(&spec).iter().for_each(|remark| output::note(remark));
     change(given, rpc::CREATE_VOLUME, request)?;
     if given.json { Ok(()) } else { output::print(&(name + "\n")) }
 }

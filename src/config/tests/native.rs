@@ -48,7 +48,7 @@ fn every_key_reaches_the_spec() {
         capabilities: vec![Capability(AccessMode::MultiNodeReaderOnly, AccessType::Block)],
         params: map("replicas=2,ratio=1.10,thin=true"),
         secrets: [("password".into(), "san-password".parse().unwrap())].into(),
-        topology_required: vec![map("example.com/zone=a"), map("example.com/zone=b,rack=1")],
+        topology_required: vec![map("example.com/zone=a")],
         topology_preferred: vec![map("example.com/zone=b,rack=1")],
         ..VolumeSpec::on("san".parse().unwrap())
     };
@@ -156,4 +156,17 @@ fn deep_nesting_is_refused_before_the_stack_ends() {
     for text in [format!("a = {}", "[".repeat(100_000)), format!("{} = 1", ["a"; 100_000].join(".")), both] {
         assert_refused(read(&text), "m.toml", "");
     }
+}
+
+#[test]
+fn a_preferred_topology_is_dropped_with_a_remark_and_a_widened_list_still_matches() {
+    let parsed = parse_all(&[("m.toml", MANIFEST)]).unwrap();
+    assert!(parsed.remarks[0].starts_with("m.toml:2: media: the preferred topology example.com/zone=b, rack=1 is"));
+    let declared = parsed.manifest.volumes.into_values().next().unwrap();
+    assert!(declared.usable_preferred().is_empty());
+    let mut stored = declared.clone();
+    stored.topology_required.extend(declared.topology_preferred.clone());
+    assert_eq!(stored.difference(&declared), None);
+    stored.topology_required.reverse();
+    assert_eq!(stored.lasting_difference(&declared), Some("required topology"));
 }

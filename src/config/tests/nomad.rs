@@ -66,6 +66,7 @@ fn hcl_and_json_give_the_same_volume_however_they_are_saved() {
     let secret = "docs.wiki-0.token.a2b29b6c4ea1298c";
     let mut spec = VolumeSpec {
         csi_name: Some("Wiki pages".into()),
+        namespace: Some("docs".into()),
         origin: Origin::External(ContentSource::Snapshot("snap/1".parse().unwrap())),
         size: SizeRange { min: 1_500_000_000, max: 2 << 30 },
         scope: Scope::Multi,
@@ -95,6 +96,45 @@ fn an_external_id_registers_the_volume_where_it_was_required() {
         Origin::Registered { external_id: "x".parse().unwrap(), context: map("a=1"), topology: vec![map("zone=a")] };
     let mode = Some(AccessMode::SingleNodeWriter);
     assert_eq!(spec, VolumeSpec { origin, mode, access: AccessType::Block, ..VolumeSpec::on("p".parse().unwrap()) });
+}
+
+#[test]
+fn a_context_alone_registers_the_id_and_what_an_earlier_release_made_of_it_still_fits() {
+    let capability = |mode| format!("capability {{ access_mode = \"{mode}\" attachment_mode = \"file-system\" }}");
+    let [reader, writer] = ["multi-node-reader-only", "multi-node-multi-writer"].map(capability);
+    let file = format!(r#"id = "v[0]" name = "n" plugin_id = "p" {reader} {writer} context {{ share = "a" }}"#);
+    let (manifest, name) = (read(&file).unwrap().manifest, "v-0".parse().unwrap());
+    let now = &manifest.volumes[&name];
+    assert_eq!((now.registered_id().unwrap().as_str(), now.sharing), ("v[0]", Sharing::All));
+
+    let earlier = VolumeSpec {
+        csi_name: Some("n".into()),
+        scope: Scope::Multi,
+        sharing: Sharing::ReadOnly,
+        mode: Some(AccessMode::MultiNodeReaderOnly),
+        capabilities: vec![Capability(AccessMode::MultiNodeMultiWriter, AccessType::Mount)],
+        ..VolumeSpec::on("p".parse().unwrap())
+    };
+    assert_eq!(manifest.declared_for(&name, &earlier), Some(&earlier));
+    assert_eq!(manifest.declared_for(&name, now), Some(now));
+    for more in ["capacity_max = \"1G\"", "parameters { a = 1 }", "clone_id = \"x\""] {
+        assert!(!spec_with(&format!("context {{ share = \"a\" }} {more}")).is_registered(), "{more}");
+    }
+    assert!(!spec_with("context {}").is_registered());
+}
+
+#[test]
+fn no_key_is_dropped_in_silence() {
+    for (more, remark) in [
+        ("capacity_min = \"1G\" context { a = 1 }", "context is not used"),
+        ("external_id = \"x\" name = \"n\"", "name is not used"),
+        ("external_id = \"x\" snapshot_id = \"s\"", "snapshot_id is not used"),
+        ("external_id = \"x\" parameters { a = 1 }", "parameters are sent only to validate"),
+        ("mount_options { fs_type = \"xfs\" }", "mount_options are not used"),
+    ] {
+        let remarks = read(&format!("{LEAST}\n{more}")).unwrap().remarks;
+        assert!(remarks.len() == 1 && remarks[0].starts_with(&format!("v.hcl:2: {remark}")), "{remarks:?}");
+    }
 }
 
 #[test]

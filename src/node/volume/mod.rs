@@ -28,8 +28,8 @@ use super::step::{BindStep, Mode, Place, Step, StepResult};
 use crate::limits;
 use crate::model::{
     Attachment, AttachmentState, Bind, Claim, ClaimProgress, ConsumerName, Effect, ExternalId, Failure, Feature, Id,
-    Intent, MountRecord, NodeName, Op, OpKind, Outcome, PluginName, Reply, Serial, SharedPath, Survey, TeardownPolicy,
-    Unknown, UseCheck, Volume, VolumeId, VolumeName,
+    Intent, MountRecord, MountSettings, NodeName, Op, OpKind, Outcome, PluginName, Reply, Serial, SharedPath, Survey,
+    TeardownPolicy, Unknown, UseCheck, Volume, VolumeId, VolumeName,
 };
 
 pub struct VolumeMounts {
@@ -41,6 +41,8 @@ pub struct VolumeMounts {
     /// The attachment that the plugin's paths were made under.
     attachment: Option<Id>,
     paths: PluginPaths,
+    /// What it is staged with, unless that is what the volume was created with.
+    settings: Option<Box<MountSettings>>,
     claims: ClaimMounts,
     policy: TeardownPolicy,
     /// The operator's word to abandon the teardown is stored. Paths that are dropped on it cannot be had back.
@@ -70,6 +72,7 @@ impl VolumeMounts {
             external_id: None,
             attachment: None,
             paths: PluginPaths::default(),
+            settings: None,
             claims: ClaimMounts::default(),
             policy: TeardownPolicy::Strict,
             may_abandon: false,
@@ -97,6 +100,7 @@ impl VolumeMounts {
             external_id: record.external_id.clone(),
             attachment: record.attachment,
             paths: PluginPaths::restore(record, is_proven),
+            settings: record.settings.clone(),
             claims,
             unknown: record.unknown.clone(),
             ..Self::new(record.volume, record.name.clone(), record.plugin.clone())
@@ -113,6 +117,7 @@ impl VolumeMounts {
             attachment: self.attachment,
             staging: self.paths.path(Place::Staging).cloned(),
             targets: self.paths.targets().cloned().collect(),
+            settings: self.settings.clone(),
             binds: self.claims().filter(|claim| claim.is_recorded()).map(|claim| claim.bind().clone()).collect(),
             unknown: self.unknown.clone(),
         })
@@ -204,6 +209,24 @@ impl VolumeMounts {
             && (!needed.is_empty() || self.paths.is_empty())
     }
 
+    /// What its calls are sent. A change in the volume's record holds from the next stage on.
+    pub fn settings(&self, volume: &Volume) -> MountSettings {
+        self.settings.as_deref().cloned().unwrap_or_else(|| volume.spec_at_creation().mount_settings())
+    }
+
+    pub fn is_remount_owed(&self, volume: &Volume) -> bool {
+        self.is_mounted() && !self.has_settings_of(volume)
+    }
+
+    fn has_settings_of(&self, volume: &Volume) -> bool {
+        self.settings.as_deref() == volume.changed_mount_settings().as_ref()
+    }
+
+    fn is_mounted(&self) -> bool {
+        let mut places = self.paths.modes().map(Place::Target).chain([Place::Staging]);
+        places.any(|place| self.paths.is_mounted(place)) || self.claims().any(|claim| claim.state().is_with_consumer())
+    }
+
     pub fn has_expanded(&self, serial: Serial) -> bool {
         self.expanded == Some(serial)
     }
@@ -262,6 +285,11 @@ impl VolumeMounts {
         if let Some(attachment) = published {
             let awaited: Vec<Mode> = Mode::BOTH.into_iter().filter(|mode| self.claims.await_bind(*mode)).collect();
             change.grew |= self.add_paths(volume, attachment, &awaited, MountState::Absent, view);
+            let is_before_stage = !awaited.is_empty() && self.has_plugin_paths() && !self.is_mounted();
+            if is_before_stage && !in_flight.is_some_and(Step::is_on_plugin_paths) && !self.has_settings_of(volume) {
+                self.settings = volume.changed_mount_settings().map(Box::new);
+                change.grew = true;
+            }
         }
         for mount in self.claims.iter_mut() {
             change.grew |= mount.record(self.paths.path(Place::Target(mount.mode())).is_some(), log);

@@ -13,14 +13,8 @@ const PASSING: [Code; 7] = [
     Code::UNKNOWN,
     Code::DATA_LOSS,
 ];
-const LASTING: [Code; 6] = [
-    Code::INVALID_ARGUMENT,
-    Code::ALREADY_EXISTS,
-    Code::PERMISSION_DENIED,
-    Code::OUT_OF_RANGE,
-    Code::UNIMPLEMENTED,
-    Code::UNAUTHENTICATED,
-];
+const LASTING: [Code; 5] =
+    [Code::INVALID_ARGUMENT, Code::ALREADY_EXISTS, Code::PERMISSION_DENIED, Code::OUT_OF_RANGE, Code::UNAUTHENTICATED];
 
 /// The exit status of `line` when its call is refused once, and how often that call was made.
 fn refused_once<Q: Message, R: Message>(
