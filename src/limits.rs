@@ -45,6 +45,23 @@ pub const PREFERRED_NODES: usize = 16;
 /// Every node keeps a copy of all records.
 pub const NODES: usize = 256;
 
+// Schedules
+
+/// Ten times the largest installation that the benchmark covers.
+pub const SCHEDULES: usize = 1000;
+/// The counts of one schedule's rules together: more than a year of hourly snapshots, and one reply lists them all.
+pub const KEPT_SNAPSHOTS: u64 = 10_000;
+/// Runs of one schedule that are unfinished. Only `schedule run` can start a second.
+pub const RUNS_AT_ONCE: usize = 8;
+/// Snapshots that one step prunes, so that it fits an etcd transaction.
+pub const PRUNED_AT_ONCE: usize = 32;
+/// Clocks of two nodes may differ by this much, and one may be stepped back by it, without either being called wrong.
+pub const CLOCK_SKEW_SECONDS: i64 = 60;
+/// How soon a step of the wall clock is noticed by an agent that has nothing else to do.
+pub const CLOCK_CHECK_PAUSE: Duration = Duration::from_secs(10);
+/// A run is late once it is overdue by its `every`, held within these bounds.
+pub const LATE_RUN_SECONDS: std::ops::RangeInclusive<i64> = 5..=60;
+
 // Time
 
 /// The first pause after a failed call.
@@ -325,6 +342,10 @@ pub const TRIM_AFTER_QUIET: Duration = Duration::from_millis(500);
 pub const FIRST_READ_WAIT: Duration = Duration::from_secs(2);
 /// From a signal to the exit, at most: time to thaw a volume, and less than any init allows.
 pub const STOP_WAIT: Duration = Duration::from_secs(3);
+/// Of that, how long a stopping agent waits for the hooks that resume paused consumers.
+pub const RESUME_WAIT: Duration = Duration::from_secs(2);
+/// How often in a row a snapshot is taken again because its call outlasted the pause of its consumers.
+pub const SNAPSHOT_RETAKES: u32 = 3;
 /// How long systemd may leave a notification untaken.
 pub const NOTIFY_WAIT: Duration = Duration::from_secs(1);
 /// Lines that wait for a slow console: those of a thousand volumes that come up at once.

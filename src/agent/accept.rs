@@ -109,6 +109,7 @@ fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<A
             Record::Started(started) => started.volumes.iter().all(|volume| adopted.contains(volume)),
             // The claims name the node.
             Record::Identity(_) => true,
+            Record::Paused(_) => true,
             _ => false,
         };
         if belongs && !adopted.is_empty() {
@@ -165,6 +166,7 @@ fn settle_identity(records: &mut Records, marker: Option<String>, config: &Confi
             machine: Id(process::random()?),
             boot: String::new(),
             data_marker: None,
+            pool_markers: Default::default(),
             cluster: None,
             unknown: Unknown::new(),
         },

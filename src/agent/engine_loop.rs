@@ -19,7 +19,7 @@ use crate::api::{self, EventLog};
 use crate::csi::Plugins;
 use crate::engine::{Action, Engine, Input, Now};
 use crate::host::{Host, Secrets};
-use crate::limits::{TRIM_AFTER_MESSAGES, TRIM_AFTER_QUIET, TURN_MESSAGES};
+use crate::limits::{RESUME_WAIT, TRIM_AFTER_MESSAGES, TRIM_AFTER_QUIET, TURN_MESSAGES};
 use crate::model::{Event, ProblemChange, Task, View, Work};
 
 pub struct Agent {
@@ -61,6 +61,7 @@ impl Agent {
                 self.receive(message);
             }
             if self.turn() {
+                self.resume_consumers(messages);
                 return self.stop(servers);
             }
 
@@ -114,16 +115,16 @@ impl Agent {
                 self.handle(Input::Ask { client: self.clients.last, ask, wait_options });
             }
             Message::Reload(then) => self.inputs.reload(Some(then)),
-            Message::Configured(plugins, local) => {
+            Message::Configured(plugins) => {
                 self.handle(Input::Configured(Ok(plugins)));
-                self.built_in.config = local;
                 // The engine has the last word on which plugins there are.
                 let accepted: Vec<_> =
                     self.engine.view().plugins().into_iter().map(|(config, _)| config.clone()).collect();
                 self.plugins.configure(&accepted);
+                self.built_in.configure(&accepted);
             }
-            Message::LocalStarted(server, handshake) => {
-                self.built_in.server = Some(server);
+            Message::LocalStarted(pool, server, handshake) => {
+                self.built_in.started(pool, server);
                 self.dispatch(handshake);
             }
             Message::Stop => self.handle(Input::Stop),
@@ -137,11 +138,10 @@ impl Agent {
     /// Tells whether a shutdown or a stop is complete.
     fn turn(&mut self) -> bool {
         // The plugin is ready only once it has a marker, so this commit comes before any volume is made there.
-        if self.engine.identity().data_marker.is_none()
-            && let Some(marker) = self.built_in.marker()
-        {
-            self.handle(Input::DataMarker(marker));
+        for (pool, marker) in self.built_in.new_markers(self.engine.identity()) {
+            self.handle(Input::DataMarker(pool, marker));
         }
+        self.handle(Input::WallClock(std::time::UNIX_EPOCH.elapsed().unwrap_or_default()));
         let mut finished = false;
         for action in self.engine.turn(self.started.elapsed(), &mut self.state) {
             match action {
@@ -184,10 +184,23 @@ impl Agent {
     fn submit(&mut self, task: Task) {
         match &task.work {
             Work::Handshake(plugin) if self.built_in.must_start_for(plugin) => {
-                self.built_in.start(self.engine.identity(), task);
+                self.built_in.start(plugin.clone(), self.engine.identity(), task);
             }
             Work::Handshake(_) | Work::Probe(_) | Work::Call(_) => self.plugins.submit(task),
             Work::Host(_) | Work::Hook(_) | Work::Fence(_) => self.host.submit(task),
+        }
+    }
+
+    /// Nobody knows when the next agent starts, so no consumer is left paused for a snapshot until then.
+    fn resume_consumers(&mut self, messages: &Receiver<Message>) {
+        let deadline = Instant::now() + RESUME_WAIT;
+        self.handle(Input::Stopping);
+        while self.engine.has_paused_consumers() {
+            self.turn();
+            match self.engine.has_paused_consumers().then(|| messages.recv_deadline(deadline)) {
+                Some(Ok(message)) if Instant::now() < deadline => self.receive(message),
+                _ => return,
+            }
         }
     }
 

@@ -3,20 +3,19 @@
 use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::api::{Gateway, Overloaded, Place, Places, Reloaded, Responder};
-use crate::config::LocalConfig;
 use crate::engine::Input;
 use crate::limits::{OPERATOR_CLIENTS, WAITING_CLIENTS};
 use crate::local;
-use crate::model::{Ask, PluginConfig, Task, WaitOptions};
+use crate::model::{Ask, PluginConfig, PluginName, Task, WaitOptions};
 
 pub enum Message {
     Input(Input),
     Ask(Ask, WaitOptions, Client),
     Reload(Reloaded),
     /// The config was read again.
-    Configured(Vec<PluginConfig>, Option<LocalConfig>),
+    Configured(Vec<PluginConfig>),
     /// With the handshake that waited for it.
-    LocalStarted(local::Server, Task),
+    LocalStarted(PluginName, local::Server, Task),
     Stop,
 }
 

@@ -14,7 +14,7 @@ use crate::config::{self, Config, Parsed};
 use crate::engine::Input;
 use crate::host::Secrets;
 use crate::limits::{FIRST_READ_WAIT, PROBLEMS};
-use crate::model::{Manifest, SecretName, VolumeSpec};
+use crate::model::{Manifest, PluginConfig, PluginName, SecretName, VolumeSpec};
 
 enum Job {
     /// With the client that waits for it, unless a signal asked.
@@ -152,10 +152,15 @@ impl Reader {
             }
         };
         let fixed = needing_restart(&self.config, &new);
-        // The paths of plugins follow from these two.
-        if !fixed.contains(&"run_dir") && !fixed.contains(&"[local] dir") {
+        // The paths of plugins follow from these.
+        if !["run_dir", "[local] dir", "local_dir"].iter().any(|setting| fixed.contains(setting)) {
             self.config.local = new.local.clone().or(self.config.local.take());
-            self.inbox.send(Message::Configured(new.plugins, new.local));
+            // A pool that has left the config still runs, on the directory that it had.
+            self.config
+                .plugins
+                .retain(|old| old.local_dir.is_some() && new.plugins.iter().all(|it| it.name != old.name));
+            self.config.plugins.extend(new.plugins.iter().cloned());
+            self.inbox.send(Message::Configured(new.plugins));
         }
         self.config.volumes_dir = new.volumes_dir;
         self.inbox.tell(Input::HealthConfigured(new.health));
@@ -184,7 +189,7 @@ impl Reader {
     /// Sees to it that every secret which the manifests refer to is there, or will be.
     fn furnish(&mut self, Parsed { manifest, inline_secrets, remarks, .. }: Parsed) -> Result<Manifest, String> {
         remarks.iter().take(PROBLEMS).for_each(|remark| log::warn!("{remark}"));
-        let named = manifest.volumes.values().flat_map(VolumeSpec::secret_names);
+        let named = manifest.secret_names();
         let inline: std::collections::BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
         let missing = self.secrets.missing(&mut named.filter(|name| !inline.contains(name)));
         if !missing.is_empty() {
@@ -200,6 +205,10 @@ impl Reader {
 /// The settings that differ, of those that a running agent cannot change.
 fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
     let local = old.local.as_ref().zip(new.local.as_ref());
+    let has_moved = |old: &PluginConfig| {
+        let is_further_pool = old.local_dir.is_some() && old.name != PluginName::local();
+        is_further_pool && new.plugins.iter().any(|new| new.name == old.name && new.local_dir != old.local_dir)
+    };
     let settings = [
         ("node", old.node != new.node),
         ("state_dir", old.state_dir != new.state_dir),
@@ -209,6 +218,7 @@ fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
         ("hook_timeout", old.hook_timeout != new.hook_timeout),
         ("name_prefix", old.name_prefix != new.name_prefix),
         ("[local] dir", local.is_some_and(|(old, new)| old.dir != new.dir)),
+        ("local_dir", old.plugins.iter().any(has_moved)),
         ("[api]", old.read_only_socket != new.read_only_socket),
         ("[cluster]", old.cluster != new.cluster),
     ];

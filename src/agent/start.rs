@@ -46,7 +46,7 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
     let engine = Engine::new(setup(&config, &host, records)?).map_err(|error| error.to_string())?;
     let mut plugins = Plugins::new(grpc.clone(), secrets.clone(), calls.clone(), sink);
     plugins.configure(&config.plugins);
-    let built_in = BuiltIn::new(grpc.clone(), config.local.clone(), inbox.clone());
+    let built_in = BuiltIn::new(grpc.clone(), &config.plugins, inbox.clone());
     let etcd = Etcd::start(&grpc, &config, started, &inbox)?;
 
     let (node, socket) = (engine.identity().node.clone(), config.socket());
@@ -70,7 +70,7 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
 }
 
 fn host_options(config: &Config) -> HostOptions {
-    let of_plugins = config.local.iter().map(|local| &local.dir).chain(config.plugins.iter().map(|it| &it.mount_dir));
+    let of_plugins = config.plugins.iter().flat_map(|it| it.local_dir.iter().chain([&it.mount_dir]));
     HostOptions {
         reserved: [&config.run_dir, &config.state_dir].into_iter().chain(of_plugins).cloned().collect(),
         hooks_dir: config.hooks_dir.clone(),
@@ -93,6 +93,7 @@ fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, St
         claims_dir: config.claims_dir(),
         plugins: config.plugins.clone(),
         health: config.health,
+        hook_timeout: config.hook_timeout,
         cluster: cluster.map(|cluster| ClusterSetup {
             has_fence_command: !cluster.fence_command.is_empty(),
             node_timeout: cluster.node_timeout,

@@ -1,5 +1,6 @@
 //! The agent's state: the database, and what each commit leaves outside it to tell an older state by.
 
+use std::collections::BTreeSet;
 use std::path::PathBuf;
 
 use super::data_dir::{CountWriter, marker_in};
@@ -14,6 +15,8 @@ pub struct State {
     /// amount of other work lets old records catch up with it.
     data_dir: Option<CountWriter>,
     data_marker: Option<String>,
+    /// Changes to every pool are counted in the directory of the first.
+    pools: BTreeSet<PluginName>,
 }
 
 impl State {
@@ -22,7 +25,8 @@ impl State {
         if let Err(error) = copies.reset(records, database.count()) {
             log::warn!("cannot write in {}: {error}; an older state may go unnoticed", config.run_dir.display());
         }
-        Self { database, copies, data_dir: None, data_marker: records.iter().find_map(marker_in) }
+        let pools = [PluginName::local()].into_iter().chain(records.iter().flat_map(pools_in)).collect();
+        Self { database, copies, data_dir: None, data_marker: records.iter().find_map(marker_in), pools }
     }
 
     /// The data directory, which holds this count, has been found in step.
@@ -47,7 +51,8 @@ impl State {
 impl Store for State {
     fn commit(&mut self, changes: &[Change]) -> Result<(), CommitError> {
         let put = || changes.iter().filter_map(|it| if let Change::Put(record) = it { Some(record) } else { None });
-        let is_local = self.data_dir.is_some() && put().any(is_of_local_plugin);
+        self.pools.extend(put().flat_map(pools_in));
+        let is_local = self.data_dir.is_some() && put().filter_map(plugin_of).any(|it| self.pools.contains(it));
         if is_local {
             self.database.commit_local(changes)?;
         } else {
@@ -68,10 +73,14 @@ impl Store for State {
     }
 }
 
-fn is_of_local_plugin(record: &Record) -> bool {
+fn pools_in(record: &Record) -> Vec<PluginName> {
+    if let Record::Identity(identity) = record { identity.pool_markers.keys().cloned().collect() } else { Vec::new() }
+}
+
+fn plugin_of(record: &Record) -> Option<&PluginName> {
     match record {
-        Record::Volume(volume) => volume.spec.plugin == PluginName::local(),
-        Record::Snapshot(snapshot) => snapshot.plugin == PluginName::local(),
-        _ => false,
+        Record::Volume(volume) => Some(&volume.spec.plugin),
+        Record::Snapshot(snapshot) => Some(&snapshot.plugin),
+        _ => None,
     }
 }

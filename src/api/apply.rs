@@ -24,7 +24,7 @@ pub fn apply(call: Change, request: pb::ApplyRequest) -> Outcome {
         let Parsed { manifest, inline_secrets, .. } =
             config::parse_manifests(&request.files.into_iter().map(file).collect::<Vec<_>>())?;
         let inline: BTreeSet<_> = inline_secrets.iter().map(|(name, _)| name).collect();
-        let named: BTreeSet<_> = manifest.volumes.values().flat_map(VolumeSpec::secret_names).collect();
+        let named: BTreeSet<_> = manifest.secret_names().collect();
         let needed = named.difference(&inline).map(|name| (*name).clone()).collect();
         let dry_run = request.dry_run;
         secrets::once_present(call, needed, &request.wait, move |call, wait| {

@@ -10,6 +10,8 @@ use crate::proto::berth as pb;
 pub fn change(call: Change, request: Request, wait: &pb::Wait) -> Outcome {
     let needed = match &request {
         Request::CreateVolume { spec, .. } => spec.secret_names().cloned().collect(),
+        Request::ReplaceSnapshot(asked) => asked.secrets.values().cloned().collect(),
+        Request::SetSchedule { spec, .. } => spec.secrets.values().cloned().collect(),
         Request::CreateSnapshot { secrets, .. } => secrets.values().cloned().collect(),
         Request::Update { update, .. } => {
             update.secrets.iter().chain(&update.node_secrets).filter_map(|(_, name)| name.clone()).collect()

@@ -20,6 +20,7 @@ mod reload;
 mod replies;
 pub mod requests;
 pub mod rpc;
+pub mod schedules;
 mod secrets;
 mod server;
 mod socket;

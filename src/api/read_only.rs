@@ -20,6 +20,8 @@ const READS: &[&str] = &[
     rpc::LIST_VOLUMES.path,
     rpc::GET_SNAPSHOT.path,
     rpc::LIST_SNAPSHOTS.path,
+    rpc::GET_SCHEDULE.path,
+    rpc::LIST_SCHEDULES.path,
     rpc::LIST_PLUGINS.path,
     rpc::GET_POOL_SPACE.path,
     rpc::LIST_SECRETS.path,

@@ -5,9 +5,9 @@ use protobuf::Message;
 use super::backend::VERSION;
 use super::call::{Call, Outcome, RpcError};
 use super::requests::{name, optional_name};
-use super::{metrics, replies};
+use super::{metrics, replies, schedules};
 use crate::limits;
-use crate::model::{Ask, NodeName, Problem, Queued, View, check_map, check_snapshot_name};
+use crate::model::{Ask, NodeName, Problem, Queued, ScheduleName, View, check_map, check_snapshot_name};
 use crate::proto::berth as pb;
 
 pub fn volume(call: Call<pb::Volume>, request: pb::NameRequest) -> Outcome {
@@ -85,13 +85,34 @@ pub fn snapshots(call: Call<pb::SnapshotPage>, request: pb::ListRequest) -> Outc
     call.read(Ask::Read, &request.wait, move |view| {
         let records = view.snapshots(&request.page_token).map(|snapshot| {
             let wanted = admits(&plugin, Some(&snapshot.plugin))
-                && snapshot.members.iter().any(|member| admits(&volume, Some(&member.volume_name)));
+                && snapshot
+                    .members
+                    .iter()
+                    .any(|member| admits(&volume, view.volume_name(member.volume).or(Some(&member.volume_name))));
             let mut shown = if wanted { replies::snapshots(snapshot, view) } else { Vec::new() };
             shown.retain(|entry| volume.is_none() || entry.volume == request.volume);
             (&snapshot.name, shown)
         });
         let (snapshots, next_page_token) = Pager::new(request.page_size).fill(records);
         Ok(pb::SnapshotPage { snapshots, next_page_token, ..Default::default() })
+    })
+}
+
+pub fn schedule(call: Call<pb::Schedule>, request: pb::NameRequest) -> Outcome {
+    let name: ScheduleName = name("schedule", &request.name)?;
+    call.read(Ask::Read, &request.wait, move |view| {
+        Ok(schedules::in_full(
+            view.schedule(&name).ok_or_else(|| RpcError::not_found("schedule", name.as_str()))?,
+            view,
+        ))
+    })
+}
+
+pub fn schedules(call: Call<pb::SchedulePage>, request: pb::ListRequest) -> Outcome {
+    call.read(Ask::Read, &request.wait, move |view| {
+        let records = view.schedules(&request.page_token).map(|it| (&it.name, vec![schedules::summary(it, view)]));
+        let (schedules, next_page_token) = Pager::new(request.page_size).fill(records);
+        Ok(pb::SchedulePage { schedules, next_page_token, ..Default::default() })
     })
 }
 

@@ -91,7 +91,8 @@ pub fn operation(answer: Answer, view: &dyn View) -> Option<pb::Operation> {
     };
     let remarks = if progress.done { view.remarks_on(&accepted.goals) } else { Vec::new() };
     let notes = accepted.notes.iter().chain(&remarks).map(|note| sentence(note)).collect();
-    Some(pb::Operation { claims: claims(view.claims_of_goals(&accepted.goals)), notes, ..progress })
+    let created = view.created_for(&accepted.goals);
+    Some(pb::Operation { created, claims: claims(view.claims_of_goals(&accepted.goals)), notes, ..progress })
 }
 
 pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
@@ -137,6 +138,8 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         topology: provision.map(|it| scrubbed_topologies(&it.topology, scrubber)).unwrap_or_default(),
         remount_owed: view.is_remount_owed(volume),
         unchecked: provision.is_some_and(|provision| provision.unchecked),
+        protected: volume.spec.is_protected(),
+        temporary: volume.temporary.is_some(),
         mount_flag_count: count(volume.spec.mount.flags.0.len()),
         spec: Some(spec(&volume.spec, scrubber)).into(),
         ..Default::default()
@@ -176,6 +179,8 @@ pub fn snapshots(snapshot: &Snapshot, view: &dyn View) -> Vec<pb::Snapshot> {
         size_bytes: cuts().fold(0, |sum, cut| cut.size.saturating_add(sum)),
         created: cuts().find_map(|cut| cut.created).map(format_timestamp),
         params: snapshot.params.clone(),
+        protected: snapshot.protected,
+        schedule: snapshot.run.as_ref().map(|run| run.schedule.to_string()),
         secrets: secret_names(&snapshot.secrets),
         step: activity.step.as_deref().map(sentence),
         error: error(activity.retry_status),
@@ -183,7 +188,7 @@ pub fn snapshots(snapshot: &Snapshot, view: &dyn View) -> Vec<pb::Snapshot> {
     };
     let member = |member: &SnapshotMember| pb::Snapshot {
         name: snapshot.member_name(member),
-        volume: Some(member.volume_name.to_string()),
+        volume: Some(view.volume_name(member.volume).unwrap_or(&member.volume_name).to_string()),
         external_id: id(member.cut.as_ref().map(|cut| &cut.external_id), scrubber),
         size_bytes: member.cut.as_ref().map_or(0, |cut| cut.size),
         created: member.cut.as_ref().and_then(|cut| cut.created).map(format_timestamp),

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use crate::config::volume_spec;
 use crate::limits;
 use crate::model::{
-    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NodeName, OnFailure, Request, SizeRange, Unknown, VolumeName,
-    check_at, check_map, check_mount_specs, check_on_failure, check_prefer, check_secret_refs, check_size_range,
-    check_snapshot_name,
+    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NewSnapshot, NodeName, OnFailure, Request, RestoreRequest,
+    SizeRange, SnapshotSource, Unknown, VolumeName, check_at, check_map, check_mount_specs, check_on_failure,
+    check_prefer, check_secret_refs, check_size_range, check_snapshot_name,
 };
 use crate::proto::berth as pb;
 
@@ -59,13 +59,13 @@ pub fn update(request: &pb::UpdateVolumeRequest) -> Checked<Request> {
 
 /// Held until `unmount`, and for the node that the request names or else `here`.
 pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<MountRequest> {
+    let consumer = name("consumer", &request.consumer)?;
     let mount_spec = |source: &pb::Source| {
         let at = source.at.as_deref().map(check_at).transpose()?;
-        Ok(MountSpec::new(
-            source.name.parse().map_err(|invalid: Invalid| invalid.within("source"))?,
-            source.read_only,
-            at,
-        ))
+        match source.snapshot {
+            true => MountSpec::of_snapshot(SnapshotSource::NewOf(name("volume", &source.name)?), &consumer, at),
+            false => MountSpec::parse(&source.name, &consumer, source.read_only, at).map_err(|it| it.within("source")),
+        }
     };
     let mount_specs = request.sources.iter().map(mount_spec).collect::<Checked<Vec<_>>>()?;
     check_mount_specs(&mount_specs)?;
@@ -74,7 +74,6 @@ pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<Mou
         (None, true) => None,
         (named, false) => Some(named.unwrap_or_else(|| here.clone())),
     };
-    let consumer = name("consumer", &request.consumer)?;
     let on_failure = request.on_failure.as_deref().map(str::parse).transpose();
     let on_failure = on_failure.map_err(|invalid: Invalid| invalid.within("on failure"))?;
     if request.process.is_some() && on_failure.is_some_and(|it| it != OnFailure::Report) {
@@ -95,10 +94,16 @@ pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<Mou
 }
 
 pub fn unmount(request: &pb::UnmountRequest, here: &NodeName) -> Checked<Request> {
+    let consumer = name("consumer", &request.consumer)?;
+    let volume = |text: &String| match SnapshotSource::parse(text)? {
+        Some(snapshot) => snapshot.reader_for(&consumer).map(|reader| reader.to_string()),
+        None => Ok(text.clone()),
+    };
+    let volumes = request.volumes.iter().map(volume).collect::<Checked<Vec<_>>>()?;
     Ok(Request::Unmount {
-        consumer: name("consumer", &request.consumer)?,
+        consumer,
         node: optional_name("node", &request.node)?.unwrap_or_else(|| here.clone()),
-        volumes: volume_names(&request.volumes, limits::CLAIMS_PER_CONSUMER)?,
+        volumes: volume_names(&volumes, limits::CLAIMS_PER_CONSUMER)?,
         assume_gone: request.assume_gone,
     })
 }
@@ -113,13 +118,31 @@ pub fn create_snapshot(request: &pb::CreateSnapshotRequest) -> Checked<Request> 
         return Err(Invalid(format!("volume {twice} is named twice")));
     }
     check_map("params", &request.params)?;
-    Ok(Request::CreateSnapshot {
-        name: name("snapshot", &request.name)?,
-        volumes,
-        is_group: request.group,
-        params: request.params.clone(),
-        secrets: check_secret_refs(&request.secrets)?,
+    let name = name("snapshot", &request.name)?;
+    let (is_group, params, secrets) = (request.group, request.params.clone(), check_secret_refs(&request.secrets)?);
+    Ok(match request.replace {
+        true => Request::ReplaceSnapshot(NewSnapshot { name, volumes, is_group, params, secrets }),
+        false => Request::CreateSnapshot { name, volumes, is_group, params, secrets },
     })
+}
+
+pub fn update_snapshot(request: &pb::UpdateSnapshotRequest) -> Checked<Request> {
+    check_snapshot_name(&request.name)?;
+    let Some(protected) = request.protect else { return invalid("nothing to update: say whether to protect it") };
+    Ok(Request::ProtectSnapshot { name: request.name.clone(), protected })
+}
+
+pub fn restore(request: &pb::RestoreVolumeRequest) -> Checked<Request> {
+    check_snapshot_name(&request.from_snapshot)?;
+    Ok(Request::RestoreVolume(RestoreRequest {
+        name: name("volume", &request.name)?,
+        snapshot: request.from_snapshot.clone(),
+        keep_as: optional_name("the name to keep it as", &request.keep_as)?,
+    }))
+}
+
+pub fn rename(request: &pb::RenameVolumeRequest) -> Checked<Request> {
+    Ok(Request::RenameVolume { name: name("volume", &request.name)?, new_name: name("new name", &request.new_name)? })
 }
 
 pub fn delete_snapshot(request: &pb::NameRequest, forget: bool) -> Checked<Request> {

@@ -59,6 +59,8 @@ rpcs! {
     UPDATE_VOLUME = UpdateVolume(UpdateVolumeRequest) -> Operation;
     RETRY_VOLUME = RetryVolume(NameRequest) -> Operation;
     REMOUNT_VOLUME = RemountVolume(NameRequest) -> Operation;
+    RESTORE_VOLUME = RestoreVolume(RestoreVolumeRequest) -> Operation;
+    RENAME_VOLUME = RenameVolume(RenameVolumeRequest) -> Operation;
     DELETE_VOLUME = DeleteVolume(NameRequest) -> Operation;
     DEREGISTER_VOLUME = DeregisterVolume(NameRequest) -> Operation;
     MOUNT = Mount(MountRequest) -> Operation;
@@ -70,8 +72,14 @@ rpcs! {
     GET_EXTERNAL_SNAPSHOT = GetExternalSnapshot(NameRequest) -> ExternalPage;
     LIST_SNAPSHOTS = ListSnapshots(ListRequest) -> SnapshotPage;
     LIST_EXTERNAL_SNAPSHOTS = ListExternalSnapshots(ListRequest) -> ExternalPage;
+    UPDATE_SNAPSHOT = UpdateSnapshot(UpdateSnapshotRequest) -> Operation;
     DELETE_SNAPSHOT = DeleteSnapshot(NameRequest) -> Operation;
     FORGET_SNAPSHOT = ForgetSnapshot(NameRequest) -> Operation;
+    SET_SCHEDULE = SetSchedule(SetScheduleRequest) -> Operation;
+    GET_SCHEDULE = GetSchedule(NameRequest) -> Schedule;
+    LIST_SCHEDULES = ListSchedules(ListRequest) -> SchedulePage;
+    RUN_SCHEDULE = RunSchedule(NameRequest) -> Operation;
+    DELETE_SCHEDULE = DeleteSchedule(NameRequest) -> Operation;
     LIST_PLUGINS = ListPlugins(Wait) -> PluginList;
     GET_POOL_SPACE = GetPoolSpace(NameRequest) -> PoolSpace;
     GET_CAPACITY = GetCapacity(CapacityRequest) -> Capacity;
@@ -136,6 +144,7 @@ macro_rules! timed {
 
 timed!(NameRequest, AwaitRequest, ApplyRequest, ListRequest, CapacityRequest, SetSecretRequest);
 timed!(CreateVolumeRequest, ExpandVolumeRequest, ModifyVolumeRequest, UpdateVolumeRequest);
+timed!(RestoreVolumeRequest, RenameVolumeRequest, UpdateSnapshotRequest, SetScheduleRequest);
 timed!(MaintainNodeRequest, MountRequest, UnmountRequest, CreateSnapshotRequest);
 
 /// One page of a list.
@@ -144,6 +153,12 @@ pub trait Paged: Message {
 }
 
 impl Paged for VolumePage {
+    fn next_token(&self) -> &str {
+        &self.next_page_token
+    }
+}
+
+impl Paged for SchedulePage {
     fn next_token(&self) -> &str {
         &self.next_page_token
     }

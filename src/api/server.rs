@@ -14,7 +14,7 @@ use super::events::{EventLog, Reader};
 use super::read_only::{self, ReadOnlyGateway};
 use super::rpc::{self, Bytes, Rpc};
 use super::socket::{self, Access, SocketFile};
-use super::{apply, changes, metrics, pool_space, queries, reads, reload, replies, requests, secrets};
+use super::{apply, changes, metrics, pool_space, queries, reads, reload, replies, requests, schedules, secrets};
 use crate::config::ReadOnlySocket;
 use crate::limits;
 use crate::model::{Ask, Invalid, NodeVerb, Request};
@@ -84,6 +84,8 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::UPDATE_VOLUME, |call, q| changes::change(call, requests::update(&q)?, &q.wait))
         .add(rpc::RETRY_VOLUME, |call, q| by_name(call, &q, &|name| Request::Retry { name }))
         .add(rpc::REMOUNT_VOLUME, |call, q| by_name(call, &q, &|name| Request::Remount { name }))
+        .add(rpc::RESTORE_VOLUME, |call, q| changes::change(call, requests::restore(&q)?, &q.wait))
+        .add(rpc::RENAME_VOLUME, |call, q| changes::change(call, requests::rename(&q)?, &q.wait))
         .add(rpc::DELETE_VOLUME, |call, q| by_name(call, &q, &|name| Request::DeleteVolume { name }))
         .add(rpc::DEREGISTER_VOLUME, |call, q| by_name(call, &q, &|name| Request::Deregister { name, force: q.force }))
         .add(rpc::MOUNT, changes::mount)
@@ -94,8 +96,16 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::GET_EXTERNAL_SNAPSHOT, queries::external_snapshot)
         .add(rpc::LIST_SNAPSHOTS, reads::snapshots)
         .add(rpc::LIST_EXTERNAL_SNAPSHOTS, queries::external_snapshots)
+        .add(rpc::UPDATE_SNAPSHOT, |call, q| changes::change(call, requests::update_snapshot(&q)?, &q.wait))
         .add(rpc::DELETE_SNAPSHOT, |call, q| changes::change(call, requests::delete_snapshot(&q, false)?, &q.wait))
         .add(rpc::FORGET_SNAPSHOT, |call, q| changes::change(call, requests::delete_snapshot(&q, true)?, &q.wait))
+        .add(rpc::SET_SCHEDULE, |call, q| changes::change(call, schedules::set_request(&q)?, &q.wait))
+        .add(rpc::GET_SCHEDULE, reads::schedule)
+        .add(rpc::LIST_SCHEDULES, reads::schedules)
+        .add(rpc::RUN_SCHEDULE, |call, q| changes::change(call, Request::RunSchedule(q.name.parse()?), &q.wait))
+        .add(rpc::DELETE_SCHEDULE, |call, q| {
+            changes::change(call, Request::DeleteSchedule { name: q.name.parse()?, declarer: None }, &q.wait)
+        })
         .add(rpc::LIST_PLUGINS, reads::plugins)
         .add(rpc::GET_POOL_SPACE, pool_space::pool_space)
         .add(rpc::GET_CAPACITY, queries::capacity)

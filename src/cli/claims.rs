@@ -9,10 +9,13 @@ use crate::api::{requests, rpc};
 use crate::model::{ClaimState, Invalid, NodeName};
 use crate::proto::berth as pb;
 
-const SOURCES: Param = Param::operand("SOURCE", "A volume, or group:GROUP for any free member of a group").many();
+const SOURCES: Param =
+    Param::operand("SOURCE", "A volume, group:GROUP for any free member of a group, or snapshot:SNAPSHOT").many();
 const READ_ONLY: Param = Param::switch("read-only", "The consumer cannot write");
 const AT: Param = Param::value("at", "DIR", "Mount the one source here; it must be empty or absent");
 const QUEUE: Param = Param::switch("queue", "Wait in line instead of failing while others have it");
+pub const SNAPSHOT: Param =
+    Param::switch("snapshot", "Take a snapshot of the volumes, mount that, and remove it after");
 /// What `exec` shares with `mount`.
 pub const SOURCES_PER_MOUNT: &[Param] = &[SOURCES, READ_ONLY, AT, QUEUE];
 
@@ -77,7 +80,13 @@ pub fn mount_request(given: &Invocation, consumer: String) -> Result<pb::MountRe
     if at.is_some() && names.len() > 1 {
         return Err(Invalid("--at takes one source; mount each with a command of its own".into()));
     }
-    let source = |name| pb::Source { name, read_only: given.has(&READ_ONLY), at: at.clone(), ..Default::default() };
+    let source = |name| pb::Source {
+        name,
+        read_only: given.has(&READ_ONLY),
+        snapshot: given.has(&SNAPSHOT),
+        at: at.clone(),
+        ..Default::default()
+    };
     let request = pb::MountRequest {
         consumer,
         sources: names.into_iter().map(source).collect(),

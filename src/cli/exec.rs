@@ -18,7 +18,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
 
-use super::claims::{SOURCES_PER_MOUNT, mount_request};
+use super::claims::{SNAPSHOT, SOURCES_PER_MOUNT, mount_request};
 use super::grammar::{Param, Verb};
 use super::output::{self, Progress};
 use super::{Invocation, Outcome, Stop};
@@ -30,7 +30,7 @@ use crate::proto::berth as pb;
 const COMMAND: Param = Param::rest("COMMAND", "The command and its arguments");
 
 pub const EXEC: Verb = Verb::new("exec", "Run a command with volumes mounted, and release them after it", exec)
-    .params(&[SOURCES_PER_MOUNT, &[COMMAND]])
+    .params(&[SOURCES_PER_MOUNT, &[SNAPSHOT, COMMAND]])
     .help(
         "\
 The command finds the first source in $BERTH_PATH, and each in $BERTH_PATH_1 and so on. Signals and the exit status
@@ -38,6 +38,8 @@ are passed on. A drain sends it SIGTERM. --timeout is for the mounts, not for th
 
 Examples:
   berth exec db --read-only -- sh -c 'tar -C \"$BERTH_PATH\" -cf /backup/db.tar .'
+  berth exec snapshot:nightly --at /mnt/old -- cp /mnt/old/report.odt /srv/share
+  berth exec --snapshot share --at /mnt/backup -- restic backup /mnt/backup
   berth exec group:scratch --queue -- transcode film.mkv",
     );
 

@@ -15,6 +15,7 @@ mod plugin;
 mod process;
 mod reload;
 mod report;
+mod schedule;
 mod secret;
 mod snapshot;
 mod spec;
@@ -56,6 +57,7 @@ static BERTH: Verb = Verb::family(
         claims::MOVE,
         exec::EXEC,
         snapshot::SNAPSHOT,
+        schedule::SCHEDULE,
         plugin::PLUGIN,
         secret::SECRET,
         apply::APPLY,

@@ -27,6 +27,7 @@ struct Report {
     status: pb::Status,
     volumes: Vec<pb::Volume>,
     snapshots: Vec<pb::Snapshot>,
+    schedules: Vec<pb::Schedule>,
     events: Vec<pb::Event>,
     metrics: Vec<String>,
     /// The parts that could not be read, each with the reason. A report is wanted most when something is broken.
@@ -35,8 +36,14 @@ struct Report {
 
 type Part = fn(&Invocation, &mut Report) -> Result<(), Error>;
 
-const PARTS: &[(&str, Part)] =
-    &[("volumes", volumes), ("snapshots", snapshots), ("events", events), ("metrics", metrics), ("space", space)];
+const PARTS: &[(&str, Part)] = &[
+    ("volumes", volumes),
+    ("snapshots", snapshots),
+    ("schedules", schedules),
+    ("events", events),
+    ("metrics", metrics),
+    ("space", space),
+];
 
 fn report(given: &Invocation) -> Outcome {
     let system = rustix::system::uname();
@@ -71,6 +78,16 @@ fn snapshots(given: &Invocation, report: &mut Report) -> Result<(), Error> {
         for mut snapshot in page?.snapshots {
             hide_passwords(&mut snapshot.params);
             report.snapshots.push(snapshot);
+        }
+    }
+    Ok(())
+}
+
+fn schedules(given: &Invocation, report: &mut Report) -> Result<(), Error> {
+    for page in given.connection()?.pages(rpc::LIST_SCHEDULES, pb::ListRequest::new(), given.read_timeout()) {
+        for mut schedule in page?.schedules {
+            hide_passwords(&mut schedule.spec.mut_or_insert_default().params);
+            report.schedules.push(schedule);
         }
     }
     Ok(())

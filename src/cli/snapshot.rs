@@ -14,6 +14,9 @@ const NAME: Param = Param::operand("NAME", "The snapshot");
 const VOLUME: Param = Param::operand("VOLUME", "The volume to take it of");
 const OF_VOLUME: Param = Param::value("volume", "VOLUME", "Only those of this volume");
 const ASK_PLUGIN: Param = Param::switch("external", "Show what the plugin says of it now");
+const REPLACE: Param = Param::switch("replace", "Take a new one under the name; the old one goes once that is ready");
+const PROTECT: Param = Param::switch("protect", "Refuse `rm` and --replace, and let no schedule prune it");
+const NO_PROTECT: Param = Param::switch("no-protect", "Allow those again").excludes(PROTECT);
 const FORGET: Param = Param::switch("forget", "Drop the record and leave the plugin's snapshot alone");
 
 pub const SNAPSHOT: Verb = Verb::family(
@@ -21,17 +24,18 @@ pub const SNAPSHOT: Verb = Verb::family(
     "Take, list and remove snapshots",
     &[
         Verb::new("create", "Take a snapshot, and wait until it is ready", |given| create(given, false))
-            .params(&[&[VOLUME, NAME, PARAM, SECRET, NO_WAIT]])
+            .params(&[&[VOLUME, NAME, PARAM, SECRET, REPLACE, NO_WAIT]])
             .help(
                 "\
-It takes its volume's secrets unless it is given its own, and outlives the volume.
+It takes its volume's secrets unless it is given its own, and outlives the volume. If the name exists, no new one is
+taken without --replace.
 
 Examples:
-  berth snapshot create db nightly
+  berth snapshot create db nightly --replace
   berth volume create db-copy --from-snapshot nightly",
             ),
         Verb::new("create-group", "Take a snapshot of several volumes at one instant", |given| create(given, true))
-            .params(&[&[NAME, VOLUME.many(), PARAM, SECRET, NO_WAIT]])
+            .params(&[&[NAME, VOLUME.many(), PARAM, SECRET, REPLACE, NO_WAIT]])
             .help(
                 "\
 Its members are named NAME.VOLUME, and are removed together.
@@ -46,6 +50,9 @@ Examples:
         Verb::new("inspect", "Show a snapshot", inspect)
             .params(&[&[NAME, ASK_PLUGIN]])
             .help("Examples:\n  berth snapshot inspect nightly"),
+        Verb::new("update", "Protect a snapshot, or a whole group, or lift that", update)
+            .params(&[&[NAME, PROTECT, NO_PROTECT]])
+            .help("Examples:\n  berth snapshot update before-upgrade --protect"),
         Verb::new("rm", "Delete a snapshot, or a whole group", remove)
             .params(&[&[NAME, FORGET, NO_WAIT]])
             .help("Examples:\n  berth snapshot rm nightly"),
@@ -63,6 +70,7 @@ fn create(given: &Invocation, group: bool) -> Outcome {
         name: given.name(&NAME)?,
         volumes: given.texts(&VOLUME)?,
         group,
+        replace: given.has(&REPLACE),
         params: given.pairs(&PARAM)?,
         secrets: given.pairs(&SECRET)?,
         ..Default::default()
@@ -112,10 +120,20 @@ fn inspect(given: &Invocation) -> Outcome {
             .field("Error", &table::error(snapshot.error.as_ref()))
             .field("Size", &size(snapshot.size_bytes))
             .field("Created", text(&snapshot.created))
+            .field("Schedule", text(&snapshot.schedule))
+            .field("Protected", if snapshot.protected { "yes" } else { "" })
             .field("Params", &pairs(&snapshot.params))
             .field("Secrets", &pairs(&snapshot.secrets))
             .render()
     })
+}
+
+fn update(given: &Invocation) -> Outcome {
+    let protect = (given.has(&PROTECT) || given.has(&NO_PROTECT)).then(|| given.has(&PROTECT));
+    let request = pb::UpdateSnapshotRequest { name: name_request(given)?.name, protect, ..Default::default() };
+    requests::update_snapshot(&request)?;
+    given.change(rpc::UPDATE_SNAPSHOT, request)?;
+    if given.json { inspect(given) } else { Ok(()) }
 }
 
 fn remove(given: &Invocation) -> Outcome {

@@ -7,9 +7,11 @@ use zeroize::Zeroizing;
 use super::files::{ManifestFile, check_total, extension, too_large};
 use super::remarks::remarks;
 use super::syntax::{FileError, decode, read_hcl, read_toml};
-use super::{foreign, native, nomad, nomad_meaning};
+use super::{foreign, native, nomad, nomad_meaning, schedule};
 use crate::limits;
-use crate::model::{ConsumerName, Invalid, Manifest, Origin, PluginName, SecretName, VolumeName, VolumeSpec};
+use crate::model::{
+    ConsumerName, Invalid, Manifest, Origin, PluginName, ScheduleName, SecretName, VolumeName, VolumeSpec,
+};
 
 /// No `Debug`: it holds secrets.
 #[derive(Default)]
@@ -29,6 +31,7 @@ enum Unique {
     /// In lower case.
     Volume(String),
     Consumer(ConsumerName),
+    Schedule(ScheduleName),
     CsiName(PluginName, String),
     ExternalId(PluginName, String),
 }
@@ -85,7 +88,7 @@ impl<'a> Collector<'a> {
             return self.add_volume((&file.name, volume.line), volume.name, volume.spec);
         }
         let root = read_toml(text)?;
-        let top = root.fields(&["volumes", "consumers"])?;
+        let top = root.fields(&["volumes", "consumers", "schedules"])?;
         for table in top.entries("volumes")? {
             self.add_volume((&file.name, table.line), table.name()?, native::volume(table)?)?;
         }
@@ -93,6 +96,14 @@ impl<'a> Collector<'a> {
             let name: ConsumerName = table.name()?;
             self.once(Unique::Consumer(name.clone()), (&file.name, table.line), &format!("the consumer {name}"))?;
             self.parsed.manifest.consumers.insert(name, native::consumer(table)?);
+        }
+        for table in top.entries("schedules")? {
+            if self.parsed.manifest.schedules.len() == limits::SCHEDULES {
+                return Err(table.fault(&format!("more than {} schedules are declared", limits::SCHEDULES)));
+            }
+            let name: ScheduleName = table.name()?;
+            self.once(Unique::Schedule(name.clone()), (&file.name, table.line), &format!("the schedule {name}"))?;
+            self.parsed.manifest.schedules.insert(name, schedule::schedule(table)?);
         }
         Ok(())
     }

@@ -14,6 +14,7 @@ mod nomad_meaning;
 mod paths;
 mod plugins;
 mod remarks;
+mod schedule;
 mod settings;
 mod syntax;
 #[cfg(test)]
@@ -25,6 +26,5 @@ pub use api::ReadOnlySocket;
 pub use cluster::{ClusterConfig, LoginConfig, TlsConfig, WatchdogConfig};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};
 pub use manifest::{Parsed, parse_manifests};
-pub use plugins::LocalConfig;
 pub use remarks::remarks;
 pub use settings::{Config, default_socket, load};

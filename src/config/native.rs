@@ -5,8 +5,8 @@ use super::syntax::{FileError, Node};
 use super::volume_keys::{self, Given, Key};
 use super::volume_spec;
 use crate::model::{
-    DeclaredConsumer, Invalid, Map, MountSpec, VolumeSpec, check_at, check_mount_specs, check_on_failure, check_prefer,
-    parse_segments,
+    ConsumerName, DeclaredConsumer, Invalid, Map, MountSpec, VolumeSpec, check_at, check_mount_specs, check_on_failure,
+    check_prefer, parse_segments,
 };
 use crate::proto::berth as pb;
 
@@ -70,7 +70,8 @@ fn topology(entry: &Node) -> Result<Map, FileError> {
 pub fn consumer(table: &Node) -> Result<DeclaredConsumer, FileError> {
     let fields = table.fields(&["mounts", "on_failure", "any_node", "prefer"])?;
     let mounts = fields.get("mounts").ok_or_else(|| table.fault("needs mounts = [{ source = \"VOLUME\" }]"))?;
-    let mount_specs = mounts.items().iter().map(mount_spec).collect::<Result<Vec<_>, _>>()?;
+    let name = table.name()?;
+    let mount_specs = mounts.items().iter().map(|mount| mount_spec(mount, &name)).collect::<Result<Vec<_>, _>>()?;
     mounts.blame(check_mount_specs(&mount_specs))?;
     let on_failure = fields.get("on_failure").map(Node::parse).transpose()?;
     let any_node = fields.flag("any_node", false)?;
@@ -80,12 +81,14 @@ pub fn consumer(table: &Node) -> Result<DeclaredConsumer, FileError> {
 }
 
 /// A table, or just a source.
-fn mount_spec(mount: &Node) -> Result<MountSpec, FileError> {
+fn mount_spec(mount: &Node, consumer: &ConsumerName) -> Result<MountSpec, FileError> {
     if mount.text().is_ok() {
-        return Ok(MountSpec::new(mount.parse()?, false, None));
+        return mount.blame(MountSpec::parse(mount.text()?.trim(), consumer, false, None));
     }
     let fields = mount.fields(&["source", "at", "read_only"])?;
-    let source = fields.get("source").ok_or_else(|| mount.fault("a mount needs a source: a volume, or group:NAME"))?;
+    let source = fields
+        .get("source")
+        .ok_or_else(|| mount.fault("a mount needs a source: a volume, group:NAME or snapshot:NAME"))?;
     let at = fields.get("at").map(|at| at.blame(check_at(at.text()?.trim()))).transpose()?;
-    Ok(MountSpec::new(source.parse()?, fields.flag("read_only", false)?, at))
+    source.blame(MountSpec::parse(source.text()?.trim(), consumer, fields.flag("read_only", false)?, at))
 }

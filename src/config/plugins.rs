@@ -10,6 +10,7 @@ use crate::limits;
 use crate::model::{PluginConfig, PluginName};
 
 pub const LOCAL_KEYS: &[&str] = &["enabled", "dir", "timeout", "max_calls"];
+const POOL_KEYS: &[&str] = &["local_dir", "timeout", "max_calls"];
 const KEYS: &[&str] = &[
     "socket",
     "controller_socket",
@@ -21,6 +22,7 @@ const KEYS: &[&str] = &[
     "extra_create_metadata",
     "mount_dir",
     "plugin_mount_dir",
+    "local_dir",
 ];
 
 const TIMEOUT: Duration = Duration::from_secs(120);
@@ -54,13 +56,18 @@ fn common(name: PluginName, fields: Fields, timeout: Duration, run_dir: &Path) -
     })
 }
 
-pub fn built_in(fields: Fields, local: &LocalConfig, run_dir: &Path) -> Result<PluginConfig, FileError> {
+pub fn built_in(
+    name: PluginName,
+    fields: Fields,
+    local: &LocalConfig,
+    run_dir: &Path,
+) -> Result<PluginConfig, FileError> {
     Ok(PluginConfig {
         controller_socket: Some(local.socket.clone()),
         node_socket: Some(local.socket.clone()),
         node_local: true,
         local_dir: Some(local.dir.clone()),
-        ..common(PluginName::local(), fields, LOCAL_TIMEOUT, run_dir)?
+        ..common(name, fields, LOCAL_TIMEOUT, run_dir)?
     })
 }
 
@@ -69,16 +76,24 @@ pub fn plugin(table: &Node, base: &Path, run_dir: &Path) -> Result<PluginConfig,
         return Err(table.fault("each plugin needs a table of its own, as in [plugins.san]"));
     }
     let fields = table.fields(KEYS)?;
+    if let Some(dir) = path_in(fields.get("local_dir"), base)? {
+        return pool(table, dir, run_dir);
+    }
     let mut plugin = common(table.name()?, fields, TIMEOUT, run_dir)?;
 
     let socket = |key| fields.get(key).map(|node| socket(node, base)).transpose();
-    (plugin.controller_socket, plugin.node_socket) =
-        match (socket("socket")?, socket("controller_socket")?, socket("node_socket")?) {
-            (None, None, None) => return Err(table.fault("needs socket, or controller_socket and/or node_socket")),
-            (None, controller, node) => (controller, node),
-            (both, None, None) => (both.clone(), both),
-            _ => return Err(table.fault("socket serves both services; leave out controller_socket and node_socket")),
-        };
+    (plugin.controller_socket, plugin.node_socket) = match (
+        socket("socket")?,
+        socket("controller_socket")?,
+        socket("node_socket")?,
+    ) {
+        (None, None, None) => return Err(table.fault(
+            "needs socket, or controller_socket and/or node_socket; or local_dir, for a pool of the built-in plugin",
+        )),
+        (None, controller, node) => (controller, node),
+        (both, None, None) => (both.clone(), both),
+        _ => return Err(table.fault("socket serves both services; leave out controller_socket and node_socket")),
+    };
 
     if let Some(dir) = path_in(fields.get("mount_dir"), base)? {
         plugin.mount_dir = resolved(&dir);
@@ -91,6 +106,17 @@ pub fn plugin(table: &Node, base: &Path, run_dir: &Path) -> Result<PluginConfig,
         }
     }
     Ok(plugin)
+}
+
+/// A further instance of the built-in plugin.
+fn pool(table: &Node, dir: PathBuf, run_dir: &Path) -> Result<PluginConfig, FileError> {
+    let name: PluginName = table.name()?;
+    if name == PluginName::local() {
+        return Err(table.fault("the pool of this name is set up in [local], with the key dir"));
+    }
+    let socket = run_dir.join(format!("local-{name}.sock"));
+    check_socket(&table.key, table.line, &socket)?;
+    built_in(name, table.fields(POOL_KEYS)?, &LocalConfig { dir, socket }, run_dir)
 }
 
 fn socket(node: &Node, base: &Path) -> Result<PathBuf, FileError> {

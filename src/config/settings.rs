@@ -14,7 +14,7 @@ use super::paths::{Defaults, Place, check_socket, path_in, resolved, suffixed};
 use super::plugins::{LOCAL_KEYS, LocalConfig, built_in, plugin};
 use super::syntax::{FileError, Node, decode, read_toml};
 use crate::limits;
-use crate::model::{HealthConfig, Invalid, NodeName, PluginConfig};
+use crate::model::{HealthConfig, Invalid, NodeName, PluginConfig, PluginName};
 
 const KEYS: &[&str] = &[
     "node",
@@ -106,7 +106,7 @@ pub(super) fn parse(file: Option<PathBuf>, bytes: &[u8], defaults: &Defaults) ->
         dir: path_in(local_table.get("dir"), &base)?.unwrap_or_else(|| suffixed(&state_dir, "-data")),
         socket: run_dir.join("local.sock"),
     };
-    let local_plugin = built_in(local_table, &local, &run_dir)?;
+    let local_plugin = built_in(PluginName::local(), local_table, &local, &run_dir)?;
     let local = local_table.flag("enabled", true)?.then_some(local);
     let mut plugins = Vec::from_iter(local.is_some().then_some(local_plugin));
     for table in top.entries("plugins")? {
@@ -160,6 +160,14 @@ fn check_layout(config: &Config, top: Fields, local_table: Fields) -> Result<(),
     if let Some(local) = &config.local {
         lasting.push(Place::new("the dir of [local]", local_table.get("dir"), &local.dir));
     }
+    let tables = top.entries("plugins")?;
+    for plugin in &config.plugins {
+        if let (Some(table), Some(dir)) =
+            (tables.iter().find(|table| table.key == plugin.name.as_str()), &plugin.local_dir)
+        {
+            lasting.push(Place::new(&format!("the local_dir of {}", plugin.name), Some(table), dir));
+        }
+    }
     for (index, place) in lasting.iter().enumerate() {
         lasting.iter().take(index).chain([&run]).try_for_each(|other| place.check_apart(other))?;
     }
@@ -170,7 +178,6 @@ fn check_layout(config: &Config, top: Fields, local_table: Fields) -> Result<(),
         place("hooks_dir", &config.hooks_dir),
     ];
     let mut trees = vec![Place::new("the directory of claims", top.get("run_dir"), &config.claims_dir())];
-    let tables = top.entries("plugins")?;
     for plugin in &config.plugins {
         let table = tables.iter().find(|table| table.key == plugin.name.as_str());
         let tree = Place::new(&format!("the mount_dir of {}", plugin.name), table, &plugin.mount_dir);

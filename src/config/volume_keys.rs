@@ -69,6 +69,7 @@ const NODE_SECRETS: Key =
 const EXTERNAL_NAME: Key = key("external_name", "external-name", "TEXT", "The name that the plugin is sent, as it is");
 const GROUP: Key = key("group", "group", "GROUP", "Let group:GROUP stand for this volume");
 const LABELS: Key = key("labels", "label", "KEY=VALUE", "A label for your own use");
+const PROTECT: Key = key("protect", "protect", "", "Refuse `volume rm` and `volume deregister`");
 const REQUIRED: Key = key("topology_required", "topology-required", "K=V,K=V", "A place where it may be made");
 const PREFERRED: Key = key("topology_preferred", "topology-preferred", "K=V,K=V", "A place to try first");
 const FROM_SNAPSHOT: Key = key("from_snapshot", "from-snapshot", "SNAPSHOT", "Start from a snapshot's contents");
@@ -102,6 +103,7 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         from_volume,
         node_secrets,
         external_name,
+        protect,
         special_fields: _,
     } = spec;
     vec![
@@ -126,6 +128,7 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         (GROUP.shown("Group"), Field::Text(group)),
         (LABELS.shown("Labels"), Field::Pairs(labels)),
         (EXTERNAL_NAME.only(Commands::Create).shown("External name"), Field::Text(external_name)),
+        (PROTECT.shown("Protected"), Field::Choice(protect)),
         (REQUIRED.only(Commands::Create).shown("Required in"), Field::Topologies(topology_required)),
         (PREFERRED.only(Commands::Create).shown("Preferred in"), Field::Topologies(topology_preferred)),
         (FROM_SNAPSHOT.only(Commands::Create).shown("From snapshot"), Field::Text(from_snapshot)),
@@ -151,6 +154,8 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
         mount_group,
         context,
         remove_context,
+        protect,
+        no_protect,
         name: _,
         wait: _,
         special_fields: _,
@@ -177,6 +182,8 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
         (MOUNT_GROUP, Field::Text(mount_group)),
         (Key { help: "A key to set in a registered volume's context", ..CONTEXT }, Field::Pairs(context)),
         (flag("remove-context", "KEY", "A key to remove from it"), Field::List(remove_context)),
+        (PROTECT, Field::Switch(protect)),
+        (flag("no-protect", "", "Allow those again"), Field::Switch(no_protect)),
         (AUTO_GROW, Field::Size(auto_grow_bytes)),
     ]
 }
@@ -184,6 +191,8 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
 /// A field of a request, by the kind of value that users give it.
 pub enum Field<'a> {
     Switch(&'a mut bool),
+    /// A switch that a manifest can also turn off.
+    Choice(&'a mut Option<bool>),
     Text(&'a mut Option<String>),
     /// A size that is not zero.
     Bound(&'a mut Option<u64>),
@@ -211,6 +220,8 @@ pub fn read<G: Given>(table: Vec<(Key, Field)>, given: &G) -> Result<(), G::Erro
     for (key, field) in table {
         match field {
             Field::Switch(field) => *field = given.switch(&key)?,
+            Field::Choice(field) if given.switch(&key)? => *field = Some(true),
+            Field::Choice(field) => *field = given.text(&key)?.map(|_| false),
             Field::Text(field) => *field = given.text(&key)?,
             Field::Bound(field) => *field = bound(&key, given)?,
             Field::Size(field) => {
@@ -243,6 +254,7 @@ impl Field<'_> {
     pub fn show(&self) -> String {
         match self {
             Self::Switch(on) => if **on { "yes" } else { "" }.into(),
+            Self::Choice(on) => if **on == Some(true) { "yes" } else { "" }.into(),
             Self::Text(text) => text.as_deref().unwrap_or_default().into(),
             Self::Bound(bytes) | Self::Size(bytes) => bytes.map(format_size).unwrap_or_default(),
             Self::List(list) => list.join(", "),

@@ -42,6 +42,7 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
         from_volume,
         node_secrets,
         external_name,
+        protect,
         special_fields: _,
     } = given;
     let spec = VolumeSpec {
@@ -71,6 +72,7 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
         labels: map("labels", labels)?,
         topology_required: segments("required topology", topology_required)?,
         topology_preferred: segments("preferred topology", topology_preferred)?,
+        protect,
         ..VolumeSpec::on(parse("plugin", plugin)?.unwrap_or_else(PluginName::local))
     };
     check_whole(&spec).map(|()| spec)
@@ -99,6 +101,7 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         csi_name,
         topology_preferred: _,
         namespace: _,
+        protect,
         mode: _,
         unknown: _,
     } = spec;
@@ -122,6 +125,7 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         topology_preferred: topologies(preferred),
         node_secrets: secret_names(&node_secrets),
         external_name: csi_name,
+        protect,
         ..Default::default()
     };
     match origin {
@@ -156,12 +160,16 @@ pub fn check_update(given: pb::UpdateVolumeRequest) -> Result<Update, Invalid> {
         mount_group,
         context,
         remove_context,
+        protect,
+        no_protect,
         name: _,
         wait: _,
         special_fields: _,
     } = given;
     require(!no_mount_flags || mount_flags.is_empty(), "give mount flags or remove them all, not both")?;
+    require(!(protect && no_protect), "give either protect or no-protect")?;
     let update = Update {
+        protect: (protect || no_protect).then_some(protect),
         availability: parse("availability", availability)?,
         force,
         auto_grow: auto_grow(auto_grow_bytes)?,

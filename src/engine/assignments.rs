@@ -56,12 +56,7 @@ impl Assignments {
 fn subject(catalog: &Catalog, id: RecordId, node: &NodeName) -> Option<Subject> {
     match (catalog.volume(id), catalog.snapshot(id)) {
         (Some(volume), _) => volume.concerns(node).then(|| Subject::Volume(Arc::clone(volume))),
-        (_, Some(snapshot)) => snapshot
-            .lifecycle
-            .controller_ops
-            .iter()
-            .any(|it| it.sender == *node)
-            .then(|| Subject::Snapshot(Arc::clone(snapshot))),
+        (_, Some(snapshot)) => snapshot.concerns(node).then(|| Subject::Snapshot(Arc::clone(snapshot))),
         (None, None) => None,
     }
 }

@@ -14,7 +14,7 @@ use super::state_disk::StateDisk;
 use super::submission::Submission;
 use super::updates::{Response, Updates};
 use super::waits::{self, GoalWait};
-use crate::manager::{Conflict, Manager, PlannedChange, plan};
+use crate::manager::{Conflict, Manager, PlannedChange, Refusal, plan};
 use crate::model::{
     Accepted, AgentState, Answer, Ask, Cause, ClaimOwner, Goal, Id, Outcome, Query, Random, Reply, Request, WaitOptions,
 };
@@ -251,6 +251,9 @@ fn begin(number: u64, requester: Requester, ask: Ask, parts: &mut Parts) -> Stat
             Vec::new(),
             parts,
         ),
+        Ask::Change(Request::RenameVolume { name, .. }) if parts.manifests.declares(&name) => {
+            refused(Refusal::Declared(name))
+        }
         Ask::Change(request) => submit(number, vec![request], Accepted::default(), Vec::new(), parts),
         Ask::Apply { manifest, .. } if requester == Requester::Manifests => {
             let plan = plan::plan(parts.role.catalog(), &manifest, here, &ClaimOwner::Declared(here.clone()));

@@ -14,6 +14,7 @@ pub fn renew(stored: Option<&Identity>, setup: &Setup, random: &mut Random) -> R
         machine: random.id(),
         boot: String::new(),
         data_marker: None,
+        pool_markers: Default::default(),
         cluster: None,
         unknown: Unknown::new(),
     });
@@ -45,7 +46,7 @@ fn is_claim(record: &Record) -> bool {
 }
 
 fn is_managed(record: &Record) -> bool {
-    matches!(record, Record::Volume(_) | Record::Snapshot(_) | Record::Queued(_))
+    matches!(record, Record::Volume(_) | Record::Snapshot(_) | Record::Schedule(_) | Record::Queued(_))
 }
 
 fn is_up(record: &Record) -> bool {

@@ -5,8 +5,8 @@ use std::time::Duration;
 
 use crate::manager::Title;
 use crate::model::{
-    Answer, Ask, Event, FromEtcd, FromWatchdog, HealthConfig, Manifest, NodeName, PluginConfig, Problem, ProblemChange,
-    Record, SealedSecret, SecretName, Survey, Task, ToEtcd, ToWatchdog, WaitOptions, WorkEvent,
+    Answer, Ask, Event, FromEtcd, FromWatchdog, HealthConfig, Manifest, NodeName, PluginConfig, PluginName, Problem,
+    ProblemChange, Record, SealedSecret, SecretName, Survey, Task, ToEtcd, ToWatchdog, WaitOptions, WorkEvent,
 };
 use crate::node::Transition;
 
@@ -20,6 +20,8 @@ pub struct Setup {
     pub claims_dir: PathBuf,
     pub plugins: Vec<PluginConfig>,
     pub health: HealthConfig,
+    /// Also the longest that a consumer stays paused for a snapshot.
+    pub hook_timeout: Duration,
     pub cluster: Option<ClusterSetup>,
     /// Everything in the node's own database.
     pub records: Vec<Record>,
@@ -57,12 +59,16 @@ pub enum Input {
     HealthConfigured(HealthConfig),
     /// `volumes_dir` was read: what it declares, or what is wrong with it.
     Declared(Result<Manifest, String>),
+    /// The time since 1970. Until the next reading, it is taken to keep step with the monotonic clock.
+    WallClock(Duration),
     /// A secret was set or removed.
     SecretsChanged,
     /// The answer to [`Action::CheckSecrets`].
     SecretsMissing(Vec<SecretName>),
-    /// The built-in plugin has its data directory, with this marker in it.
-    DataMarker(String),
+    /// A pool of the built-in plugin has its data directory, with this marker in it.
+    DataMarker(PluginName, String),
+    /// The agent is about to end, and so must leave no consumer paused.
+    Stopping,
 }
 
 #[derive(Clone, Debug)]

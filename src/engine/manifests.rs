@@ -2,6 +2,8 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use std::collections::BTreeSet;
+
 use log::Level;
 
 use super::input::Now;
@@ -9,13 +11,17 @@ use super::reasons::RequestError;
 use super::updates::Updates;
 use crate::limits;
 use crate::manager::{Catalog, Conflict, Manager, Plan, Progress, goals, plan};
-use crate::model::{Accepted, ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Manifest, NodeName, Request};
+use crate::model::{
+    Accepted, ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Manifest, NodeName, Request, VolumeName,
+};
 
 /// Where `volumes_dir` stands.
 #[derive(Default)]
 pub struct Manifests {
     /// Kept until the manager has decided on each of its requests.
     unapplied: Option<Manifest>,
+    /// The volumes that it was last read to declare.
+    declared: BTreeSet<VolumeName>,
     due: Option<Now>,
     is_under_way: bool,
     /// Why the files were last refused. What they declared before still stands.
@@ -35,6 +41,7 @@ impl Manifests {
             Ok(manifest) => {
                 let movable = manifest.consumers.iter().filter(|(_, declared)| declared.any_node);
                 self.movable = Some(movable.map(|(name, declared)| (name.clone(), declared.clone())).collect());
+                self.declared = manifest.volumes.keys().cloned().collect();
                 self.unapplied = Some(manifest);
                 self.due = Some(now);
             }
@@ -53,6 +60,10 @@ impl Manifests {
         let Some(movable) = self.movable.as_ref().filter(|_| is_settled) else { return Vec::new() };
         let (consumers, all) = updates.take_redeclared();
         plan::follow_declarations(catalog, movable, (!all).then_some(&consumers), here)
+    }
+
+    pub fn declares(&self, volume: &VolumeName) -> bool {
+        self.declared.contains(volume)
     }
 
     pub fn next_deadline(&self) -> Option<Now> {

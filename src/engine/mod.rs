@@ -29,7 +29,7 @@ use log::Level;
 
 use crate::limits;
 use crate::manager::Title;
-use crate::model::{AgentState, Ask, Identity, Problem, Random, Request, Store, View, WaitOptions};
+use crate::model::{AgentState, Ask, Identity, Problem, Random, Request, Store, View, WaitOptions, WallClock};
 use crate::node::{Machine, Node, WatchdogState};
 use clients::{Clients, Parts, Requester};
 pub use input::*;
@@ -79,6 +79,9 @@ impl Engine {
             can_bind: setup.survey.can_bind,
             claims_dir: std::mem::take(&mut setup.claims_dir),
             synced: false,
+            hook_timeout: setup.hook_timeout,
+            in_cluster: setup.cluster.is_some(),
+            stopping: false,
             halting: false,
             fence: None,
             watchdog: setup
@@ -118,6 +121,11 @@ impl Engine {
         self.disk.identity()
     }
 
+    /// Whether a consumer is paused for a snapshot.
+    pub fn has_paused_consumers(&self) -> bool {
+        self.node.has_paused_consumers()
+    }
+
     pub fn view(&self) -> impl View {
         let Self { role, node, disk, manifests, problems, .. } = self;
         EngineView { role: &**role, node, disk, manifests, problems }
@@ -127,7 +135,7 @@ impl Engine {
     pub fn handle(&mut self, now: Now, input: Input) {
         self.advance(now);
         match &input {
-            Input::Work(_) | Input::Etcd(_) => {}
+            Input::Work(_) | Input::Etcd(_) | Input::WallClock(_) => {}
             // Whoever has seen a problem in the status finds its event too. At the start, no plugin is ready yet.
             Input::Ask { ask: Ask::Glance, .. } => {
                 self.problem_events.review_within(limits::PROBLEM_REVIEW.saturating_sub(now), now)
@@ -160,12 +168,14 @@ impl Engine {
                 self.manifests.declare(manifest, &mut self.updates, now);
                 self.manifests.movable().into_iter().for_each(|consumers| self.role.declare(consumers));
             }
+            Input::WallClock(since_1970) => self.role.set_wall_clock(WallClock { at: now, since_1970 }),
             Input::SecretsChanged => self.review_secrets(),
             Input::SecretsMissing(mut names) => {
                 names.truncate(limits::PROBLEMS);
                 self.node.set_missing_secrets(names);
             }
-            Input::DataMarker(marker) => self.disk.set_data_marker(marker),
+            Input::DataMarker(pool, marker) => self.disk.set_data_marker(pool, marker),
+            Input::Stopping => self.node.stop(),
         }
     }
 
@@ -221,6 +231,7 @@ impl Engine {
         self.now = now;
         self.node.advance(now);
         self.role.advance(now);
+        self.role.set_wall_clock(self.role.wall_clock().advanced_to(now));
     }
 
     /// What the engine asks for itself, and for other nodes, goes the same way as what a user asks.

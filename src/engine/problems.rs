@@ -8,9 +8,9 @@ use super::reasons::ProblemKind;
 use super::role::Role;
 use super::state_disk::StateDisk;
 use crate::limits;
-use crate::manager::{Catalog, Title, Waiting, status};
+use crate::manager::{Catalog, Title, Waiting, schedule_status, status};
 use crate::model::{
-    Intent, NodeRecord, Phase, PluginName, PluginState, Presence, Problem, Queued, Report, Snapshot, Volume,
+    Intent, NodeRecord, Phase, PluginName, PluginState, Presence, Problem, Queued, Report, Schedule, Snapshot, Volume,
 };
 use crate::node::{Node, Transition};
 
@@ -54,6 +54,7 @@ impl Problems {
             .chain(catalog.volumes_after("").filter_map(|volume| volume_problem(catalog, volume)))
             .chain(health::problems(catalog, node))
             .chain(catalog.volumes_after("").filter_map(|volume| shortfall(volume)))
+            .chain(catalog.schedules_after("").filter_map(|schedule| schedule_problem(role, schedule)))
             .chain(catalog.snapshots_after("").filter_map(|snapshot| snapshot_problem(catalog, snapshot)))
     }
 
@@ -74,6 +75,7 @@ impl Problems {
             )
             .chain(manifests.faults(catalog).take(limits::PROBLEMS / 2).map(ProblemKind::Manifests))
             .chain(self.impossible.iter().map(|(volume, it)| ProblemKind::ImpossibleTransition(volume, *it)))
+            .chain(node.unresumed().map(|(consumer, failure)| ProblemKind::NotResumed(consumer, failure)))
             .chain(node.reports().filter_map(|report| leftover(catalog, node, report)).take(limits::PROBLEMS / 4))
     }
 }
@@ -137,12 +139,17 @@ fn shortfall(volume: &Volume) -> Option<ProblemKind<'_>> {
     (volume.is_undersized() && volume.expansion.is_none()).then_some(ProblemKind::Undersized(volume))
 }
 
+fn schedule_problem<'a>(role: &dyn Role, schedule: &'a Schedule) -> Option<ProblemKind<'a>> {
+    let problem = schedule_status::problem(role.catalog(), schedule, role.wall_clock().seconds())?;
+    Some(ProblemKind::Schedule(&schedule.name, problem))
+}
+
 fn snapshot_problem<'a>(catalog: &'a Catalog, snapshot: &'a Snapshot) -> Option<ProblemKind<'a>> {
     if let Some(failure) = status::failure(catalog, snapshot.id) {
         return Some(ProblemKind::SnapshotFails(snapshot, failure));
     }
     status::snapshot_waiting(catalog, snapshot)?;
-    let away = status::unavailable(catalog, &snapshot.plugin, &snapshot.lifecycle, [])?;
+    let away = status::snapshot_blocker(catalog, snapshot)?;
     Some(ProblemKind::Blocked(Title::Snapshot(snapshot.name.clone()), away))
 }
 

@@ -1,9 +1,11 @@
 //! What the engine has to say to users, as values. `messages` puts them into words.
 
+use crate::manager::schedule_status::ScheduleProblem;
 use crate::manager::{Refusal, Title, Waiting};
 use crate::model::{
     Claim, CommitError, Concern, ConsumerFailure, ConsumerName, Failure, NodeName, PluginConfig, PluginName,
-    PluginStatus, PoolConcern, Problem, RetryStatus, SecretName, Snapshot, SnapshotName, Volume, VolumeName,
+    PluginStatus, PoolConcern, Problem, RetryStatus, ScheduleName, SecretName, Snapshot, SnapshotName, Volume,
+    VolumeName,
 };
 use crate::node::Transition;
 
@@ -144,9 +146,11 @@ pub enum ProblemKind<'a> {
     Undersized(&'a Volume),
     Evicting(&'a VolumeName, &'a ConsumerName, Waiting),
     SnapshotFails(&'a Snapshot, &'a RetryStatus),
+    Schedule(&'a ScheduleName, ScheduleProblem),
     /// Its work waits for a node or a plugin that is away.
     Blocked(Title, Waiting),
     /// A teardown fails here that no record speaks of any more, as after a fence.
     Leftover(&'a VolumeName, &'a RetryStatus),
+    NotResumed(&'a ConsumerName, &'a RetryStatus),
     ImpossibleTransition(&'a Title, Transition),
 }

@@ -3,7 +3,7 @@
 use log::Level;
 
 use crate::manager::{Catalog, status};
-use crate::model::{ClaimProgress, Event, Intent, Lifecycle, Phase, Record, Report, Volume, format_size};
+use crate::model::{ClaimProgress, Event, Intent, Lifecycle, Phase, Record, Report, Snapshot, Volume, format_size};
 
 /// Writes the events of one volume, snapshot, consumer or node.
 struct EventWriter<'a> {
@@ -17,6 +17,7 @@ pub fn describe(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, o
     let (kind, name) = match record {
         Record::Volume(volume) => ("volume", volume.name.as_str()),
         Record::Snapshot(snapshot) => ("snapshot", snapshot.name.as_str()),
+        Record::Schedule(schedule) => ("schedule", schedule.name.as_str()),
         Record::Queued(queued) => ("consumer", queued.mount_request.consumer.as_str()),
         Record::Node(node) if catalog.is_clustered() || old.is_some() => ("node", node.name.as_str()),
         Record::Presence(presence) if catalog.is_clustered() => ("node", presence.name.as_str()),
@@ -31,6 +32,10 @@ pub fn describe(catalog: &Catalog, old: Option<&Record>, new: Option<&Record>, o
     match (old, new) {
         (Some(Record::Volume(old)), Some(Record::Volume(new))) => writer.volume(old, new),
         (Some(Record::Report(old)), Some(Record::Report(new))) => writer.mounts(catalog, old, new),
+        (Some(Record::Snapshot(old)), Some(Record::Snapshot(new))) => writer.snapshot(old, new),
+        (Some(Record::Schedule(old)), Some(Record::Schedule(new))) if old.spec == new.spec => {}
+        (_, Some(Record::Schedule(_))) => writer.info("set".into()),
+        (Some(Record::Schedule(_)), None) => writer.info("removed".into()),
         (None, Some(Record::Queued(queued))) => writer.info(status::queued_waiting(catalog, queued).to_string()),
         (Some(Record::Node(old)), Some(Record::Node(new))) if old.standing == new.standing => {}
         (_, Some(Record::Node(node))) => writer.info(node.standing.to_string()),
@@ -60,7 +65,27 @@ impl EventWriter<'_> {
         }
     }
 
+    fn snapshot(&mut self, old: &Snapshot, new: &Snapshot) {
+        if old.name != new.name {
+            self.info(format!("renamed from {}", old.name));
+        }
+        self.protection(old.protected, new.protected);
+    }
+
+    fn protection(&mut self, old: bool, new: bool) {
+        if old != new {
+            self.info(if new { "protected" } else { "no longer protected" }.into());
+        }
+    }
+
     fn volume(&mut self, old: &Volume, new: &Volume) {
+        if old.name != new.name {
+            self.info(format!("renamed from {}", old.name));
+        }
+        self.protection(old.spec.is_protected(), new.spec.is_protected());
+        if old.restore.is_some() && old.external_id() != new.external_id() {
+            self.info("restored from a snapshot".into());
+        }
         if old.availability != new.availability {
             self.info(format!("its availability is {}", new.availability));
         }

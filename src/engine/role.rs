@@ -8,7 +8,7 @@ use super::updates::Updates;
 use crate::manager::Catalog;
 use crate::model::{
     AgentState, Answer, Change, CommitError, ConsumerName, FromEtcd, FromWatchdog, Id, NodeName, Problem, Query,
-    RecordId, Request, WorkEvent,
+    RecordId, Request, WallClock, WorkEvent,
 };
 use crate::node::Node;
 
@@ -20,6 +20,9 @@ pub trait Role {
     fn catalog(&self) -> &Catalog;
     fn leader(&self) -> Option<&NodeName>;
     fn advance(&mut self, now: Now);
+    /// As it was last set, and advanced since.
+    fn wall_clock(&self) -> WallClock;
+    fn set_wall_clock(&mut self, clock: WallClock);
     fn next_deadline(&self) -> Option<Now>;
 
     /// Sees to it that the catalog shows every change that has been acknowledged anywhere. A client that `plans`

@@ -9,7 +9,7 @@ use super::reasons::StartError;
 use super::role::Role;
 use super::updates::{Response, Updates};
 use crate::manager::{Catalog, Manager, Refusal};
-use crate::model::{Accepted, Change, CommitError, Key, NodeName, NodeVerb, Record, RecordId, Request};
+use crate::model::{Accepted, Change, CommitError, Key, NodeName, NodeVerb, Record, RecordId, Request, WallClock};
 use crate::node::Node;
 
 pub struct Standalone {
@@ -83,6 +83,14 @@ impl Role for Standalone {
 
     fn advance(&mut self, now: Now) {
         self.manager.advance(now);
+    }
+
+    fn wall_clock(&self) -> WallClock {
+        self.manager.wall_clock()
+    }
+
+    fn set_wall_clock(&mut self, clock: WallClock) {
+        self.manager.set_wall_clock(clock);
     }
 
     fn next_deadline(&self) -> Option<Now> {

@@ -9,7 +9,7 @@ use super::input::Now;
 use super::role::Role;
 use super::updates::Updates;
 use crate::limits;
-use crate::model::{Change, Identity, Random, Record, RecordId, Store};
+use crate::model::{Change, Identity, PluginName, Random, Record, RecordId, Store};
 use crate::node::Node;
 use crate::timer::backoff;
 
@@ -35,9 +35,9 @@ impl StateDisk {
         &self.identity
     }
 
-    pub fn set_data_marker(&mut self, marker: String) {
-        self.identity_is_stored &= self.identity.data_marker.as_ref() == Some(&marker);
-        self.identity.data_marker = Some(marker);
+    pub fn set_data_marker(&mut self, pool: PluginName, marker: String) {
+        self.identity_is_stored &= self.identity.marker_of(&pool) == Some(&marker);
+        self.identity.set_marker(pool, marker);
     }
 
     /// Why it cannot be written.

@@ -144,6 +144,7 @@ fn secret_names(record: Option<&Record>) -> Vec<&SecretName> {
     match record {
         Some(Record::Volume(volume)) => volume.spec.secret_names().collect(),
         Some(Record::Snapshot(snapshot)) => snapshot.secrets.values().collect(),
+        Some(Record::Schedule(schedule)) => schedule.spec.secrets.values().collect(),
         _ => Vec::new(),
     }
 }

@@ -8,11 +8,11 @@ use super::problems::Problems;
 use super::role::Role;
 use super::state_disk::StateDisk;
 use crate::limits;
-use crate::manager::{Title, goals, status};
+use crate::manager::{Title, goals, schedule_status, status};
 use crate::model::{
-    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerFailure, Goal, Load, NodeName, NodeState,
-    NodeStatus, PluginConfig, PluginName, PluginStatus, Problem, Queued, SecretName, Snapshot, View, Volume,
-    VolumeHealth, VolumeName,
+    Activity, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerFailure, Goal, KeptSnapshot, Load, NodeName,
+    NodeState, NodeStatus, PluginConfig, PluginName, PluginStatus, Problem, Queued, Schedule, ScheduleName,
+    ScheduleStatus, SecretName, Snapshot, View, Volume, VolumeHealth, VolumeId, VolumeName,
 };
 use crate::node::Node;
 
@@ -109,6 +109,34 @@ impl View for EngineView<'_> {
         let catalog = self.role.catalog();
         let step = status::snapshot_waiting(catalog, snapshot).map(|waiting| waiting.to_string());
         Activity { step, retry_status: status::failure(catalog, snapshot.id).cloned() }
+    }
+
+    fn volume_name(&self, id: VolumeId) -> Option<&VolumeName> {
+        self.role.catalog().volume(id).map(|volume| &volume.name)
+    }
+
+    fn created_for(&self, goals: &[Goal]) -> Option<String> {
+        match goals {
+            [Goal::Ready(id)] => self.role.catalog().snapshot(*id).map(|snapshot| snapshot.name.to_string()),
+            [Goal::Restored { copy, .. }] => self.volume_name(*copy).map(ToString::to_string),
+            _ => None,
+        }
+    }
+
+    fn schedule(&self, name: &ScheduleName) -> Option<&Arc<Schedule>> {
+        self.role.catalog().schedule(name)
+    }
+
+    fn schedules(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Schedule>> + '_> {
+        Box::new(self.role.catalog().schedules_after(after))
+    }
+
+    fn schedule_status(&self, schedule: &Schedule) -> ScheduleStatus {
+        schedule_status::summary(self.role.catalog(), schedule, self.role.wall_clock().seconds())
+    }
+
+    fn kept_snapshots(&self, schedule: &Schedule) -> Vec<KeptSnapshot> {
+        schedule_status::kept(self.role.catalog(), schedule, self.role.wall_clock().seconds())
     }
 
     fn queue(&self) -> Vec<&Queued> {

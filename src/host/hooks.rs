@@ -39,10 +39,15 @@ pub fn run_hook(options: &HostOptions, hook: &Hook) -> Tried<Reply> {
     }
     let file_name = hook.file_name();
     let note = HookNote::of(options.run_dir(), &file_name);
-    note.await_earlier(options.hook_timeout)?;
+    if hook.op != Op::FindSnapshotHook {
+        note.await_earlier(options.hook_timeout)?;
+    }
     let program = options.hooks_dir.join(file_name);
     if fs::symlink_metadata(&program).is_err_and(|error| error.kind() == ErrorKind::NotFound) {
         return Ok(Reply::NoHook);
+    }
+    if hook.op == Op::FindSnapshotHook {
+        return Ok(Reply::Done);
     }
     let mut command = Command::new(&program);
     command.arg(hook.argument());

@@ -142,7 +142,7 @@ fn add_attachments(journal: &mut Journal, volume: &mut Volume, profile: Option<P
             .controller_ops
             .iter()
             .any(|controller_op| matches!(controller_op.op_kind, OpKind::Expand(_)));
-    if expanding && profile.expands_offline_only() {
+    if volume.is_switching() || (expanding && profile.expands_offline_only()) {
         return;
     }
     for claim in volume.claims.iter().filter(|claim| claim.intent == Intent::Hold) {

@@ -1,6 +1,6 @@
 //! The manager's records and what the nodes have said, in memory. Every node of a cluster has a copy.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -10,7 +10,7 @@ use crate::limits;
 use crate::model::{
     AgentRecord, Change, Claim, ConsumerName, Declarations, EtcdRestore, ExternalId, GroupName, Id, Key, Lifecycle,
     NodeName, NodeRecord, Notice, PROTOCOL, PluginName, Presence, Queued, Record, RecordId, Report, RestorePhase,
-    SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId, VolumeName,
+    Schedule, ScheduleName, SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Default)]
@@ -22,6 +22,7 @@ pub struct Catalog {
     snapshots: BTreeMap<RecordId, Arc<Snapshot>>,
     line: BTreeMap<RecordId, Arc<Queued>>,
     nodes: BTreeMap<NodeName, Arc<NodeRecord>>,
+    schedules: BTreeMap<ScheduleName, Arc<Schedule>>,
     secrets: BTreeMap<SecretName, Arc<SealedSecret>>,
     presences: BTreeMap<NodeName, Arc<Presence>>,
     reports: BTreeMap<RecordId, Vec<Arc<Report>>>,
@@ -45,6 +46,7 @@ impl Catalog {
             .chain(self.snapshots.keys().copied().map(Key::Snapshot))
             .chain(self.line.keys().copied().map(Key::Queued))
             .chain(self.nodes.keys().cloned().map(Key::Node))
+            .chain(self.schedules.keys().cloned().map(Key::Schedule))
             .chain(self.secrets.keys().cloned().map(Key::Secret))
             .chain(self.presences.keys().cloned().map(Key::Presence))
             .chain(self.agents.keys().cloned().map(Key::Agent))
@@ -63,6 +65,7 @@ impl Catalog {
                 Record::Snapshot(snapshot) => drop(self.snapshots.insert(snapshot.id, snapshot)),
                 Record::Queued(queued) => drop(self.line.insert(queued.id, queued)),
                 Record::Node(node) => drop(self.nodes.insert(node.name.clone(), node)),
+                Record::Schedule(schedule) => drop(self.schedules.insert(schedule.name.clone(), schedule)),
                 Record::Secret(secret) => drop(self.secrets.insert(secret.name.clone(), secret)),
                 Record::Presence(presence) => drop(self.presences.insert(presence.name.clone(), presence)),
                 Record::Agent(agent) => drop(self.agents.insert(agent.name.clone(), agent)),
@@ -81,6 +84,7 @@ impl Catalog {
             Key::Snapshot(id) => self.snapshots.get(id).cloned().map(Record::Snapshot),
             Key::Queued(id) => self.line.get(id).cloned().map(Record::Queued),
             Key::Node(name) => self.nodes.get(name).cloned().map(Record::Node),
+            Key::Schedule(name) => self.schedule(name).cloned().map(Record::Schedule),
             Key::Secret(name) => self.secrets.get(name).cloned().map(Record::Secret),
             Key::Presence(name) => self.presences.get(name).cloned().map(Record::Presence),
             Key::Agent(name) => self.agents.get(name).cloned().map(Record::Agent),
@@ -99,6 +103,7 @@ impl Catalog {
             Key::Snapshot(id) => drop(self.snapshots.remove(id)),
             Key::Queued(id) => drop(self.line.remove(id)),
             Key::Node(name) => drop(self.nodes.remove(name)),
+            Key::Schedule(name) => drop(self.schedules.remove(name)),
             Key::Secret(name) => drop(self.secrets.remove(name)),
             Key::Presence(name) => drop(self.presences.remove(name)),
             Key::Agent(name) => drop(self.agents.remove(name)),
@@ -225,7 +230,21 @@ impl Catalog {
         self.snapshots.len()
     }
 
-    /// Records that are still to be copied or cut from this one.
+    pub fn schedule(&self, name: &ScheduleName) -> Option<&Arc<Schedule>> {
+        self.schedules.get(name)
+    }
+
+    pub fn schedules_after(&self, name: &str) -> impl Iterator<Item = &Arc<Schedule>> + use<'_> {
+        let name = name.to_owned();
+        self.schedules.values().skip_while(move |schedule| *schedule.name.as_str() <= *name)
+    }
+
+    /// Those that a schedule of this name has taken.
+    pub fn snapshots_of_schedule(&self, name: &ScheduleName) -> impl Iterator<Item = &Arc<Snapshot>> + use<'_> {
+        self.index.scheduled.get(name).filter_map(|id| self.snapshot(id))
+    }
+
+    /// Records that are still to be copied or cut from this one, that read it, or that are to replace it.
     pub fn dependents(&self, id: RecordId) -> impl Iterator<Item = RecordId> + use<'_> {
         self.index.dependents.get(&id)
     }
@@ -352,10 +371,14 @@ impl Catalog {
 
     /// Every secret that a record refers to.
     pub fn secret_names(&self) -> Vec<SecretName> {
-        self.index.secret_names()
+        let of_schedules = self.schedules.values().flat_map(|schedule| schedule.spec.secrets.values()).cloned();
+        let names: BTreeSet<SecretName> = self.index.secret_names().into_iter().chain(of_schedules).collect();
+        names.into_iter().collect()
     }
 
     pub fn secret_users(&self, secret: &SecretName) -> Vec<Title> {
-        self.index.secrets.get(secret).map(|id| self.title(id)).collect()
+        let schedules = self.schedules.values().filter(|it| it.spec.secrets.values().any(|name| name == secret));
+        let schedules = schedules.map(|schedule| Title::Schedule(schedule.name.clone()));
+        schedules.chain(self.index.secrets.get(secret).map(|id| self.title(id))).collect()
     }
 }

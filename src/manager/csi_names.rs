@@ -2,7 +2,7 @@
 
 use super::reasons::Refusal;
 use crate::limits;
-use crate::model::{RecordId, SnapshotName, VolumeId, VolumeName};
+use crate::model::{RecordId, SnapshotName, Volume, VolumeId, VolumeName};
 
 /// What is left of 64 bytes, which is all that some arrays take, beside `-` and our id.
 const STEM_BYTES: usize = 47;
@@ -24,6 +24,16 @@ pub fn for_snapshot(prefix: Option<&str>, name: &SnapshotName, id: RecordId) -> 
         Some(prefix) => format!("{prefix}{}-{id}", name.as_str().replace('.', "-")),
         None => plain(name.as_str(), id),
     }
+}
+
+/// For a volume that berth makes of a snapshot by itself. It must never be found again by its name.
+pub fn for_copy(prefix: Option<&str>, name: &VolumeName, id: VolumeId) -> String {
+    format!("{}{}", prefix.unwrap_or_default(), with_id(name.as_str(), id))
+}
+
+/// Whether creating a volume like this one, after a loss of state, would find the data that it has now.
+pub fn is_found_again(prefix: Option<&str>, volume: &Volume) -> bool {
+    !volume.spec.is_registered() && (prefix.is_some() || volume.spec.csi_name.is_some())
 }
 
 /// A letter, and then lower-case letters, digits and `-`, as in the names that Kubernetes sends and iSCSI allows. Our

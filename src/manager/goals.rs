@@ -40,6 +40,7 @@ pub fn progress(catalog: &Catalog, goal: &Goal) -> Progress {
             }
         }
         Goal::Settled(id) => catalog.volume(*id).map_or(Progress::Done, |volume| settling(catalog, volume)),
+        Goal::Restored { volume, copy } => restoring(catalog, *volume, *copy),
         Goal::Drained(id) => match catalog.volume(*id) {
             Some(volume) if volume.claims.is_empty() && volume.attachments.is_empty() => Progress::Done,
             Some(volume) if volume.availability == Availability::Drain => Progress::Pending(*id),
@@ -163,6 +164,17 @@ fn changing(catalog: &Catalog, volume: &Volume, change: Serial, size: u64, param
         _ if !owed || !status::is_expanding_on_node(catalog, volume) => Progress::Done,
         Some(refusal) => Progress::Failed(Unmet::CannotGrowMounted(volume.name.clone(), refusal.failure.clone())),
         None => Progress::Pending(volume.id),
+    }
+}
+
+fn restoring(catalog: &Catalog, id: VolumeId, copy_id: VolumeId) -> Progress {
+    let (volume, copy) = (catalog.volume(id), catalog.volume(copy_id));
+    let is_under_way = volume.and_then(|volume| volume.restore).is_some_and(|restore| restore.copy == copy_id);
+    match (volume, copy) {
+        (_, Some(copy)) if is_under_way && copy.lifecycle.phase == Phase::Creating => Progress::Pending(copy_id),
+        _ if is_under_way => Progress::Pending(id),
+        (Some(volume), Some(copy)) if copy.temporary.is_none() => settling(catalog, volume),
+        _ => dropped(catalog, &[copy_id], Unmet::NotRestored),
     }
 }
 

@@ -6,7 +6,7 @@ use std::path::{Path, PathBuf};
 
 use crate::model::{
     Availability, ConsumerName, ExternalId, GroupName, Lifecycle, NodeName, Phase, PluginName, Queued, RecordId,
-    SecretName, Sharing, Snapshot, VOLUME_METADATA, Volume,
+    ScheduleName, SecretName, Sharing, Snapshot, Temporary, VOLUME_METADATA, Volume,
 };
 
 /// Pairs of a key and a record's id.
@@ -62,6 +62,8 @@ pub struct Index {
     pub at_paths: Lookup<(NodeName, PathBuf)>,
     /// Records whose create call names another record, and may yet be sent.
     pub dependents: Lookup<RecordId>,
+    /// The snapshots that each schedule has taken.
+    pub scheduled: Lookup<ScheduleName>,
     pub secrets: Lookup<SecretName>,
     /// Records that a change in a node or plugin could give a step to take.
     pub unfinished: BTreeSet<RecordId>,
@@ -100,7 +102,8 @@ impl Index {
                 *count = if present { *count + 1 } else { count.saturating_sub(1) };
             }
         }
-        if let Some(parent) = volume.parent.filter(|_| volume.provision.is_none() && may_create(&volume.lifecycle)) {
+        let is_being_copied = volume.provision.is_none() && may_create(&volume.lifecycle);
+        if let Some(parent) = volume.parent.filter(|_| is_being_copied || volume.temporary == Some(Temporary::Reader)) {
             self.dependents.mark(parent, id, present);
         }
         self.mark_shared(id, volume.spec.secret_names(), !volume.is_idle(), present);
@@ -116,7 +119,13 @@ impl Index {
                 self.dependents.mark(member.volume, id, present);
             }
         }
-        self.mark_shared(id, snapshot.secrets.values(), !snapshot.lifecycle.is_idle(), present);
+        if let Some((replaced, _)) = snapshot.replaces.as_deref() {
+            self.dependents.mark(*replaced, id, present);
+        }
+        if let Some(run) = &snapshot.run {
+            self.scheduled.mark(run.schedule.clone(), id, present);
+        }
+        self.mark_shared(id, snapshot.secrets.values(), !snapshot.is_idle(), present);
     }
 
     pub fn mark_queued(&mut self, queued: &Queued, present: bool) {

@@ -6,7 +6,9 @@ use std::sync::Arc;
 
 use super::catalog::Catalog;
 use super::reasons::Dropped;
-use crate::model::{Change, Id, Key, Notice, Random, Record, RecordId, Volume};
+use crate::model::{
+    Change, Id, Key, Notice, Random, Record, RecordId, ScheduleName, Snapshot, Source, Temporary, Volume,
+};
 
 pub struct Journal {
     catalog: Catalog,
@@ -17,6 +19,7 @@ pub struct Journal {
     notices: Vec<Notice>,
     /// Volumes and snapshots that may have a step to take.
     stale: BTreeSet<RecordId>,
+    stale_schedules: BTreeSet<ScheduleName>,
     /// Where in the line to look for a mount request that now fits.
     line_from: Option<u64>,
     random: Random,
@@ -29,6 +32,7 @@ impl Journal {
             touched: BTreeSet::new(),
             notices: Vec::new(),
             stale: catalog.unfinished().collect(),
+            stale_schedules: catalog.schedules_after("").map(|schedule| schedule.name.clone()).collect(),
             line_from: Some(0),
             random: Random(seed),
             catalog,
@@ -49,6 +53,10 @@ impl Journal {
 
     pub fn put_volume(&mut self, volume: Volume) {
         self.put(Record::Volume(Arc::new(volume)));
+    }
+
+    pub fn put_snapshot(&mut self, snapshot: Snapshot) {
+        self.put(Record::Snapshot(Arc::new(snapshot)));
     }
 
     pub fn delete(&mut self, key: Key) {
@@ -86,6 +94,14 @@ impl Journal {
         self.stale.pop_first()
     }
 
+    pub fn mark_schedule_stale(&mut self, name: ScheduleName) {
+        self.stale_schedules.insert(name);
+    }
+
+    pub fn take_stale_schedule(&mut self) -> Option<ScheduleName> {
+        self.stale_schedules.pop_first()
+    }
+
     /// A mount request at this position in the line, or behind it, may fit now.
     pub fn mark_line_stale(&mut self, position: u64) {
         self.line_from = Some(self.line_from.map_or(position, |earlier| earlier.min(position)));
@@ -121,6 +137,7 @@ impl Journal {
             self.touched.insert(key);
         }
         self.notices.clear();
+        self.stale_schedules.extend(self.catalog.schedules_after("").map(|schedule| schedule.name.clone()));
         self.mark_all_stale();
     }
 
@@ -143,8 +160,35 @@ impl Journal {
             (Key::Node(_) | Key::EtcdRestore, _) => self.mark_all_stale(),
             _ => {}
         }
+        if let Some(record) = old.as_ref().or(new.as_ref()) {
+            self.mark_owners_stale(record);
+        }
         self.undo.entry(key.clone()).or_insert(old);
         self.touched.insert(key);
+    }
+
+    /// Marks the records that may be waiting for this one to finish, or to go.
+    fn mark_owners_stale(&mut self, record: &Record) {
+        match record {
+            Record::Volume(volume) => {
+                self.stale.extend(volume.parent);
+                if let Some(Temporary::RestoreOf(restored)) = volume.temporary {
+                    self.stale.insert(restored);
+                }
+            }
+            Record::Snapshot(snapshot) => {
+                self.stale.extend(snapshot.members.iter().map(|member| member.volume));
+                self.stale_schedules.extend(snapshot.run.as_ref().map(|run| run.schedule.clone()));
+            }
+            Record::Queued(queued) => {
+                for mount_spec in queued.mount_request.mount_specs.iter().filter(|it| it.snapshot.is_some()) {
+                    let Source::Volume(reader) = &mount_spec.source else { continue };
+                    self.stale.extend(self.catalog.volume_named(reader).map(|reader| reader.id));
+                }
+            }
+            Record::Schedule(schedule) => self.mark_schedule_stale(schedule.name.clone()),
+            _ => {}
+        }
     }
 
     fn mark_all_stale(&mut self) {

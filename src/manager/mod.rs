@@ -29,13 +29,22 @@ mod nodes;
 mod obstacle;
 mod pending_changes;
 pub mod plan;
+mod quiescing;
 mod reasons;
+mod rename;
+mod restore;
+mod retention;
+pub mod schedule_status;
 pub mod scheduler;
+mod schedules;
 mod senders;
 mod silent_nodes;
+mod snapshot_readers;
+mod snapshot_replacement;
 mod snapshots;
 pub mod status;
 pub mod successors;
+mod timetable;
 mod unimplemented;
 mod volume_requests;
 mod volumes;
@@ -44,7 +53,9 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Accepted, Change, Key, NodeName, NodeVerb, Notice, Record, Request, SecretName, VolumeId};
+use crate::model::{
+    Accepted, Change, Key, NewSnapshot, NodeName, NodeVerb, Notice, Record, Request, SecretName, VolumeId, WallClock,
+};
 pub use catalog::Catalog;
 use failure_moves::FailureMoves;
 pub use goals::Progress;
@@ -55,13 +66,14 @@ pub use plan::{Conflict, Plan, PlannedChange};
 pub use reasons::{Dropped, Note, Purpose, Refusal, Title, Unmet, Waiting};
 use senders::Senders;
 use silent_nodes::SilentNodes;
-use snapshots::NewSnapshot;
+use timetable::Timetable;
 use unimplemented::Unimplemented;
 
 pub struct Manager {
     journal: Journal,
     silent: SilentNodes,
     roster: Roster,
+    timetable: Timetable,
     unimplemented: Unimplemented,
     senders: Senders,
     failure_moves: FailureMoves,
@@ -81,6 +93,7 @@ impl Manager {
             silent,
             roster,
             unimplemented: Unimplemented::default(),
+            timetable: Timetable::default(),
             senders: Senders::new(here, now),
             failure_moves: FailureMoves::default(),
             unchecked: None,
@@ -99,8 +112,22 @@ impl Manager {
         }
     }
 
+    pub fn wall_clock(&self) -> WallClock {
+        self.timetable.clock()
+    }
+
+    /// Must come before the first step.
+    pub fn set_wall_clock(&mut self, clock: WallClock) {
+        for schedule in self.timetable.advance(clock) {
+            self.journal.mark_schedule_stale(schedule);
+        }
+    }
+
     pub fn next_deadline(&self) -> Option<Duration> {
-        self.silent.next_deadline().into_iter().chain(self.senders.next_deadline()).min()
+        [self.silent.next_deadline(), self.senders.next_deadline(), self.timetable.next_deadline()]
+            .into_iter()
+            .flatten()
+            .min()
     }
 
     /// Accepts a request that came to the node `from`, or refuses it and changes nothing.
@@ -108,6 +135,7 @@ impl Manager {
         let journal = &mut self.journal;
         let prefix = self.name_prefix.as_deref();
         let is_restored = journal.catalog().open_restore().is_some();
+        let now = self.timetable.now();
         match request {
             Request::AcceptRestore => etcd_restore::accept(journal),
             Request::Adopt(volume) => {
@@ -132,7 +160,9 @@ impl Manager {
             Request::Update { name, update } => volume_requests::update(journal, name, update),
             Request::Retry { name } => volume_requests::retry(journal, name),
             Request::Remount { name } => volume_requests::remount(journal, name),
-            Request::Mount { mount_request, queue } => mounts::mount(journal, mount_request, queue),
+            Request::Mount { mount_request, queue } => {
+                snapshot_readers::mount(journal, prefix, from, mount_request, queue)
+            }
             Request::Unmount { consumer, node, volumes, assume_gone } => {
                 Ok(mounts::unmount(journal, consumer, node, volumes, assume_gone))
             }
@@ -141,8 +171,15 @@ impl Manager {
                 Ok(Accepted::default())
             }
             Request::CreateSnapshot { name, volumes, is_group, params, secrets } => {
-                snapshots::create(journal, prefix, NewSnapshot { name, volumes, is_group, params, secrets })
+                snapshots::create(journal, prefix, NewSnapshot { name, volumes, is_group, params, secrets }, now)
             }
+            Request::ReplaceSnapshot(asked) => snapshot_replacement::replace(journal, prefix, asked, now),
+            Request::ProtectSnapshot { name, protected } => snapshots::protect(journal, name, protected),
+            Request::RestoreVolume(asked) => restore::begin(journal, prefix, from, asked, now),
+            Request::RenameVolume { name, new_name } => rename::rename(journal, prefix, name, new_name),
+            Request::SetSchedule { name, spec, declarer } => schedules::set(journal, name, *spec, declarer, now),
+            Request::RunSchedule(name) => schedules::run_now(journal, prefix, name, now),
+            Request::DeleteSchedule { name, declarer } => Ok(schedules::remove(journal, name, declarer)),
             Request::DeleteSnapshot { name, forget } => snapshots::delete(journal, name, forget),
             Request::Node { name, verb } => self.roster.handle_request(journal, &mut self.silent, name, verb),
             Request::PutSecret(secret) => {
@@ -179,9 +216,15 @@ impl Manager {
             return etcd_restore::step(journal, &mut self.unchecked);
         }
         if let Some(id) = journal.take_stale() {
+            snapshot_readers::reconcile(journal, id);
             volumes::reconcile(journal, &mut self.silent, &mut self.senders, id);
             self.failure_moves.reconcile(journal, id);
             snapshots::reconcile(journal, &mut self.silent, &mut self.senders, id);
+            snapshot_replacement::reconcile(journal, id);
+            restore::reconcile(journal, id);
+            return true;
+        }
+        if schedules::step(journal, &mut self.timetable, self.name_prefix.as_deref()) {
             return true;
         }
         nodes::readmit_one(journal)

@@ -3,7 +3,7 @@
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use crate::model::{Availability, GroupName, Map, NodeName, Phase, Standing, Volume, VolumeName};
+use crate::model::{Availability, GroupName, Map, NodeName, Phase, Standing, Temporary, Volume, VolumeName};
 
 /// One for each node that was tried.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -34,6 +34,7 @@ pub enum Obstacle {
 pub enum Rule {
     Phase(Phase),
     Availability(Availability),
+    Temporary(Temporary),
     /// Sharing lets in no second consumer.
     Held,
     HasWriter,

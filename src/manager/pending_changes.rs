@@ -4,6 +4,7 @@ use super::capabilities::{self, Profile};
 use super::catalog::Catalog;
 use super::controller_ops::{OpResult, WantedOp};
 use super::journal::Journal;
+use super::lifecycle;
 use super::reasons::{self, Dropped, Note, Purpose, Refusal};
 use crate::model::{
     Accepted, AttachmentState, Claim, Feature, Goal, Intent, Map, NodeExpansion, OpKind, PendingChange, Phase, Reply,
@@ -87,6 +88,7 @@ pub fn modify(journal: &mut Journal, name: VolumeName, params: Map) -> Result<Ac
 
 fn changeable(catalog: &Catalog, name: &VolumeName) -> Result<Volume, Refusal> {
     let volume = catalog.copy_of(name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
+    lifecycle::check_steady(catalog, &volume)?;
     match volume.lifecycle.phase {
         Phase::Creating | Phase::Ready => Ok(volume),
         phase => Err(Refusal::Unchangeable(name.clone(), phase)),

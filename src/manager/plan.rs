@@ -7,7 +7,7 @@ use super::reasons::Refusal;
 use super::{capabilities, declarations, goals, pending_changes, scheduler};
 use crate::model::{
     ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Intent, Manifest, Map, MountRequest, NodeName, Origin, Phase,
-    PluginName, Request, Source, Unknown, Update, Volume, VolumeName, VolumeSpec,
+    PluginName, Request, Schedule, ScheduleName, Source, Unknown, Update, Volume, VolumeName, VolumeSpec,
 };
 
 #[derive(Default)]
@@ -30,6 +30,8 @@ pub enum PlannedChange {
     Dequeue(ConsumerName),
     Unmount(Vec<VolumeName>, ConsumerName),
     Mount(Vec<Source>, ConsumerName),
+    SetSchedule(ScheduleName),
+    RemoveSchedule(ScheduleName),
 }
 
 /// What a manifest asks and no request can do.
@@ -91,6 +93,7 @@ pub fn plan(catalog: &Catalog, manifest: &Manifest, node: &NodeName, owner: &Cla
         }
     }
     plan.append(mounts);
+    plan_schedules(catalog, manifest, owner, &mut plan);
     plan
 }
 
@@ -181,6 +184,26 @@ fn sharers_together(consumers: &BTreeMap<ConsumerName, DeclaredConsumer>) -> Vec
         }
     }
     ordered
+}
+
+fn plan_schedules(catalog: &Catalog, manifest: &Manifest, owner: &ClaimOwner, plan: &mut Plan) {
+    let declarer = if let ClaimOwner::Declared(node) = owner { Some(node) } else { None };
+    for (name, spec) in &manifest.schedules {
+        let is_known_as_declared =
+            |schedule: &Schedule| declarer.is_none_or(|node| schedule.declared_by.contains(node));
+        if !catalog.schedule(name).is_some_and(|schedule| schedule.spec == *spec && is_known_as_declared(schedule)) {
+            let request =
+                Request::SetSchedule { name: name.clone(), spec: Box::new(spec.clone()), declarer: declarer.cloned() };
+            plan.add(PlannedChange::SetSchedule(name.clone()), request);
+        }
+    }
+    let Some(node) = declarer.filter(|_| plan.conflicts.is_empty()) else { return };
+    for Schedule { name, declared_by, .. } in catalog.schedules_after("").map(|schedule| &**schedule) {
+        if declared_by.contains(node) && !manifest.schedules.contains_key(name) {
+            let request = Request::DeleteSchedule { name: name.clone(), declarer: Some(node.clone()) };
+            plan.add(PlannedChange::RemoveSchedule(name.clone()), request);
+        }
+    }
 }
 
 fn plan_consumer(

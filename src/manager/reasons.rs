@@ -5,7 +5,8 @@ use std::sync::Arc;
 use super::obstacle::Obstacles;
 use crate::model::{
     Accepted, AccessMode, Availability, Claim, ConsumerName, Failure, Feature, Goal, Invalid, NodeName, Op, Phase,
-    PluginName, PluginState, RecordId, SecretName, Snapshot, SnapshotName, Standing, VolumeName,
+    PluginName, PluginState, RecordId, ScheduleName, SecretName, Snapshot, SnapshotName, Standing, Temporary,
+    VolumeName, WallTime,
 };
 
 /// How a message names a record.
@@ -13,6 +14,7 @@ use crate::model::{
 pub enum Title {
     Volume(VolumeName),
     Snapshot(SnapshotName),
+    Schedule(ScheduleName),
     Gone(RecordId),
 }
 
@@ -94,9 +96,28 @@ pub enum Refusal {
     MemberTwice(VolumeName),
     MemberGone(VolumeName),
     SecretsDiffer,
+    NotCutInPause,
     PluginsDiffer(VolumeName, VolumeName),
     HomesDiffer(VolumeName, VolumeName),
     IsGroupMember(String, SnapshotName),
+
+    // Guards, restores and schedules.
+    Protected(Title),
+    TooLateToProtect(Title),
+    /// With the member that was named, and its group.
+    ProtectsGroup(String, SnapshotName),
+    BeingRead(Title, Vec<Claim>),
+    /// With the name of the copy.
+    BeingRestored(VolumeName, VolumeName),
+    Temporary(VolumeName, Temporary),
+    VolumeNameTaken(VolumeName),
+    ChangeUnderWay(VolumeName),
+    Declared(VolumeName),
+    SnapshotElsewhere(String, VolumeName),
+    SourceFailed(Failure),
+    NoSuchSchedule(ScheduleName),
+    TooManySchedules,
+    TooManyRuns(ScheduleName),
 
     // Nodes.
     NoSuchNode(NodeName),
@@ -154,12 +175,35 @@ pub enum Note {
     NotUp(VolumeName),
     LargeEnough(VolumeName, u64),
     Unchecked(VolumeName),
-    Undersized { name: VolumeName, size: u64, asked: u64 },
+    Undersized {
+        name: VolumeName,
+        size: u64,
+        asked: u64,
+    },
     RemountOwed(VolumeName),
     LeftLine(ConsumerName),
     RunsThere(ConsumerName, NodeName),
     NoRestore,
-    NoClaim { consumer: ConsumerName, volumes: Vec<VolumeName>, node: NodeName, elsewhere: Vec<NodeName> },
+    NoClaim {
+        consumer: ConsumerName,
+        volumes: Vec<VolumeName>,
+        node: NodeName,
+        elsewhere: Vec<NodeName>,
+    },
+    SnapshotExists {
+        name: SnapshotName,
+        taken: Option<WallTime>,
+        now: WallTime,
+    },
+    NotOneInstant,
+    /// A restore is from a snapshot that is not of this volume.
+    OfAnotherVolume(String, VolumeName),
+    /// After a loss of state, the first name would find the data that the second has now.
+    NameFindsOldData(VolumeName, VolumeName),
+    Renamed(VolumeName),
+    NoSuchSchedule(ScheduleName),
+    ScheduleDeclared(ScheduleName),
+    PoolCopies(PluginName),
 }
 
 /// Why the manager has given up work that it had accepted.
@@ -175,6 +219,7 @@ pub enum Dropped {
     VolumeGone(VolumeName),
     /// For the reason that an earlier notice gives.
     Likewise(String),
+    NotRestored(Title, Failure),
 }
 
 /// Why a goal will not be reached.
@@ -197,6 +242,7 @@ pub enum Unmet {
     AvailabilityChanged(VolumeName, Availability),
     NodeActivated(NodeName),
     NodeClosed(NodeName, Standing),
+    NotRestored,
 }
 
 /// What unfinished work is waiting for.
@@ -222,6 +268,8 @@ pub enum Waiting {
     InLine(Option<Obstacles>),
     /// What one record of a goal waits for, if that is known.
     Record(Title, Option<Box<Waiting>>),
+    /// Its restore waits for the copy, or for what is still being taken of the present data.
+    Restore(Title),
 }
 
 /// Accepts a request, which is done once `goal` is reached.

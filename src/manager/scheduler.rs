@@ -269,6 +269,9 @@ impl<'a> Trial<'a, '_> {
 
     fn check_terms(&self, volume: &Volume) -> Result<(), Rule> {
         let (spec, wanted) = (&volume.spec, self.wanted);
+        if let Some(temporary) = volume.temporary.filter(|_| wanted.snapshot.is_none()) {
+            return Err(Rule::Temporary(temporary));
+        }
         let only_a_bind_protects = wanted.read_only && !spec.read_only_target(true);
         let can_bind = self.catalog.presence(self.node).is_none_or(|presence| presence.can_bind);
         match (spec.access, &volume.lifecycle.home) {

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::catalog::Catalog;
 use super::obstacle::Obstacle;
 use super::reasons::Waiting;
-use super::{capabilities, lifecycle, scheduler};
+use super::{capabilities, lifecycle, quiescing, scheduler};
 use crate::model::{
     AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerName, Intent, Lifecycle, NodeName, Op,
     OpKind, OpProgress, Phase, PluginName, Queued, RecordId, Report, RetryStatus, Snapshot, Volume, printable,
@@ -106,6 +106,7 @@ pub fn is_busy(catalog: &Catalog, volume: &Volume) -> bool {
     matches!(volume.lifecycle.phase, Phase::Creating | Phase::Deleting)
         || volume.expansion.is_some()
         || volume.modification.is_some()
+        || volume.restore.is_some()
         || volume.claims.iter().any(|claim| moving(claim_state(catalog, volume, claim)))
         || volume.attachments.iter().any(|it| it.state != AttachmentState::Published && !is_failed_on(&it.node))
         || (is_expanding_on_node(catalog, volume) && node_expansion_refusal(catalog, volume).is_none())
@@ -131,6 +132,11 @@ pub fn volume_waiting(catalog: &Catalog, volume: &Volume) -> Option<Waiting> {
     if !is_busy(catalog, volume) {
         return None;
     }
+    if let Some(restore) = volume.restore.filter(|restore| !restore.is_switching) {
+        let is_copied = catalog.lifecycle(restore.copy).is_some_and(|copy| copy.phase == Phase::Ready);
+        let awaited = catalog.dependents(volume.id).find(|_| is_copied).unwrap_or(restore.copy);
+        return Some(Waiting::Restore(catalog.title(awaited)));
+    }
     let evicted = volume.claims.iter().filter(|claim| claim.intent == Intent::Evict);
     let evicted: Vec<ConsumerName> = evicted.map(|claim| claim.consumer.clone()).collect();
     if !evicted.is_empty() && nodes_of(volume).all(|node| catalog.presence(node).is_some()) {
@@ -152,13 +158,20 @@ pub fn snapshot_waiting(catalog: &Catalog, snapshot: &Snapshot) -> Option<Waitin
         return None;
     }
     let source = snapshot.members.iter().find(|member| member.source.is_none()).map(|member| member.volume);
-    Some(match unavailable(catalog, &snapshot.plugin, &snapshot.lifecycle, []) {
+    Some(match snapshot_blocker(catalog, snapshot) {
         Some(waiting) => waiting,
+        None if snapshot.pause.as_ref().is_some_and(|pause| !pause.is_granted) => Waiting::Step(Op::BeforeSnapshotHook),
         None if snapshot.lifecycle.phase == Phase::Creating && snapshot.external_id().is_some() => {
             Waiting::SnapshotReady
         }
         None => present_step(catalog, snapshot.id, source),
     })
+}
+
+/// The node or plugin that a snapshot needs, and that is away.
+pub fn snapshot_blocker(catalog: &Catalog, snapshot: &Snapshot) -> Option<Waiting> {
+    let silent = quiescing::awaited_nodes(catalog, snapshot).next().cloned().map(Waiting::NodeDown);
+    silent.or_else(|| unavailable(catalog, &snapshot.plugin, &snapshot.lifecycle, []))
 }
 
 pub fn queued_waiting(catalog: &Catalog, queued: &Queued) -> Waiting {

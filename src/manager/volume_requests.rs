@@ -2,12 +2,13 @@
 
 use super::catalog::Catalog;
 use super::journal::Journal;
-use super::reasons::{self, Note, Refusal};
+use super::reasons::{self, Note, Refusal, Title};
 use super::{capabilities, claims, create_request, csi_names, lifecycle, volumes};
 use crate::limits;
 use crate::model::{
     Accepted, Availability, Claim, Feature, Goal, Intent, Lifecycle, Map, NodeName, Origin, Phase, RecordId,
     TeardownPolicy, Update, VOLUME_METADATA, Volume, VolumeId, VolumeName, VolumeSpec, check_map, check_whole,
+    suffixed_name,
 };
 
 pub fn create(
@@ -74,6 +75,27 @@ fn new_volume(
     Ok(volume)
 }
 
+/// The record of a volume that berth makes of a snapshot by itself.
+pub fn new_copy(
+    journal: &mut Journal,
+    prefix: Option<&str>,
+    from: &NodeName,
+    name: VolumeName,
+    spec: VolumeSpec,
+) -> Result<Volume, Refusal> {
+    let id = journal.new_id();
+    let catalog = journal.catalog();
+    if let Some(other) = catalog.volume_like(&name) {
+        return Err(Refusal::VolumeNameTaken(other.name.clone()));
+    }
+    if catalog.volume_count() >= limits::VOLUMES {
+        return Err(Refusal::TooManyVolumes);
+    }
+    let mut copy = new_volume(catalog, None, from, id, name, spec)?;
+    copy.lifecycle.csi_name = csi_names::for_copy(prefix, &copy.name, id);
+    Ok(copy)
+}
+
 /// Refuses a second record for storage that has one.
 fn check_unique(catalog: &Catalog, volume: &Volume, replaces: Option<VolumeId>) -> Result<(), Refusal> {
     if let Some(twin) = volume.spec.registered_id().and_then(|id| volumes::twin_of(catalog, volume, id)) {
@@ -91,6 +113,9 @@ fn parent_of<'a>(catalog: &'a Catalog, spec: &VolumeSpec) -> Result<Option<(Reco
     let (id, plugin, lifecycle) = match &spec.origin {
         Origin::Volume(name) => {
             let parent = catalog.volume_named(name).ok_or_else(|| Refusal::NoSuchVolume(name.clone()))?;
+            if let Some(temporary) = parent.temporary {
+                return Err(Refusal::Temporary(name.clone(), temporary));
+            }
             (parent.id, &parent.spec.plugin, &parent.lifecycle)
         }
         Origin::Snapshot(name) => {
@@ -132,8 +157,7 @@ fn set_aside(journal: &mut Journal, mut failed: Volume) -> Result<(), Refusal> {
     for claim in &mut failed.claims {
         claims::release(journal, claim);
     }
-    let stem: String = name.as_str().chars().take(limits::NAME_BYTES - 17).collect();
-    failed.name = format!("{stem}.{}", failed.id).parse().map_err(|_| Refusal::CannotRename(name))?;
+    failed.name = suffixed_name(name.as_str(), &format!(".{}", failed.id)).map_err(|_| Refusal::CannotRename(name))?;
     failed.lifecycle.phase = Phase::Deleting;
     journal.put_volume(failed);
     Ok(())
@@ -177,6 +201,13 @@ pub fn deregister(journal: &mut Journal, name: VolumeName, force: bool) -> Resul
 }
 
 fn check_unused(catalog: &Catalog, volume: &Volume, force: bool) -> Result<(), Refusal> {
+    // A temporary volume only has the settings of the protected one, and none of its data.
+    if volume.temporary.is_none() {
+        if volume.spec.is_protected() {
+            return Err(Refusal::Protected(Title::Volume(volume.name.clone())));
+        }
+        lifecycle::check_steady(catalog, volume)?;
+    }
     let holders = volume.claims.iter().filter(|claim| !force || claim.intent != Intent::Release);
     let holders: Vec<Claim> = holders.cloned().collect();
     if !holders.is_empty() {
@@ -190,8 +221,7 @@ fn start_removal(journal: &mut Journal, mut volume: Volume) -> Result<Accepted, 
     if volume.lifecycle.phase == Phase::Deleting {
         volume.lifecycle.try_again();
     }
-    volume.lifecycle.phase = Phase::Deleting;
-    volume.lifecycle.failure = None;
+    lifecycle::begin_deletion(&mut volume.lifecycle);
     journal.put_volume(volume);
     Ok(reasons::awaiting(Goal::Gone(id)))
 }
@@ -210,6 +240,9 @@ pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result
     let notes = (changes_mount && !volume.attachments.is_empty()).then(|| Note::RemountOwed(name).to_string());
     if spec != volume.spec {
         *volume.amend_spec() = spec;
+    }
+    if update.protect == Some(true) && volume.lifecycle.phase == Phase::Deleting {
+        return Err(Refusal::TooLateToProtect(Title::Volume(name)));
     }
     volume.availability = update.availability.unwrap_or(volume.availability);
     let draining = update.availability == Some(Availability::Drain);
@@ -251,14 +284,19 @@ pub fn remount(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refu
     if volume.attachments.is_empty() {
         return Ok(reasons::nothing_to_do(Note::NotUp(name)));
     }
+    take_down_and_up(journal, &mut volume);
+    let id = volume.id;
+    journal.put_volume(volume);
+    Ok(reasons::awaiting(Goal::Settled(id)))
+}
+
+/// Its claims stay, and their consumers are stopped and started.
+pub fn take_down_and_up(journal: &mut Journal, volume: &mut Volume) {
     volume.attachments.iter_mut().for_each(|attachment| attachment.remount = true);
     for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
         claim.serial = journal.new_id();
     }
     volume.lifecycle.try_again_and_repair();
-    let id = volume.id;
-    journal.put_volume(volume);
-    Ok(reasons::awaiting(Goal::Settled(id)))
 }
 
 #[cfg(test)]

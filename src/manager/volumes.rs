@@ -118,13 +118,23 @@ fn reconcile_creation(
 
 /// Learns the plugin's id for what the volume is copied from. False while that is not ready.
 fn settle_source(catalog: &Catalog, volume: &mut Volume) -> Result<bool, Refusal> {
+    if let Some(parent) = volume.parent {
+        if catalog.volume(parent).is_some_and(|parent| parent.is_switching()) {
+            return Ok(false);
+        }
+        if let Some(retry_status) =
+            catalog.lifecycle(parent).filter(|it| it.phase == Phase::Failed).and_then(|it| it.failure.as_ref())
+        {
+            return Err(Refusal::SourceFailed(retry_status.failure.clone()));
+        }
+    }
     let (phase, source, size) = match (&volume.spec.origin, volume.parent) {
         (Origin::External(source), _) => (Phase::Ready, Some(source.clone()), 0),
         (Origin::Volume(_), Some(id)) => catalog.volume(id).map_or((Phase::Deleting, None, 0), |parent| {
             (parent.lifecycle.phase, parent.external_id().cloned().map(ContentSource::Volume), parent.size())
         }),
         (Origin::Snapshot(name), Some(id)) => {
-            let member = catalog.snapshot(id).and_then(|parent| Some((parent, parent.member(name)?)));
+            let member = catalog.snapshot(id).and_then(|parent| Some((parent, parent.member_once_named(name)?)));
             member.map_or((Phase::Deleting, None, 0), |(parent, member)| {
                 let info = member.cut.as_ref();
                 let size = info.map_or(0, |info| info.size).max(member.volume_size);

@@ -56,6 +56,7 @@ fn explain(volume: &Volume, rule: &Rule, out: &mut Formatter) -> fmt::Result {
             None => write!(out, "is {phase}"),
         },
         Rule::Availability(availability) => write!(out, "takes no new claim while its availability is {availability}"),
+        Rule::Temporary(temporary) => temporary.fmt(out),
         Rule::Held => write!(out, "is held by {}, and its sharing is none", holders(&volume.claims)),
         Rule::HasWriter => {
             let writers = holders(volume.claims.iter().filter(|claim| !claim.mount_spec.read_only));

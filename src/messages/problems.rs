@@ -3,7 +3,10 @@
 use super::health;
 use super::lists::listing;
 use crate::engine::{Outage, ProblemKind};
-use crate::model::{Code, Intent, Op, Phase, Problem, RetryStatus, Snapshot, Volume, format_size};
+use crate::manager::schedule_status::ScheduleProblem;
+use crate::model::{
+    Code, Intent, Op, Phase, Problem, RetryStatus, ScheduleName, Snapshot, Volume, format_size, format_timestamp,
+};
 
 impl From<ProblemKind<'_>> for Problem {
     fn from(kind: ProblemKind) -> Self {
@@ -116,9 +119,15 @@ impl From<ProblemKind<'_>> for Problem {
                 };
                 Self::new(format!("snapshot {name}"), failure.to_string(), advice)
             }
+            ProblemKind::Schedule(name, problem) => schedule_problem(name, problem),
             ProblemKind::Blocked(title, waiting) => {
                 Self::new(title.to_string(), waiting.to_string(), "bring that back; the work then goes on by itself")
             }
+            ProblemKind::NotResumed(consumer, failure) => Self::new(
+                format!("consumer {consumer}"),
+                format!("it may still be paused for a snapshot: {failure}"),
+                format!("mend the hook {consumer}@snapshot, which is tried again by itself"),
+            ),
             ProblemKind::Leftover(name, failure) => Self::new(
                 format!("volume {name}"),
                 format!("left over on this node: {failure}"),
@@ -131,6 +140,35 @@ impl From<ProblemKind<'_>> for Problem {
             ),
         }
     }
+}
+
+fn schedule_problem(name: &ScheduleName, problem: ScheduleProblem) -> Problem {
+    let (reason, advice) = match problem {
+        ScheduleProblem::Failing(reason) => (
+            format!("it takes no snapshot: {reason}"),
+            format!("mend the cause; `berth schedule run {name}` then takes one without waiting for the next run"),
+        ),
+        ScheduleProblem::Late(due, Some(earlier)) => (
+            format!("it is late: the run of {} waits for snapshot {earlier}", format_timestamp(due)),
+            format!(
+                "`berth snapshot inspect {earlier}` says what that waits for; or give the schedule a longer --every"
+            ),
+        ),
+        ScheduleProblem::Late(due, None) => (
+            format!("it is late: the run of {} has not begun", format_timestamp(due)),
+            "see that the state can be written, and that the nodes' clocks agree; it is then made up once".into(),
+        ),
+        ScheduleProblem::ClockBehind(latest) => (
+            format!(
+                "it has a run dated {}, which is in the future; snapshots so dated are not pruned",
+                format_timestamp(latest)
+            ),
+            format!(
+                "set the clock; if it is right, `berth snapshot rm` those that `berth schedule inspect {name}` marks"
+            ),
+        ),
+    };
+    Problem::new(format!("schedule {name}"), reason, advice)
 }
 
 fn etcd_advice(outage: &Outage) -> String {

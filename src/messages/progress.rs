@@ -10,6 +10,8 @@ display!(PlannedChange {
     Self::Expand(name, size) => ("expand volume {name} to {}", format_size(*size)),
     Self::Modify(name, params) => ("modify {} of volume {name}", listing(params.keys())),
     Self::Update(name) => ("update the settings of volume {name}"),
+    Self::SetSchedule(name) => ("set schedule {name}"),
+    Self::RemoveSchedule(name) => ("remove schedule {name}"),
     Self::Dequeue(consumer) => ("take {consumer} out of the line"),
     Self::Unmount(volumes, consumer) => ("unmount {} for {consumer}", listing(volumes)),
     Self::Mount(sources, consumer) => ("mount {} for {consumer}", listing(sources)),
@@ -17,6 +19,7 @@ display!(PlannedChange {
 
 display!(Waiting {
     Self::Step(op) => ("{op}"),
+    Self::Restore(title) => ("restoring: waiting for {title}"),
     Self::Turn => ("waiting for its turn"),
     Self::Source(title) => ("waiting for {title}"),
     Self::Eviction(consumers) => ("waiting for {} to let go", listing(consumers)),
@@ -44,6 +47,7 @@ display!(Dropped {
     Self::NotModified(name, refusal) => ("volume {name} was not modified: {refusal}"),
     Self::ExpansionReplaced(name) => ("a later expansion of volume {name} took the place of this one"),
     Self::ModificationReplaced(name) => ("a later modification of volume {name} took this one over"),
+    Self::NotRestored(title, failure) => ("{title} was not restored, and is as it was: {failure}"),
     Self::VolumeGone(name) => ("volume {name} is gone"),
     Self::Likewise(notice) => ("{notice}"),
 });
@@ -55,6 +59,7 @@ display!(Unmet {
     Self::ClaimReleased => ("the claim was released or evicted before it was mounted"),
     Self::NotCreated(title, failure) =>
         ("{title} was not created: {}; mend the cause and ask again, or remove it", if_known(failure)),
+    Self::NotRestored => ("the restore has failed or was called off; `berth events` says why"),
     Self::NotDeleted => ("it could not be deleted"),
     Self::TeardownGivenUp(title, failure) => (
         "{title}: {failure}; it stays as it is until the plugin is restarted or you ask again; see `berth status`"

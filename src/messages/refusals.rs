@@ -1,13 +1,16 @@
 //! Why the manager refuses a request, or has nothing to do for it.
 
+use std::time::Duration;
+
 use super::lists::{holders, listing};
 use crate::limits;
 use crate::manager::{Conflict, Note, Purpose, Refusal, Title};
-use crate::model::{VolumeName, format_size, quoted};
+use crate::model::{Temporary, VolumeName, WallTime, format_duration, format_size, format_timestamp, quoted};
 
 display!(Title {
     Self::Volume(name) => ("volume {name}"),
     Self::Snapshot(name) => ("snapshot {name}"),
+    Self::Schedule(name) => ("schedule {name}"),
     Self::Gone(id) => ("record {id}"),
 });
 
@@ -101,11 +104,46 @@ display!(Refusal {
     Self::MemberUnusable(name, phase) => ("volume {name} is {phase}, so it has no snapshot to give"),
     Self::MemberTwice(name) => ("volume {name} is named twice"),
     Self::MemberGone(name) => ("volume {name} has failed or is gone"),
+    Self::NotCutInPause => ("the plugin did not cut it while its consumers were paused, in {} tries; see the plugin's log, or raise its `timeout`", limits::SNAPSHOT_RETAKES),
     Self::SecretsDiffer => ("these volumes have different secrets; give the group's with --secret"),
     Self::PluginsDiffer(one, other) => ("volumes {one} and {other} are on different plugins, {NO_GROUP}"),
     Self::HomesDiffer(one, other) => ("volumes {one} and {other} are on different nodes, {NO_GROUP}"),
     Self::IsGroupMember(name, group) =>
         ("{name} is a member of a group, which goes only as a whole: `berth snapshot rm {group}`"),
+
+    Self::Protected(Title::Volume(name)) =>
+        ("volume {name} is protected; `berth volume update {name} --no-protect` lifts that"),
+    Self::Protected(Title::Snapshot(name)) =>
+        ("snapshot {name} is protected; `berth snapshot update {name} --no-protect` lifts that"),
+    Self::Protected(title) => ("{title} is protected"),
+    Self::TooLateToProtect(title) => ("{title} is being deleted already, and cannot be protected"),
+    Self::ProtectsGroup(name, group) => ("{name} is a member of a group, which is protected only as a whole; name {group}"),
+    Self::BeingRead(title, claims) => (
+        "{title} is being read by {}; wait for that, or `berth unmount --for {}`",
+        holders(claims),
+        claims.first().map_or("", |claim| claim.consumer.as_str())
+    ),
+    Self::BeingRestored(name, copy) =>
+        ("volume {name} is being restored; wait for that, or call it off with `berth volume rm {copy}`"),
+    Self::Temporary(name, temporary) => ("volume {name} {temporary}"),
+    Self::VolumeNameTaken(name) => ("there is a volume {name} already; choose another name, or rename or remove that one"),
+    Self::ChangeUnderWay(name) =>
+        ("volume {name} has work unfinished, which `berth volume inspect {name}` shows; ask again once that is done"),
+    Self::Declared(name) => (
+        "a manifest in volumes_dir declares volume {name}, and would make it anew; take it out of the manifest and \
+         reload, rename it, and then declare the new name"
+    ),
+    Self::SnapshotElsewhere(snapshot, name) => (
+        "snapshot {snapshot} is on another plugin or node than volume {name}, and only that one can copy it; \
+         `berth volume create NEW --from-snapshot {snapshot}` makes a volume there"
+    ),
+    Self::SourceFailed(failure) => ("what it was to be copied from has failed: {failure}"),
+    Self::NoSuchSchedule(name) => ("there is no schedule {name}; `berth schedule ls` lists them"),
+    Self::TooManySchedules => ("there are {} schedules, which is the limit; remove some first", limits::SCHEDULES),
+    Self::TooManyRuns(name) => (
+        "{} runs of schedule {name} are unfinished, which is the limit; `berth status` says what they wait for",
+        limits::RUNS_AT_ONCE
+    ),
 
     Self::NoSuchNode(node) => ("there is no node {node}; `berth node ls` lists them"),
     Self::NotClustered => ("a machine on its own cannot be fenced; `berth node drain` takes its volumes down"),
@@ -134,6 +172,12 @@ display!(Refusal {
         nodes.first().map_or("", |node| node.as_str())
     ),
     Self::ImportClashes(title) => ("the cluster has {title} already, under the same name or for the same data"),
+});
+
+// Each follows the volume's name.
+display!(Temporary {
+    Self::Reader => ("only shows a snapshot to one consumer, and goes with its claim; use the snapshot itself"),
+    Self::RestoreOf(_) => ("is part of a restore that has not finished; wait for that"),
 });
 
 const NO_GROUP: &str = "so they cannot be in one group; snapshot each by itself";
@@ -180,12 +224,36 @@ display!(Note {
     ),
     Self::RemountOwed(name) =>
         ("the change holds from the next stage on; `berth volume remount {name}` takes the volume down and up now"),
+    Self::SnapshotExists { name, taken, now } =>
+        ("snapshot {name} exists already{}, and no new one was taken; --replace takes one", age(*taken, *now)),
+    Self::NotOneInstant => ("these volumes cannot have a group snapshot, so each snapshot shows an instant of its own"),
+    Self::OfAnotherVolume(snapshot, name) => ("snapshot {snapshot} was taken of another volume than {name}"),
+    Self::NameFindsOldData(name, holder) => (
+        "the plugin may know the data of volume {holder} by the name {name}; should berth's state be lost, creating \
+         {name} anew finds that old data"
+    ),
+    Self::Renamed(name) => ("the volume is named {name} already"),
+    Self::NoSuchSchedule(name) => ("there is no schedule {name}"),
+    Self::ScheduleDeclared(name) =>
+        ("a manifest declares schedule {name}, and undoes this change when it is next read; change the manifest too"),
+    Self::PoolCopies(plugin) => (
+        "warning: the data disk of plugin {plugin} has no reflinks, so each snapshot copies the volume's data and \
+         holds its writers until that is done; limit that with --param max_pause=TIME, or use a disk with XFS"
+    ),
     Self::LeftLine(consumer) => ("{consumer} no longer waits in line"),
     Self::NoClaim { consumer, volumes, elsewhere, .. } if elsewhere.is_empty() =>
         ("{consumer} has {}", no_claim_on(volumes)),
     Self::NoClaim { consumer, volumes, node, elsewhere } =>
         ("{consumer} has {} on node {node}; for {}, add --node", no_claim_on(volumes), listing(elsewhere)),
 });
+
+/// `taken` is by the plugin's clock, which may be ahead.
+fn age(taken: Option<WallTime>, now: WallTime) -> String {
+    let Some(taken) = taken else { return String::new() };
+    let seconds = u64::try_from(now.saturating_sub(taken)).unwrap_or(0);
+    let rounded = if seconds < 3600 { seconds } else { seconds - seconds % 60 };
+    format!(", from {} ({} old)", format_timestamp(taken), format_duration(Duration::from_secs(rounded)))
+}
 
 fn no_claim_on(volumes: &[VolumeName]) -> String {
     if volumes.is_empty() { "no claim".to_owned() } else { format!("no claim on {}", listing(volumes)) }

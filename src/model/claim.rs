@@ -8,7 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::words::{as_text, words};
 use super::{
-    ConsumerName, GroupName, Invalid, NodeName, OnFailure, RecordId, Serial, Unknown, VolumeId, VolumeName, is_default,
+    ConsumerName, GroupName, Invalid, NodeName, OnFailure, RecordId, Serial, SnapshotSource, Unknown, VolumeId,
+    VolumeName, is_default,
 };
 use crate::limits;
 
@@ -53,13 +54,33 @@ pub struct MountSpec {
     /// The member that a group gave before. A consumer that moves takes its data along.
     #[serde(default, skip_serializing_if = "is_default")]
     pub member: Option<VolumeId>,
+    /// The source is a temporary volume, which is made of this snapshot for the claim.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub snapshot: Option<Box<SnapshotSource>>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
 impl MountSpec {
     pub fn new(source: Source, read_only: bool, at: Option<PathBuf>) -> Self {
-        Self { source, read_only, at, member: None, unknown: Unknown::new() }
+        Self { source, read_only, at, member: None, snapshot: None, unknown: Unknown::new() }
+    }
+
+    /// `source` is a volume, `group:NAME` or `snapshot:NAME`.
+    pub fn parse(source: &str, consumer: &ConsumerName, read_only: bool, at: Option<PathBuf>) -> Result<Self, Invalid> {
+        match SnapshotSource::parse(source)? {
+            Some(snapshot) => Self::of_snapshot(snapshot, consumer, at),
+            None => Ok(Self::new(source.parse()?, read_only, at)),
+        }
+    }
+
+    pub fn of_snapshot(
+        snapshot: SnapshotSource,
+        consumer: &ConsumerName,
+        at: Option<PathBuf>,
+    ) -> Result<Self, Invalid> {
+        let reader = Source::Volume(snapshot.reader_for(consumer)?);
+        Ok(Self { snapshot: Some(Box::new(snapshot)), ..Self::new(reader, true, at) })
     }
 
     /// Whether a user would write the two the same way.

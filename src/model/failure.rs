@@ -49,6 +49,9 @@ words! {
         StartHook = "start hook",
         StopHook = "stop hook",
         CheckHook = "check hook",
+        BeforeSnapshotHook = "before-snapshot hook",
+        AfterSnapshotHook = "after-snapshot hook",
+        FindSnapshotHook = "snapshot hook lookup",
         Fence = "fence command",
     }
 }

@@ -72,6 +72,7 @@ text_types! { checked_name:
     SecretName,
     PluginName,
     NodeName,
+    ScheduleName,
 }
 
 text_types! { checked_plugin_id:

@@ -2,12 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::{ConsumerName, MountSpec, NodeName, OnFailure, VolumeName, VolumeSpec};
+use super::{
+    ConsumerName, MountSpec, NodeName, OnFailure, ScheduleName, ScheduleSpec, SecretName, VolumeName, VolumeSpec,
+};
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Manifest {
     pub volumes: BTreeMap<VolumeName, VolumeSpec>,
     pub consumers: BTreeMap<ConsumerName, DeclaredConsumer>,
+    pub schedules: BTreeMap<ScheduleName, ScheduleSpec>,
     /// What an earlier release made of a volume's file, where that is not what this one makes of it.
     pub earlier_readings: BTreeMap<VolumeName, VolumeSpec>,
 }
@@ -20,6 +23,14 @@ impl Manifest {
         // A reading without a source would fit any registered volume, and hide that the file names another.
         let earlier = self.earlier_readings.get(name).filter(|spec| spec.is_registered() == present.is_registered());
         Some(declared).filter(fits).or(earlier.filter(fits)).or(Some(declared))
+    }
+}
+
+impl Manifest {
+    /// Every secret that it refers to, some of them twice.
+    pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
+        let of_volumes = self.volumes.values().flat_map(VolumeSpec::secret_names);
+        of_volumes.chain(self.schedules.values().flat_map(|spec| spec.secrets.values()))
     }
 }
 

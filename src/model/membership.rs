@@ -102,6 +102,9 @@ pub struct Presence {
     /// What is wrong there that no record shows.
     #[serde(default, skip_serializing_if = "is_default")]
     pub problems: Vec<Problem>,
+    /// It runs snapshot hooks, which earlier releases do not.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub can_pause: bool,
 }
 
 /// What an agent remembers about itself.
@@ -114,6 +117,9 @@ pub struct Identity {
     /// The marker in the built-in plugin's data directory, once it has been seen.
     #[serde(default, skip_serializing_if = "is_default")]
     pub data_marker: Option<String>,
+    /// The same for each further pool.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pool_markers: BTreeMap<PluginName, String>,
     /// The cluster that its mounts belong to.
     #[serde(default, skip_serializing_if = "is_default")]
     pub cluster: Option<Id>,
@@ -126,4 +132,18 @@ pub struct Identity {
 pub struct SealedSecret {
     pub name: SecretName,
     pub sealed: String,
+}
+
+impl Identity {
+    pub fn marker_of(&self, pool: &PluginName) -> Option<&String> {
+        if *pool == PluginName::local() { self.data_marker.as_ref() } else { self.pool_markers.get(pool) }
+    }
+
+    pub fn set_marker(&mut self, pool: PluginName, marker: String) {
+        if pool == PluginName::local() {
+            self.data_marker = Some(marker);
+        } else {
+            self.pool_markers.insert(pool, marker);
+        }
+    }
 }

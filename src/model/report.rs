@@ -5,8 +5,8 @@ use std::path::PathBuf;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    AttachmentDoubt, Concern, ConsumerFailure, Effect, Id, NodeName, Op, OpId, RecordId, Reply, RetryStatus, Serial,
-    is_default,
+    AttachmentDoubt, Concern, ConsumerFailure, Effect, Id, NodeName, Op, OpId, PauseProgress, RecordId, Reply,
+    RetryStatus, Serial, is_default,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -80,6 +80,12 @@ pub struct Report {
     pub concerns: Vec<Concern>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub doubt: Option<AttachmentDoubt>,
+    /// Of a snapshot: how far the node is with the pause that has this serial.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pause: Option<(Serial, PauseProgress)>,
+    /// Of a volume, in a cluster: a consumer that writes it here has a snapshot hook.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub has_snapshot_hook: bool,
 }
 
 impl Report {
@@ -103,6 +109,7 @@ impl Report {
             && self.remount_owed == other.remount_owed
             && same_concerns
             && self.doubt == other.doubt
+            && (&self.pause, self.has_snapshot_hook) == (&other.pause, other.has_snapshot_hook)
             && (self.session, self.retries, self.torn_down) == (other.session, other.retries, other.torn_down)
             && (self.expanded, &self.expansion_refused) == (other.expanded, &other.expansion_refused)
             && (&self.claims, &self.controller_ops) == (&other.claims, &other.controller_ops)

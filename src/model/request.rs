@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Code, ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, SealedSecret,
-    SecretName, SecretRefs, Serial, SizeRange, Snapshot, SnapshotName, Update, Volume, VolumeId, VolumeName,
-    VolumeSpec, is_default,
+    Code, ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, ScheduleName,
+    ScheduleSpec, SealedSecret, SecretName, SecretRefs, Serial, SizeRange, Snapshot, SnapshotName, Update, Volume,
+    VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -65,6 +65,29 @@ pub enum Request {
         is_group: bool,
         params: Map,
         secrets: SecretRefs,
+    },
+    /// The same, in place of the snapshot that has the name. That one goes once the new one is ready.
+    ReplaceSnapshot(NewSnapshot),
+    ProtectSnapshot {
+        name: String,
+        protected: bool,
+    },
+    RestoreVolume(RestoreRequest),
+    RenameVolume {
+        name: VolumeName,
+        new_name: VolumeName,
+    },
+    /// `declarer` is the node whose `volumes_dir` asks, if it is not a command.
+    SetSchedule {
+        name: ScheduleName,
+        spec: Box<ScheduleSpec>,
+        declarer: Option<NodeName>,
+    },
+    /// Asking twice takes two snapshots.
+    RunSchedule(ScheduleName),
+    DeleteSchedule {
+        name: ScheduleName,
+        declarer: Option<NodeName>,
     },
     /// `name` is text because it may be `GROUP.VOLUME`. With `forget`, the plugin is not asked.
     DeleteSnapshot {
@@ -135,6 +158,25 @@ impl Request {
     }
 }
 
+/// What a user asks for. With no `secrets`, the snapshot takes its volumes'.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct NewSnapshot {
+    pub name: SnapshotName,
+    pub volumes: Vec<VolumeName>,
+    pub is_group: bool,
+    pub params: Map,
+    pub secrets: SecretRefs,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct RestoreRequest {
+    pub name: VolumeName,
+    /// A snapshot, a member of a group, or a group that has a member of this volume.
+    pub snapshot: String,
+    /// The name for the data that is replaced.
+    pub keep_as: Option<VolumeName>,
+}
+
 /// The state in which accepted work is done. Any node can check it against its own copy of the records.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
@@ -155,6 +197,11 @@ pub enum Goal {
     },
     /// Nothing is left to do for the volume.
     Settled(RecordId),
+    /// The volume has the data of this copy, which has the data that it replaced, and is up again.
+    Restored {
+        volume: VolumeId,
+        copy: VolumeId,
+    },
     Drained(RecordId),
     /// A notice about one of the batches tells why not.
     Mounted {

@@ -3,8 +3,8 @@
 use serde::{Deserialize, Serialize};
 
 use super::{
-    ExternalId, Feature, GROUP_SNAPSHOT_METADATA, Lifecycle, Map, MetadataKeys, PluginName, RecordId,
-    SNAPSHOT_METADATA, SecretRefs, SnapshotName, Unknown, VolumeId, VolumeName, is_default,
+    ExternalId, Feature, GROUP_SNAPSHOT_METADATA, Lifecycle, Map, MetadataKeys, NodeName, Pause, PluginName, RecordId,
+    SNAPSHOT_METADATA, ScheduledRun, SecretRefs, SnapshotName, Unknown, VolumeId, VolumeName, is_default,
 };
 
 /// What the plugin said of one snapshot.
@@ -54,11 +54,40 @@ pub struct Snapshot {
     pub params: Map,
     #[serde(default, skip_serializing_if = "is_default")]
     pub secrets: SecretRefs,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub protected: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub run: Option<Box<ScheduledRun>>,
+    /// The snapshot whose name it takes once it is ready, and that name.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub replaces: Option<Box<(RecordId, SnapshotName)>>,
+    /// It is deleted as soon as no volume is made from it or reads it.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub temporary: bool,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub pause: Option<Box<Pause>>,
+    /// What the open call cuts, or has cut, may lie outside its pause.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_suspect: bool,
+    /// How often that was so.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub retakes: u32,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
 
 impl Snapshot {
+    /// Whether nothing is left to do for it.
+    pub fn is_idle(&self) -> bool {
+        self.lifecycle.is_idle() && self.replaces.is_none() && !self.temporary && self.pause.is_none()
+    }
+
+    /// Whether the node has a call to send for it, or a consumer to pause.
+    pub fn concerns(&self, node: &NodeName) -> bool {
+        self.lifecycle.controller_ops.iter().any(|op| op.sender == *node)
+            || self.pause.as_ref().is_some_and(|pause| pause.consumers_on(node).next().is_some())
+    }
+
     /// The plugin's id for the snapshot, or for the group as a whole.
     pub fn external_id(&self) -> Option<&ExternalId> {
         let cut = self.members.first()?.cut.as_ref()?;
@@ -81,6 +110,12 @@ impl Snapshot {
 
     pub fn member(&self, name: &str) -> Option<&SnapshotMember> {
         self.members.iter().find(|member| self.member_name(member) == name)
+    }
+
+    /// The member that had this name when a copy of it was asked for. A snapshot that is replaced is renamed.
+    pub fn member_once_named(&self, name: &str) -> Option<&SnapshotMember> {
+        let fits = |member: &&SnapshotMember| !self.is_group || name.ends_with(&format!(".{}", member.volume_name));
+        self.member(name).or_else(|| self.members.iter().filter(fits).max_by_key(|it| it.volume_name.as_str().len()))
     }
 
     /// The name that restores from a member.

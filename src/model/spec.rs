@@ -223,6 +223,9 @@ pub struct VolumeSpec {
     /// As asked. Only [`Self::usable_preferred`] are sent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub topology_preferred: Vec<Map>,
+    /// `None` is not protected either, but a manifest that says nothing leaves alone what a command has protected.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub protect: Option<bool>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -251,6 +254,7 @@ impl VolumeSpec {
             labels: Map::new(),
             topology_required: Vec::new(),
             topology_preferred: Vec::new(),
+            protect: None,
             unknown: Unknown::new(),
         }
     }
@@ -288,6 +292,10 @@ impl VolumeSpec {
             Origin::Registered { external_id, .. } => Some(external_id),
             _ => None,
         }
+    }
+
+    pub fn is_protected(&self) -> bool {
+        self.protect == Some(true)
     }
 
     pub fn is_registered(&self) -> bool {
@@ -364,6 +372,7 @@ impl VolumeSpec {
             topology_required: _,
             // It is part of the volume's name.
             namespace: _,
+            protect,
             unknown: _,
         } = self;
         let fields = [
@@ -386,6 +395,7 @@ impl VolumeSpec {
             ("set of mutable parameters", Changeable, *mutable_params == other.mutable_params),
             ("set of secrets", Changeable, *secrets == other.secrets),
             ("set of node secrets", Changeable, *node_secrets == other.node_secrets),
+            ("protection", Changeable, other.protect.is_none_or(|wanted| wanted == protect.unwrap_or(false))),
             ("group", Changeable, *group == other.group),
             ("set of labels", Changeable, *labels == other.labels),
         ];
@@ -419,6 +429,8 @@ pub struct Update {
     #[serde(default, skip_serializing_if = "is_default")]
     pub context: Vec<(String, Option<String>)>,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub protect: Option<bool>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub auto_grow: Option<u64>,
 }
 
@@ -439,6 +451,7 @@ impl Update {
                 (Some(present), Some(wanted)) => replacement(present, wanted),
                 _ => Vec::new(),
             },
+            protect: wanted.protect.filter(|protect| *protect != present.is_protected()),
             group: (present.group != wanted.group).then(|| wanted.group.clone()),
         }
     }
@@ -450,6 +463,7 @@ impl Update {
             secrets,
             group,
             auto_grow,
+            protect,
             node_secrets,
             mount_flags,
             mount_group,
@@ -467,6 +481,7 @@ impl Update {
             edit(present, context);
         }
         spec.group = group.unwrap_or(spec.group);
+        spec.protect = protect.or(spec.protect);
         spec.auto_grow = auto_grow.unwrap_or(spec.auto_grow);
         spec
     }

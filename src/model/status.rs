@@ -5,8 +5,9 @@ use std::sync::Arc;
 
 use super::words::words;
 use super::{
-    ConsumerName, Goal, NodeName, OnFailure, PluginConfig, PluginName, PluginStatus, Problem, Queued, RetryStatus,
-    SecretName, Snapshot, Standing, Volume, VolumeHealth, VolumeName,
+    ConsumerName, Goal, KeptSnapshot, NodeName, OnFailure, PluginConfig, PluginName, PluginStatus, Problem, Queued,
+    RetryStatus, Schedule, ScheduleName, ScheduleStatus, SecretName, Snapshot, Standing, Volume, VolumeHealth,
+    VolumeId, VolumeName,
 };
 
 words! {
@@ -82,7 +83,7 @@ pub struct Load {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Event {
     pub level: log::Level,
-    /// `volume`, `snapshot`, `consumer`, `plugin`, `node` or `agent`.
+    /// `volume`, `snapshot`, `schedule`, `consumer`, `plugin`, `node` or `agent`.
     pub kind: &'static str,
     pub name: String,
     pub message: String,
@@ -126,6 +127,16 @@ pub trait View {
     /// In the order of their names, and only those after `after`.
     fn snapshots(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Snapshot>> + '_>;
     fn snapshot_activity(&self, snapshot: &Snapshot) -> Activity;
+    /// The name that a volume has now.
+    fn volume_name(&self, id: VolumeId) -> Option<&VolumeName>;
+    /// The snapshot that these goals wait for, or the volume that is left with what a restore replaces.
+    fn created_for(&self, goals: &[Goal]) -> Option<String>;
+    fn schedule(&self, name: &ScheduleName) -> Option<&Arc<Schedule>>;
+    /// In the order of their names, and only those after `after`.
+    fn schedules(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Schedule>> + '_>;
+    fn schedule_status(&self, schedule: &Schedule) -> ScheduleStatus;
+    /// The newest first.
+    fn kept_snapshots(&self, schedule: &Schedule) -> Vec<KeptSnapshot>;
     /// Mount requests that wait in line, first to last.
     fn queue(&self) -> Vec<&Queued>;
     /// This node's plugins.

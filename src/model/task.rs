@@ -316,6 +316,7 @@ impl Hook {
     pub fn file_name(&self) -> String {
         let suffix = match self.op {
             Op::CheckHook => CHECK_SUFFIX,
+            Op::BeforeSnapshotHook | Op::AfterSnapshotHook | Op::FindSnapshotHook => "@snapshot",
             _ => "",
         };
         format!("{}{suffix}", self.consumer)
@@ -325,6 +326,8 @@ impl Hook {
         match self.op {
             Op::StartHook => "start",
             Op::CheckHook => "check",
+            Op::BeforeSnapshotHook => "before",
+            Op::AfterSnapshotHook => "after",
             _ => "stop",
         }
     }

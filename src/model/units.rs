@@ -121,13 +121,14 @@ pub fn format_duration(duration: Duration) -> String {
     text
 }
 
-/// Seconds since 1970 in RFC 3339. That form has four digits for the year, so times outside them give its first or last.
-pub fn format_timestamp(seconds: i64) -> String {
-    const YEAR_0: i64 = -62_167_219_200;
-    const YEAR_10_000: i64 = 253_402_300_800;
+/// RFC 3339 has four digits for the year, so times outside them count as its first or last.
+const YEAR_0: i64 = -62_167_219_200;
+const YEAR_10_000: i64 = 253_402_300_800;
+
+/// The year, month and day, in UTC, of seconds since 1970.
+pub fn civil_date(seconds: i64) -> (i64, i64, i64) {
     const DAYS_IN_400_YEARS: i64 = 146_097;
-    let seconds = seconds.clamp(YEAR_0, YEAR_10_000 - 1) - YEAR_0;
-    let (days, time) = (seconds / 86_400, seconds % 86_400);
+    let days = (seconds.clamp(YEAR_0, YEAR_10_000 - 1) - YEAR_0) / 86_400;
     let (mut year, mut day) = (days / DAYS_IN_400_YEARS * 400, days % DAYS_IN_400_YEARS);
     let leap_days = |year: i64| i64::from(year % 4 == 0 && (year % 100 != 0 || year % 400 == 0));
     while day >= 365 + leap_days(year) {
@@ -142,7 +143,19 @@ pub fn format_timestamp(seconds: i64) -> String {
         day -= length;
         month += 1;
     }
-    format!("{year:04}-{month:02}-{:02}T{:02}:{:02}:{:02}Z", day + 1, time / 3600, time / 60 % 60, time % 60)
+    (year, month, day + 1)
+}
+
+/// Seconds since 1970 in RFC 3339.
+pub fn format_timestamp(seconds: i64) -> String {
+    let (year, month, day) = civil_date(seconds);
+    let time = seconds.clamp(YEAR_0, YEAR_10_000 - 1).rem_euclid(86_400);
+    format!("{year:04}-{month:02}-{day:02}T{:02}:{:02}:{:02}Z", time / 3600, time / 60 % 60, time % 60)
+}
+
+/// The same as part of a name: `20260101T120000Z`.
+pub fn compact_timestamp(seconds: i64) -> String {
+    format_timestamp(seconds).replace(['-', ':'], "")
 }
 
 #[cfg(test)]

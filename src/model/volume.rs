@@ -135,6 +135,24 @@ pub struct PendingChange<T> {
     pub unknown: Unknown,
 }
 
+/// Why berth has made a volume that no user has asked for.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "snake_case")]
+pub enum Temporary {
+    /// A claim reads a snapshot through it.
+    Reader,
+    /// It is the copy of a snapshot that this volume is being restored from.
+    RestoreOf(VolumeId),
+}
+
+/// A restore that is under way.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+pub struct Restore {
+    pub copy: VolumeId,
+    /// The copy is ready, and the volume is being taken down.
+    pub is_switching: bool,
+}
+
 /// How a volume or snapshot comes to be and ends, which is the same for both.
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Lifecycle {
@@ -251,6 +269,13 @@ pub struct Volume {
     pub growth_step: Option<Box<GrowthStep>>,
     #[serde(default, skip_serializing_if = "is_default")]
     pub modification: Option<Box<PendingChange<Map>>>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub temporary: Option<Temporary>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub restore: Option<Restore>,
+    /// Tells a repeated rename from a slip.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub renamed_from: Option<VolumeName>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -276,6 +301,9 @@ impl Volume {
             node_expansion: None,
             growth_step: None,
             modification: None,
+            temporary: None,
+            restore: None,
+            renamed_from: None,
             unknown: Unknown::new(),
         }
     }
@@ -355,6 +383,11 @@ impl Volume {
         other.id != self.id && other.spec.plugin == self.spec.plugin && other.lifecycle.home == self.lifecycle.home
     }
 
+    /// Whether it is being taken down, to be given a snapshot's data.
+    pub fn is_switching(&self) -> bool {
+        self.restore.is_some_and(|restore| restore.is_switching)
+    }
+
     /// Whether nobody uses it and nothing is left to do for it.
     pub fn is_idle(&self) -> bool {
         self.lifecycle.is_idle()
@@ -362,6 +395,8 @@ impl Volume {
             && self.attachments.is_empty()
             && self.expansion.is_none()
             && self.modification.is_none()
+            && self.temporary.is_none()
+            && self.restore.is_none()
     }
 
     /// Whether `node` has anything to do for this volume.

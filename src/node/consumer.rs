@@ -122,6 +122,15 @@ impl Consumer {
         self.mounts.iter().map(|it| it.volume)
     }
 
+    pub fn paths(&self) -> Vec<(VolumeName, PathBuf)> {
+        self.mounts.iter().map(|it| (it.name.clone(), it.path.clone())).collect()
+    }
+
+    /// Whether it has a mount, and no hook has stopped it.
+    pub fn may_write(&self) -> bool {
+        self.mounts.iter().any(|it| it.phase != MountPhase::Pending) && !self.was_stopped_by_hook()
+    }
+
     pub fn is_finished(&self) -> bool {
         self.mounts.is_empty() && !self.busy
     }
@@ -172,11 +181,7 @@ impl Consumer {
     }
 
     fn hook(&self, consumer: &ConsumerName, op: Op) -> Hook {
-        Hook {
-            consumer: consumer.clone(),
-            op,
-            mounts: self.mounts.iter().map(|it| (it.name.clone(), it.path.clone())).collect(),
-        }
+        Hook { consumer: consumer.clone(), op, mounts: self.paths() }
     }
 
     /// `record` names the volumes that the hook was told of.

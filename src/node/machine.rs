@@ -1,6 +1,7 @@
 //! What is true of the whole node.
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use crate::model::{Id, NodeName};
 
@@ -11,9 +12,13 @@ pub struct Machine {
     pub boot: String,
     pub can_bind: bool,
     pub claims_dir: PathBuf,
+    pub hook_timeout: Duration,
+    pub in_cluster: bool,
     /// Until it has read its assignments, a node neither brings up nor takes down.
     pub synced: bool,
     pub halting: bool,
+    /// The agent is about to end, and leaves its mounts up.
+    pub stopping: bool,
     pub fence: Option<Id>,
     /// `None` if it has no watchdog.
     pub watchdog: Option<WatchdogState>,

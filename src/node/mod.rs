@@ -13,6 +13,7 @@ mod controller_ops;
 mod guarded;
 mod health;
 mod machine;
+mod pauses;
 mod plugin_health;
 mod plugins;
 mod repairs;
@@ -35,6 +36,7 @@ use consumers::{Consumers, HookRun};
 use guarded::Guarded;
 use health::Health;
 pub use machine::{Machine, WatchdogState};
+use pauses::Pauses;
 use plugins::Plugins;
 use repairs::Repairs;
 use step::Step;
@@ -47,8 +49,8 @@ use workers::Workers;
 use crate::limits;
 use crate::model::{
     Cause, Change, Code, ConsumerName, Event, Failure, HealthConfig, Id, Key, Load, Op, Outcome, PROTOCOL, PluginCall,
-    PluginConfig, PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, SecretName, Started, Survey,
-    Task, Unknown, Volume, VolumeId, VolumeName, Work, WorkEvent,
+    PluginConfig, PluginName, PluginStatus, Presence, Random, Record, RecordId, Report, RetryStatus, SecretName,
+    Started, Survey, Task, Unknown, Volume, VolumeId, VolumeName, Work, WorkEvent,
 };
 
 /// A macro, so that the node's other fields can be changed while the view is held.
@@ -73,6 +75,7 @@ pub struct Node {
     guarded: Guarded,
     health: Health,
     repairs: Repairs,
+    pauses: Pauses,
     /// Calls that touch the storage may start until then: a node whose lease has lapsed may have been fenced.
     trusted_until: Duration,
     missing_secrets: Vec<SecretName>,
@@ -103,6 +106,7 @@ impl Node {
             guarded: Guarded::default(),
             health: Health::default(),
             repairs: Repairs::default(),
+            pauses: Pauses::default(),
             trusted_until: Duration::ZERO,
             missing_secrets: Vec::new(),
             out: Outbox { presence_changed: true, ..Outbox::default() },
@@ -127,6 +131,11 @@ impl Node {
             let claim = |volume: &VolumeId| node.workers.mounts(*volume)?.claim(&started.consumer);
             let is_up = started.volumes.iter().all(|it| claim(it).is_some_and(|it| it.state() == BindState::Bound));
             node.consumers.restore(started, is_up && started.boot.as_ref().is_none_or(|boot| *boot == survey.boot));
+            node.pauses.look_for_hook(&started.consumer, &node.machine);
+        }
+        for record in records {
+            let Record::Paused(paused) = record else { continue };
+            node.pauses.restore(paused, &survey.boot);
         }
         node
     }
@@ -145,7 +154,11 @@ impl Node {
 
     pub fn next_deadline(&self) -> Option<Duration> {
         let timers = [self.workers.next_deadline(), self.plugins.next_deadline(), self.consumers.next_deadline()];
-        timers.into_iter().chain([self.health.next_deadline(self.now)]).flatten().min()
+        timers
+            .into_iter()
+            .chain([self.health.next_deadline(self.now), self.pauses.next_deadline(self.trusted_until, self.now)])
+            .flatten()
+            .min()
     }
 
     fn with_health(&mut self, verb: impl FnOnce(&mut Health, &mut health::Parts)) {
@@ -175,6 +188,8 @@ impl Node {
         if subject.is_none() && self.workers.get(id).is_none() {
             return;
         }
+        let pause = if let Some(Subject::Snapshot(snapshot)) = &subject { snapshot.pause.as_deref() } else { None };
+        self.pauses.assign(id, pause, &self.machine);
         if self.workers.change_or_add(id).assign(subject, &self.machine.name, !self.machine.synced) {
             self.wake(id);
         }
@@ -221,6 +236,10 @@ impl Node {
     /// Whether the watchdog must run: a volume that needs it is up, or its consumer is not known to have stopped.
     pub fn needs_watchdog(&self) -> bool {
         !self.guarded.is_empty()
+    }
+
+    pub fn stop(&mut self) {
+        self.machine.stopping = true;
     }
 
     pub fn set_in_line(&mut self, consumer: &ConsumerName, waits: bool) {
@@ -284,10 +303,20 @@ impl Node {
                 self.settle_worker(id);
             } else if let Some(volumes) = self.consumers.settle_one(self.now) {
                 self.workers.mark_stale(volumes);
-            } else if !self.repairs.settle_one(&mut self.consumers, &mut self.workers, self.now, &mut self.out.events) {
+            } else if !self.repairs.settle_one(&mut self.consumers, &mut self.workers, self.now, &mut self.out.events)
+                && !self.settle_pauses()
+            {
                 return;
             }
         }
+    }
+
+    /// True if a snapshot's report is outdated by it.
+    fn settle_pauses(&mut self) -> bool {
+        let may_hold = self.now < self.trusted_until && !self.machine.stopping;
+        let outdated = self.pauses.settle(&self.consumers, &self.machine, may_hold, self.now);
+        self.workers.mark_stale(outdated.iter().copied());
+        !outdated.is_empty()
     }
 
     /// Whether a worker must be looked at again although nothing more happens.
@@ -339,7 +368,8 @@ impl Node {
             let must_wait = awaits_watchdog || (step.needs_lease() && (self.now >= self.trusted_until || has_leftover));
             let is_taken =
                 |id: &RecordId| self.queue.is_locked(*id) || self.workers.get(*id).is_some_and(Worker::is_busy);
-            if must_wait || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
+            let is_unpaused = matches!(step, Step::Controller(_)) && self.pauses.forbid_cut(id);
+            if must_wait || is_unpaused || self.queue.is_locked(id) || worker.sources(&step).iter().any(is_taken) {
                 self.workers.hold_back(id);
             } else if let Some(work) = worker.work(&step, view!(self, worker)) {
                 return Some((step, work));
@@ -349,7 +379,7 @@ impl Node {
     }
 
     fn put_back(&mut self, id: RecordId, mut worker: Box<Worker>) {
-        if worker.update_report(view!(self, worker)) {
+        if worker.update_report(view!(self, worker), &self.pauses) {
             self.out.reports.insert(id, worker.report().cloned());
         }
         self.out.transitions.extend(worker.take_transitions().into_iter().map(|transition| (id, transition)));
@@ -369,6 +399,12 @@ impl Node {
             self.start_steps(&Lane::Plugin(name), threads, unstored, &mut tasks);
         }
         self.start_steps(&Lane::Host, limits::HOST_STEPS, unstored, &mut tasks);
+        while self.queue.has_room(&Lane::Hooks, limits::HOOKS)
+            && let Some(hook) = self.pauses.begin_hook(self.now)
+        {
+            let in_flight = InFlight::SnapshotHook(hook.consumer.clone(), hook.op);
+            tasks.push(self.queue.launch(in_flight, Work::Hook(hook), false));
+        }
         while self.queue.has_room(&Lane::Hooks, limits::HOOKS)
             && let Some(HookRun { hook, volumes, is_retry }) = self.consumers.begin_hook(self.now)
         {
@@ -423,6 +459,7 @@ impl Node {
                 Some(InFlight::Check(plugin)) => self.finish_check(&plugin, task, outcome),
                 Some(InFlight::Step { worker, lane, .. }) => self.finish_step(worker, &lane, outcome),
                 Some(InFlight::Hook { consumer, op, volumes }) => self.finish_hook(consumer, op, volumes, outcome),
+                Some(InFlight::SnapshotHook(consumer, op)) => self.finish_snapshot_hook(&consumer, op, outcome),
                 None => self.with_health(|health, parts| health.finish(task, outcome, parts)),
             },
             WorkEvent::Disconnected(plugin) => {
@@ -465,15 +502,31 @@ impl Node {
 
     fn finish_hook(&mut self, consumer: ConsumerName, op: Op, volumes: Vec<VolumeId>, outcome: Outcome) {
         self.workers.mark_stale(self.consumers.get(&consumer).into_iter().flat_map(|consumer| consumer.volumes()));
+        if op == Op::StartHook {
+            self.pauses.look_for_hook(&consumer, &self.machine);
+        }
         let told = Started { consumer, volumes, boot: Some(self.machine.boot.clone()), unknown: Unknown::new() };
         self.out.events.extend(self.consumers.finish_hook(op, told, outcome, self.now, &mut self.random));
+    }
+
+    fn finish_snapshot_hook(&mut self, consumer: &ConsumerName, op: Op, outcome: Outcome) {
+        self.workers.mark_stale(self.consumers.get(consumer).into_iter().flat_map(|consumer| consumer.volumes()));
+        let (failed, event) = self.pauses.finish_hook(
+            (consumer, op, outcome),
+            &self.consumers,
+            &self.machine,
+            self.now,
+            &mut self.random,
+        );
+        self.workers.mark_stale(failed);
+        self.out.events.extend(event);
     }
 
     // Storing
 
     /// Whether anything waits for a commit.
     pub fn has_unsaved(&self) -> bool {
-        self.workers.must_save_any() || self.consumers.unsaved().next().is_some()
+        self.workers.must_save_any() || self.consumers.unsaved().next().is_some() || self.pauses.has_unsaved()
     }
 
     pub fn is_unsaved(&self, volume: RecordId) -> bool {
@@ -485,13 +538,14 @@ impl Node {
             Some(started) => Change::Put(Record::Started(started)),
             None => Change::Delete(Key::Started(name.clone())),
         });
-        self.workers.changes().chain(of_consumers).collect()
+        self.workers.changes().chain(of_consumers).chain(self.pauses.changes()).collect()
     }
 
     /// [`Self::changes`] have been stored.
     pub fn saved(&mut self) {
         self.workers.saved();
         self.consumers.saved();
+        self.pauses.saved();
     }
 
     /// The records that were assigned are stored, so what they no longer name can be forgotten.
@@ -538,6 +592,7 @@ impl Node {
             session: self.machine.session,
             plugins: self.plugins.iter().map(|(name, plugin)| (name.clone(), plugin.status().clone())).collect(),
             can_bind: self.machine.can_bind,
+            can_pause: true,
             halting: self.machine.halting,
             cleaned: self.machine.fence.filter(|_| self.machine.synced && self.still_up().is_none()),
             missing_secrets: self.missing_secrets.clone(),
@@ -553,6 +608,15 @@ impl Node {
 
     pub fn reports(&self) -> impl Iterator<Item = &Arc<Report>> {
         self.workers.iter().filter_map(|(_, worker)| worker.report())
+    }
+
+    pub fn has_paused_consumers(&self) -> bool {
+        self.pauses.hold_anybody()
+    }
+
+    /// The consumers whose `after` hook fails.
+    pub fn unresumed(&self) -> impl Iterator<Item = (&ConsumerName, &RetryStatus)> {
+        self.pauses.unresumed()
     }
 
     /// A volume that is still staged, published or bound here, and its name.

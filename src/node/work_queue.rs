@@ -29,6 +29,7 @@ pub enum InFlight {
         op: Op,
         volumes: Vec<VolumeId>,
     },
+    SnapshotHook(ConsumerName, Op),
 }
 
 #[derive(Default)]
@@ -148,7 +149,7 @@ fn lane_of(in_flight: &InFlight) -> Option<&Lane> {
     match in_flight {
         InFlight::Check(_) => None,
         InFlight::Step { lane, .. } => Some(lane),
-        InFlight::Hook { .. } => Some(&Lane::Hooks),
+        InFlight::Hook { .. } | InFlight::SnapshotHook(..) => Some(&Lane::Hooks),
     }
 }
 

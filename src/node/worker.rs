@@ -12,6 +12,7 @@ use super::consumer::Consumer;
 use super::consumers::Consumers;
 use super::controller_ops::{self, ControllerOps};
 use super::machine::Machine;
+use super::pauses::Pauses;
 use super::retry::{Retries, is_news};
 use super::step::{Step, StepResult};
 use super::tasks::Tasks;
@@ -381,9 +382,9 @@ impl Worker {
     }
 
     /// Sums itself up for the manager. True if the report has changed.
-    pub fn update_report(&mut self, view: NodeView) -> bool {
+    pub fn update_report(&mut self, view: NodeView, pauses: &Pauses) -> bool {
         let has_something_to_say = self.subject.is_some() || self.mounts().is_some_and(VolumeMounts::is_recorded);
-        let report = has_something_to_say.then(|| self.sum_up(view));
+        let report = has_something_to_say.then(|| self.sum_up(view, pauses));
         let has_changed = report.as_ref() != self.report.as_deref();
         if has_changed {
             self.report = report.map(Arc::new);
@@ -391,7 +392,7 @@ impl Worker {
         has_changed
     }
 
-    fn sum_up(&self, view: NodeView) -> Report {
+    fn sum_up(&self, view: NodeView, pauses: &Pauses) -> Report {
         let node = &view.machine.name;
         let in_flight = self.in_flight.as_ref().map(|(step, _)| step);
         let claims = self.volume().into_iter().flat_map(|volume| volume.claims_on(node).map(move |it| (volume, it)));
@@ -406,6 +407,7 @@ impl Worker {
         let cannot_expand = view.node_has(Feature::Expand) == Some(false);
         let owed = self.volume().and_then(|volume| volume.node_expansion.as_ref()).map(|owed| owed.serial);
         let ops = self.subject.as_ref().map(|subject| self.ops.report(subject, node, &self.retries, in_flight));
+        let can_be_paused = |claim: &Claim| !claim.mount_spec.read_only && pauses.has_hook(&claim.consumer);
         Report {
             node: node.clone(),
             subject: self.id,
@@ -424,6 +426,9 @@ impl Worker {
             step: self.in_flight.as_ref().map(|(_, op)| *op).filter(|op| *op != Op::CheckProcess),
             concerns: self.all_concerns(has_other_id),
             doubt: self.doubt(has_other_id, node),
+            pause: pauses.progress(self.id).map(|(serial, progress)| (serial, progress.clone())),
+            has_snapshot_hook: view.machine.in_cluster
+                && self.volume().is_some_and(|volume| volume.claims_on(node).any(can_be_paused)),
         }
     }
 

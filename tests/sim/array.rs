@@ -222,8 +222,8 @@ impl World {
         let found = |finding| Ok(Reply::Found(Box::new(finding)));
         match call {
             Call::CreateVolume { .. } => self.create_volume(flight),
-            Call::CreateSnapshot { source, .. } => self.array.cut(call, std::slice::from_ref(source), node, shot()),
-            Call::CreateGroupSnapshot { sources, .. } => self.array.cut(call, sources, node, shot()),
+            Call::CreateSnapshot { source, .. } => self.cut(call, std::slice::from_ref(source), node, shot()),
+            Call::CreateGroupSnapshot { sources, .. } => self.cut(call, sources, node, shot()),
             Call::DeleteSnapshot { id } | Call::DeleteGroupSnapshot { id, .. } => {
                 if let Some(shot) = self.array.shot(id, node) {
                     self.array.shots[shot].exists = false;
@@ -239,6 +239,15 @@ impl World {
             }
             _ => found(Finding::Snapshots { entries: Vec::new(), next_token: String::new() }),
         }
+    }
+
+    fn cut(&mut self, call: &Call, sources: &[ExternalId], node: usize, shot: Shot) -> Result<Reply, Code> {
+        let count = self.array.shots.len();
+        let reply = self.array.cut(call, sources, node, shot);
+        if self.array.shots.len() > count {
+            self.note_cut(call);
+        }
+        reply
     }
 
     fn create_volume(&mut self, flight: &Flight) -> Result<Reply, Code> {

@@ -62,7 +62,7 @@ impl World {
         );
         // A bind that has never read as mounted was promised to nobody.
         let Some(serial) = bind.shown else { return };
-        if self.is_interrupted(bind, volume) || self.is_under_repair(bind) {
+        if self.is_interrupted(bind, volume) || self.is_being_restored(volume) || self.is_under_repair(bind) {
             return;
         }
         let is_promised = |(since, promise): &(u64, Promised)| {

@@ -6,6 +6,7 @@ use std::rc::Rc;
 use crate::model::{Cause, Code, ConsumerName, Failure, Hook, Op, Outcome, Reply};
 use crate::mounts::text;
 use crate::plan::Fault;
+use crate::quiescing::is_snapshot_hook;
 use crate::world::{Caller, World};
 
 /// One machine's, in one boot.
@@ -49,6 +50,9 @@ impl World {
 
     /// The host lets no hook begin before an earlier agent's hook for the same consumer has ended.
     pub fn begin_hook(&mut self, caller: Caller, hook: &Hook) {
+        if is_snapshot_hook(hook) {
+            return self.begin_snapshot_hook(caller, hook);
+        }
         if !self.has_hook(&hook.consumer) {
             return;
         }
@@ -69,6 +73,9 @@ impl World {
 
     /// `caller` may have died since it ran the hook.
     pub fn end_hook(&mut self, caller: Caller, hook: &Hook) -> Outcome {
+        if is_snapshot_hook(hook) {
+            return self.end_snapshot_hook(caller, hook);
+        }
         if hook.op == Op::CheckHook {
             return self.end_check_hook(caller.node, hook);
         }
@@ -100,5 +107,6 @@ impl World {
             luns.extend(mount.map(|(lun, _)| lun));
         }
         hooks.services.insert(hook.consumer.clone(), luns);
+        self.note_started(node, &hook.consumer);
     }
 }

@@ -13,6 +13,7 @@ use crate::model::{
     WaitOptions,
 };
 use crate::promises::Promised;
+use crate::protection::SnapshotHistory;
 use crate::world::{Caller, World};
 
 /// Refusals of requests that had been accepted.
@@ -73,10 +74,12 @@ pub struct Ledger {
     pub execs: Vec<ConsumerName>,
     /// When each release of a claim was first stored, by its serial.
     releases: BTreeMap<Serial, u64>,
+    pub snapshots: SnapshotHistory,
 }
 
 impl Ledger {
     pub fn note_stored(&mut self, change: &Change, now: u64) {
+        self.snapshots.note_stored(change, now);
         let Change::Put(Record::Volume(volume)) = change else { return };
         for claim in volume.claims.iter().filter(|claim| claim.intent == Intent::Release) {
             self.releases.entry(claim.serial).or_insert(now);

@@ -15,6 +15,8 @@ use crate::model::{
 use crate::mounts::text;
 use crate::plan::{CALL_TIMEOUT, Fault, NODE_TIMEOUT, Plan, RESTART_GRACE, SECRET, named};
 use crate::plugin::Instance;
+use crate::protection::EPOCH;
+use crate::quiescing::HOOK_TIMEOUT;
 use crate::threads::Threads;
 use crate::watchdog::{Tick, Watchdog};
 use crate::world::{Caller, Due, NEVER, World};
@@ -33,6 +35,8 @@ pub struct Machine {
     pub closed_at: Option<Duration>,
     pub last_written: Duration,
     pub next_turn: Duration,
+    /// When it was last set, and to what.
+    pub wall_clock: (Duration, Duration),
     /// The agent's process is stopped until then.
     pub paused_until: Duration,
     /// The agent has been told something since its last turn.
@@ -81,6 +85,7 @@ impl Machine {
             closed_at: None,
             last_written: Duration::ZERO,
             next_turn: NEVER,
+            wall_clock: (Duration::ZERO, EPOCH),
             paused_until: Duration::ZERO,
             spins: (Duration::ZERO, 0),
             disk: Disk::new(plan.encodes),
@@ -158,6 +163,7 @@ impl World {
         self.machines[node].starts += 1;
         self.machines[node].threads = self.configs().into_iter().map(Threads::new).collect();
         let setup = Setup {
+            hook_timeout: HOOK_TIMEOUT,
             health: self.health_config(),
             node: None,
             host_name: self.machines[node].name.clone(),
@@ -256,12 +262,14 @@ impl World {
         let crashes = self.strikes(Fault::CrashAtCommit);
         let ending = self.ending_of_commit(node, crashes);
         let now = self.agent_time(node);
+        let wall_clock = self.wall_clock(node);
         let machine = &mut self.machines[node];
         let Some(engine) = &mut machine.agent else { return };
         machine.spins = (self.now, if machine.spins.0 == self.now { machine.spins.1 + 1 } else { 0 });
         require!(machine.spins.1 < 1000 + 10 * self.plan.volumes.len() as u32, "the engine spins");
         machine.has_news = false;
         let mut attempt = Attempt { disk: &mut machine.disk, ending, changes: None };
+        engine.handle(self.now - machine.started, Input::WallClock(wall_clock));
         let actions = engine.turn(now, &mut attempt);
         let changes = attempt.changes;
         let (deadline, started) = (engine.next_deadline(), machine.started);

@@ -216,6 +216,8 @@ pub struct Plan {
     pub events: Vec<Event>,
     pub can_bind: bool,
     pub name_prefix: bool,
+    /// It has schedules, restores and snapshot hooks.
+    pub protects: bool,
     pub probe_interval: Duration,
     pub health_interval: Duration,
     /// Records pass through their stored form, which is slow.
@@ -248,6 +250,7 @@ impl Plan {
             events: Vec::new(),
             can_bind: true,
             name_prefix: false,
+            protects: false,
             probe_interval: RARE_PROBING,
             health_interval: RARE_PROBING,
             encodes: false,

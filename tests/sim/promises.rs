@@ -155,6 +155,7 @@ impl World {
                 Promised::Volume { name: ours, .. } | Promised::Size { name: ours, .. },
                 Request::DeleteVolume { name } | Request::Deregister { name, .. },
             ) => name == ours,
+            (Promised::Snapshot { name: ours, .. }, Request::ReplaceSnapshot(asked)) => asked.name == *ours,
             (Promised::Snapshot { name: ours, .. }, Request::DeleteSnapshot { name, .. }) => name == ours.as_str(),
             (Promised::Claim { consumer: ours, volume, .. }, Request::Unmount { consumer, volumes, .. }) => {
                 consumer == ours && (volumes.is_empty() || volumes.contains(volume))
@@ -207,10 +208,16 @@ impl World {
     pub fn check_promises(&self) {
         let volumes = self.stored_volumes();
         let volume = |name: &VolumeName| volumes.iter().find(|volume| volume.name == *name);
+        let is_kept = |name: &VolumeName, lun| {
+            volumes
+                .iter()
+                .any(|old| lun_of(old) == Some(lun) && old.name.as_str().starts_with(&format!("{name}-before-")))
+        };
         for (_, promise) in self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise, false)) {
             let kept = match promise {
-                Promised::Volume { name, lun } => volume(name)
-                    .is_some_and(|volume| volume.lifecycle.phase == Phase::Ready && lun_of(volume) == Some(*lun)),
+                Promised::Volume { name, lun } => volume(name).is_some_and(|volume| {
+                    volume.lifecycle.phase == Phase::Ready && (lun_of(volume) == Some(*lun) || is_kept(name, *lun))
+                }),
                 Promised::Size { name, bytes, .. } => {
                     volume(name).is_some_and(|volume| volume.size().max(volume.spec.size.min) >= *bytes)
                 }

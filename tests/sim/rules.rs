@@ -39,6 +39,7 @@ impl World {
     /// Judges a call as it arrives, whatever then becomes of it.
     pub fn judge(&self, flight: &Flight) {
         self.judge_capabilities(flight);
+        self.judge_pruning(&flight.call);
         let (call, node) = (&flight.call, flight.caller.node);
         let home = self.home_of(flight.product, node);
         match call {

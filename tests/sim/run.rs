@@ -26,6 +26,9 @@ impl World {
         self.storm();
         self.check_promises();
         self.calm();
+        if self.plan.protects {
+            self.end_protection();
+        }
         self.resume_expansions(0);
         self.run_for(Duration::from_secs(1));
         if self.dice.one_in(16) {

@@ -53,6 +53,8 @@ mod pair_scenarios;
 mod plan;
 mod plugin;
 mod promises;
+mod protection;
+mod quiescing;
 mod rules;
 mod run;
 mod scale;
@@ -120,11 +122,14 @@ fn guarded<T>(story: impl FnOnce() -> T) -> Result<T, String> {
 
 fn world_of(kind: Kind, seed: u64) -> World {
     let mut dice = Dice(Random(Random(seed).number()));
-    let plan = match kind {
+    let mut plan = match kind {
         Kind::Single | Kind::Cluster => Plan::random(kind == Kind::Cluster, &mut dice),
         Kind::Pair => Plan::pair(&mut dice),
         Kind::HastyPair => Plan { told_timeout: plan::WATCHDOG_TIMEOUT / 3, ..Plan::pair(&mut dice) },
     };
+    if seed % 10 == 9 && matches!(kind, Kind::Single | Kind::Cluster) {
+        plan.turn_to_protection(&mut dice);
+    }
     World::new(plan, dice)
 }
 
@@ -211,6 +216,7 @@ mod tests {
         assert!(tally.mounts > 4000 && tally.crashes > 1000, "the seeds exercise too little: {tally}");
         assert_eq!(tally.codes.count_ones() as usize, model::Code::ALL.len() - 1, "a code never comes back");
         assert!(tally.ops.count_ones() >= 20, "too few kinds of call are sent: {tally}");
+        assert!(tally.pauses > 100 && tally.restores > 20, "the seeds protect too little: {tally}");
     }
 
     #[cfg(feature = "cluster")]

@@ -40,6 +40,8 @@ pub enum Verb {
     RemoveSnapshot,
     Apply,
     Declare,
+    /// One of the commands of `protection.rs`.
+    Protect,
     Look,
     Shutdown,
     DrainNode,
@@ -255,6 +257,7 @@ impl World {
                 let manifest = self.manifest(named("nfs"));
                 return self.declare(node, manifest);
             }
+            Verb::Protect => return self.type_protection_command(node),
             Verb::HandOver => return self.hand_over(node),
             Verb::Restock => return self.restock(node),
             Verb::Resume => return self.resume_expansions(node),

@@ -15,6 +15,7 @@ use crate::model::{Op, Outcome, Task, WorkEvent};
 use crate::mounts::Mounts;
 use crate::plan::{Dice, Fault, Mishap, Plan};
 use crate::plugin::{Fate, Flight};
+use crate::quiescing::Quiescing;
 use crate::transitions::TransitionCounts;
 use crate::watchdog::Tick;
 
@@ -61,6 +62,8 @@ pub struct Tally {
     /// By a watchdog.
     pub resets: u64,
     pub restores: u64,
+    pub pauses: u64,
+    pub restores: u64,
     pub elections: u64,
     /// Transactions of a deposed leader that etcd turned away.
     pub stale_writes: u64,
@@ -83,6 +86,8 @@ impl std::ops::AddAssign for Tally {
         self.seeds_with_moves += u64::from(other.moves > 0);
         self.fences += other.fences;
         self.resets += other.resets;
+        self.restores += other.restores;
+        self.pauses += other.pauses;
         self.restores += other.restores;
         self.elections += other.elections;
         self.stale_writes += other.stale_writes;
@@ -110,6 +115,7 @@ impl fmt::Display for Tally {
         write!(out, "{commands} commands, {mounts} mounts, {calls} calls of {ops} kinds, {codes} error codes, ")?;
         write!(out, "{} calls too late to send, ", self.late_calls)?;
         write!(out, "{} resets by a watchdog, {} restores of etcd, ", self.resets, self.restores)?;
+        write!(out, "{} pauses, {} restores, ", self.pauses, self.restores)?;
         write!(
             out,
             "{crashes} crashes, {elections} elections, {stale_writes} stale writes, {fences} fences, {moves} moves"
@@ -132,6 +138,7 @@ pub struct World {
     pub flights: Vec<Flight>,
     pub etcd: Etcd,
     pub ledger: Ledger,
+    pub quiescing: Quiescing,
     /// Faults strike only while this is set.
     pub stormy: bool,
     /// Every call fails, in a way that is worth a retry.
@@ -164,6 +171,7 @@ impl World {
             flights: Vec::new(),
             etcd: Etcd::new(plan.nodes),
             ledger: Ledger::default(),
+            quiescing: Quiescing::default(),
             stormy: false,
             outage: false,
             watchful: true,

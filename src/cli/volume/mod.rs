@@ -18,6 +18,10 @@ const NAME: Param = Param::operand("NAME", "The volume");
 const OF_PLUGIN: Param = external::PLUGIN;
 const IN_GROUP: Param = Param::value("group", "GROUP", "Only those in this group").excludes(EXTERNAL);
 const LABELLED: Param = Param::value("label", "KEY=VALUE", "Only those with this label").many().excludes(EXTERNAL);
+const FROM_SNAPSHOT: Param = Param::value("from-snapshot", "SNAPSHOT", "The snapshot to go back to").required(true);
+const KEEP_AS: Param =
+    Param::value("keep-as", "OLD", "The volume that keeps the replaced data [default: NAME-before-TIME]");
+const NEW_NAME: Param = Param::operand("NEW", "Its new name");
 const ABANDON: Param = Param::switch("force", "Also abandon a teardown that is stuck");
 
 pub const VOLUME: Verb = Verb::family(
@@ -74,6 +78,18 @@ Examples:
         Verb::new("remount", "Take a volume down and up again", |given| by_name(given, rpc::REMOUNT_VOLUME))
             .params(&[&[NAME, NO_WAIT]])
             .help("Hooks are stopped and started, and claims keep their paths.\n\nExamples:\n  berth volume remount db"),
+        Verb::new("restore", "Give a volume a snapshot's data, and print where the replaced data is kept", restore)
+            .params(&[&[NAME, FROM_SNAPSHOT, KEEP_AS, NO_WAIT]])
+            .help(
+                "\
+The snapshot is copied first. Then hooks are stopped and started, and claims keep their paths. Nothing is deleted.
+
+Examples:
+  berth volume restore db --from-snapshot before-upgrade --keep-as db-ruined",
+            ),
+        Verb::new("rename", "Give a volume another name", rename)
+            .params(&[&[NAME, NEW_NAME]])
+            .help("Refused while it is claimed, or declared by a manifest.\n\nExamples:\n  berth volume rename db ledger"),
         Verb::new("rm", "Delete a volume and its data", |given| given.act(rpc::DELETE_VOLUME, given.name_request(&NAME)?))
             .params(&[&[NAME, NO_WAIT]])
             .help("Refused while the volume is claimed.\n\nExamples:\n  berth volume rm db"),
@@ -153,6 +169,23 @@ fn update(given: &Invocation) -> Outcome {
     volume_keys::read(volume_keys::of_update(&mut request), given)?;
     requests::update(&request)?;
     change(given, rpc::UPDATE_VOLUME, request)
+}
+
+fn restore(given: &Invocation) -> Outcome {
+    let request = pb::RestoreVolumeRequest {
+        name: given.name(&NAME)?,
+        from_snapshot: given.text(&FROM_SNAPSHOT)?.unwrap_or_default(),
+        keep_as: given.text(&KEEP_AS)?,
+        ..Default::default()
+    };
+    requests::restore(&request)?;
+    let operation = given.change(rpc::RESTORE_VOLUME, request)?;
+    given.show(&operation, |operation| output::lines(operation.created.as_deref().unwrap_or_default()))
+}
+
+fn rename(given: &Invocation) -> Outcome {
+    let (name, new_name) = (given.name(&NAME)?, given.name(&NEW_NAME)?);
+    given.act(rpc::RENAME_VOLUME, pb::RenameVolumeRequest { name, new_name, ..Default::default() })
 }
 
 fn deregister(given: &Invocation) -> Outcome {

@@ -13,12 +13,14 @@ use crate::engine::updates::Updates;
 use crate::manager::{Manager, Refusal};
 use crate::model::{
     Change, Commit, Content, Event, ForwardedRequest, Id, Key, Leader, LeaderReplies, Random, Record, Request,
+    WallClock,
 };
 use crate::node::Node;
 
 pub struct LeaderWriter {
     name_prefix: Option<String>,
     txn_slot: TxnSlot,
+    wall_clock: WallClock,
     /// The term that this node campaigns for or holds.
     term: Option<Id>,
     leadership: Option<Box<Leadership>>,
@@ -39,7 +41,21 @@ struct Decision {
 
 impl LeaderWriter {
     pub fn new(name_prefix: Option<String>) -> Self {
-        Self { name_prefix, txn_slot: TxnSlot::default(), term: None, leadership: None }
+        Self {
+            name_prefix,
+            txn_slot: TxnSlot::default(),
+            wall_clock: WallClock::default(),
+            term: None,
+            leadership: None,
+        }
+    }
+
+    pub fn wall_clock(&self) -> WallClock {
+        self.wall_clock
+    }
+
+    pub fn set_wall_clock(&mut self, clock: WallClock) {
+        self.wall_clock = clock;
     }
 
     pub fn resign(&mut self) {
@@ -104,6 +120,7 @@ impl LeaderWriter {
             Box::new(Leadership { manager, carried: None })
         });
         leadership.manager.advance(now);
+        leadership.manager.set_wall_clock(self.wall_clock);
         fencing.plan(replica, now);
         let mut batch = leadership.next_batch(replica, fencing, now);
         let mut actions = Vec::new();

@@ -33,7 +33,8 @@ use crate::limits;
 use crate::manager::{Catalog, Refusal, etcd_restore};
 use crate::model::{
     AgentRecord, AgentState, Answer, Change, CommitError, ConsumerName, Content, EtcdHealth, FromEtcd, FromWatchdog,
-    Id, Identity, Key, Lease, NodeName, Problem, Query, Random, Record, RecordId, Request, RestorePhase, WorkEvent,
+    Id, Identity, Key, Lease, NodeName, Problem, Query, Random, Record, RecordId, Request, RestorePhase, WallClock,
+    WorkEvent,
 };
 use crate::node::{Node, WatchdogState};
 use barrier::Barrier;
@@ -319,6 +320,14 @@ impl Role for Member {
 
     fn advance(&mut self, now: Now) {
         self.now = now;
+    }
+
+    fn wall_clock(&self) -> WallClock {
+        self.leader_writer.wall_clock()
+    }
+
+    fn set_wall_clock(&mut self, clock: WallClock) {
+        self.leader_writer.set_wall_clock(clock);
     }
 
     fn next_deadline(&self) -> Option<Now> {
