@@ -2,8 +2,8 @@
 //!
 //! This crate is the `berth` program. Other programs drive a running agent through [`Client`].
 
-// The model, the manager and the node are the same with and without clustering. The default build finds dead code.
-#![cfg_attr(not(feature = "cluster"), allow(dead_code, unused_imports))]
+// The model, the manager and the node are the same whatever the features. The default build finds dead code.
+#![cfg_attr(not(all(feature = "cluster", feature = "docker")), allow(dead_code, unused_imports))]
 
 mod agent;
 mod api;
@@ -12,6 +12,8 @@ mod cli;
 mod cluster;
 mod config;
 mod csi;
+#[cfg(feature = "docker")]
+mod docker;
 mod engine;
 mod host;
 mod limits;

@@ -316,6 +316,34 @@ pub const OVERLOAD_PAUSE: Duration = Duration::from_secs(1);
 /// How long `shutdown` waits for an agent that has nothing left to do but exit.
 pub const EXIT_WAIT: Duration = Duration::from_secs(30);
 
+// The Docker volume driver
+
+/// Docker checks no name, and Podman no length. A name is stored in each of its claims.
+pub const DOCKER_NAME_BYTES: usize = 1024;
+/// Aliases live in their volume's record. This is one for each node.
+pub const ALIASES_PER_VOLUME: usize = NODES;
+/// Both engines send under 300 bytes, in five headers.
+pub const DOCKER_HEAD_BYTES: usize = 8 << 10;
+pub const DOCKER_HEADERS: usize = 32;
+/// Holds every table of a volume at CSI's limit.
+pub const DOCKER_BODY_BYTES: usize = 64 << 10;
+/// Each has a thread.
+pub const DOCKER_CONNECTIONS: usize = 256;
+/// Creates and mounts at once. The other connections stay free for calls that need no plugin.
+pub const DOCKER_SLOW_CALLS: usize = 192;
+/// Docker closes its own idle connections after 30 s, so it never finds one closed.
+pub const DOCKER_IDLE: Duration = Duration::from_secs(35);
+/// For a whole request or reply to pass over a local socket.
+pub const DOCKER_TRANSFER: Duration = Duration::from_secs(10);
+/// Docker gives a create or mount 120 s, and should hear from us why it is late.
+pub const DOCKER_CALL: Duration = Duration::from_secs(100);
+/// Unmount and Remove wait this long for work that goes on anyway. Podman gives a call 5 s.
+pub const DOCKER_TEARDOWN_WAIT: Duration = Duration::from_secs(3);
+/// How soon it is noticed that an engine has stopped waiting.
+pub const DOCKER_WAIT_SLICE: Duration = Duration::from_secs(1);
+/// Time for a person or a restart policy to repeat a mount that has timed out.
+pub const DOCKER_UNDO_AFTER: Duration = Duration::from_secs(60);
+
 // The agent's process
 
 /// Requests in hand at once. Each holds a connection and a gRPC call, some tens of KiB together.

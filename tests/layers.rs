@@ -5,9 +5,9 @@ use std::fs;
 use std::path::{Path, PathBuf};
 
 /// Each may use those before it.
-const LAYERS: [&str; 17] = [
+const LAYERS: [&str; 18] = [
     "limits", "proto", "model", "timer", "config", "manager", "node", "store", "host", "csi", "local", "engine",
-    "messages", "cluster", "api", "agent", "cli",
+    "messages", "cluster", "api", "docker", "agent", "cli",
 ];
 
 /// What the simulator replays from a seed.

@@ -50,7 +50,11 @@ impl Inbox {
 impl Gateway for Inbox {
     fn submit(&self, ask: Ask, wait_options: WaitOptions, respond: Responder) -> Result<(), Overloaded> {
         // A crowd that waits for a stuck plugin must not keep out whoever comes to look, or to power off.
-        let extra = if matches!(ask, Ask::Glance | Ask::Read | Ask::Shutdown) { OPERATOR_CLIENTS } else { 0 };
+        let extra = if matches!(ask, Ask::Glance | Ask::Read | Ask::Shutdown | Ask::ForceShutdown) {
+            OPERATOR_CLIENTS
+        } else {
+            0
+        };
         let place = self.clients.take(WAITING_CLIENTS + extra)?;
         self.send(Message::Ask(ask, wait_options, Client { respond, _place: place }));
         Ok(())

@@ -221,6 +221,7 @@ fn needing_restart(old: &Config, new: &Config) -> Vec<&'static str> {
         ("local_dir", old.plugins.iter().any(has_moved)),
         ("[api]", old.read_only_socket != new.read_only_socket),
         ("[cluster]", old.cluster != new.cluster),
+        ("[docker]", old.docker_socket != new.docker_socket),
     ];
     settings.into_iter().filter_map(|(name, changed)| changed.then_some(name)).collect()
 }

@@ -51,6 +51,15 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
 
     let (node, socket) = (engine.identity().node.clone(), config.socket());
     let read_only_socket = config.read_only_socket.clone();
+    #[cfg(feature = "docker")]
+    let docker = config.docker_socket.clone().map(|socket| crate::docker::Setup {
+        socket,
+        gateway: Arc::new(inbox.clone()),
+        secrets: secrets.clone(),
+        node: node.clone(),
+        boot: engine.identity().boot.clone(),
+        has_records: config.cluster.is_none(),
+    });
     // Before the first client, who may well ask for what a manifest declares.
     reader.start(config, inbox.clone(), secrets.clone(), notifier.clone())?;
     let gateway = Arc::new(inbox);
@@ -60,11 +69,15 @@ fn serve(config: Config, signals: Signals) -> Result<(), String> {
         servers.push(api::serve_read_only(grpc.clone(), socket, backend.clone())?);
     }
     servers.push(api::serve(grpc, &socket, backend)?);
+    #[cfg(feature = "docker")]
+    let docker = docker.map(crate::docker::serve).transpose()?;
     log::info!("berth {} is running as node {node}, on {}", env!("CARGO_PKG_VERSION"), socket.display());
 
     let clients = Default::default();
     Agent { started, engine, state, plugins, host, built_in, gate, etcd, inputs, secrets, events, notifier, clients }
         .run(&messages, servers);
+    #[cfg(feature = "docker")]
+    drop(docker);
     drop(run_lock);
     Ok(())
 }

@@ -33,4 +33,5 @@ pub use error::{Error, ErrorKind};
 pub use events::EventLog;
 pub use proposal::Proposal;
 pub use server::{Server, serve, serve_read_only};
+pub use socket::{SocketFile, clear_socket};
 pub use waiting::{WORK_GOES_ON, Waiting, Watcher};

@@ -6,9 +6,9 @@ use std::str::FromStr;
 use crate::config::volume_spec;
 use crate::limits;
 use crate::model::{
-    ClaimOwner, Goal, Invalid, MountRequest, MountSpec, NewSnapshot, NodeName, OnFailure, Request, RestoreRequest,
-    SizeRange, SnapshotSource, Unknown, VolumeName, check_at, check_map, check_mount_specs, check_on_failure,
-    check_prefer, check_secret_refs, check_size_range, check_snapshot_name,
+    Goal, Invalid, MountRequest, MountSpec, NewSnapshot, NodeName, OnFailure, Request, RestoreRequest, SizeRange,
+    SnapshotSource, VolumeName, check_at, check_map, check_mount_specs, check_on_failure, check_prefer,
+    check_secret_refs, check_size_range, check_snapshot_name,
 };
 use crate::proto::berth as pb;
 
@@ -81,16 +81,7 @@ pub fn mount_request(request: &pb::MountRequest, here: &NodeName) -> Checked<Mou
     }
     check_on_failure(on_failure, request.any_node)?;
     let prefer = check_prefer(&request.prefer, request.any_node)?;
-    Ok(MountRequest {
-        consumer,
-        node,
-        prefer,
-        moving: None,
-        mount_specs,
-        on_failure,
-        owner: ClaimOwner::Command,
-        unknown: Unknown::new(),
-    })
+    Ok(MountRequest { on_failure, prefer, ..MountRequest::new(consumer, node, mount_specs) })
 }
 
 pub fn unmount(request: &pb::UnmountRequest, here: &NodeName) -> Checked<Request> {

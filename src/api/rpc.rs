@@ -47,6 +47,7 @@ rpcs! {
     WATCH_EVENTS = WatchEvents(WatchEventsRequest) -> Event;
     RELOAD = Reload(Wait) -> Operation;
     SHUTDOWN = Shutdown(Wait) -> Operation;
+    FORCE_SHUTDOWN = ForceShutdown(Wait) -> Operation;
     AWAIT_OPERATION = AwaitOperation(AwaitRequest) -> Operation;
     APPLY = Apply(ApplyRequest) -> Operation;
     CREATE_VOLUME = CreateVolume(CreateVolumeRequest) -> Operation;

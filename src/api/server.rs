@@ -72,6 +72,7 @@ fn unary_routes(routes: Routes) -> Routes {
         .add(rpc::GET_METRICS, metrics::metrics)
         .add(rpc::RELOAD, reload::reload)
         .add(rpc::SHUTDOWN, |call, wait| call.operate(Ask::Shutdown, &wait))
+        .add(rpc::FORCE_SHUTDOWN, |call, wait| call.operate(Ask::ForceShutdown, &wait))
         .add(rpc::AWAIT_OPERATION, |call, q| call.operate(Ask::Await(requests::goals(&q.token)?), &q.wait))
         .add(rpc::APPLY, apply::apply)
         .add(rpc::CREATE_VOLUME, |call, q| changes::change(call, requests::create_volume(&q)?, &q.wait))

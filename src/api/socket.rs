@@ -22,6 +22,13 @@ pub struct SocketFile {
     inode: u64,
 }
 
+impl SocketFile {
+    /// Takes charge of a socket that has just been bound.
+    pub fn at(path: &Path) -> io::Result<Self> {
+        Ok(Self { path: path.to_owned(), inode: fs::symlink_metadata(path)?.ino() })
+    }
+}
+
 impl Drop for SocketFile {
     fn drop(&mut self) {
         if fs::symlink_metadata(&self.path).is_ok_and(|found| found.ino() == self.inode) {
@@ -37,19 +44,21 @@ pub fn listen(
     access: Access,
     group: Option<u32>,
 ) -> Result<SocketFile, String> {
-    clear(path)
+    clear_socket(path)
         .and_then(|()| bind(server, path, access, group))
         .map_err(|error| format!("cannot listen on {}: {error}", path.display()))
 }
 
 /// Removes the socket of an agent that was killed, and nothing else.
-fn clear(path: &Path) -> io::Result<()> {
+pub fn clear_socket(path: &Path) -> io::Result<()> {
     match fs::symlink_metadata(path) {
         Err(error) if error.kind() == ErrorKind::NotFound => Ok(()),
         Err(error) => Err(error),
         Ok(found) if !found.file_type().is_socket() => Err(io::Error::other("it is not a socket; move it away")),
         Ok(_) => match UnixStream::connect(path) {
-            Ok(_) => Err(io::Error::other("another agent answers there; stop it, or give this one its own run_dir")),
+            Ok(_) => Err(io::Error::other(
+                "another agent answers there; stop it, or give this one its own run_dir and sockets",
+            )),
             Err(error) if error.kind() == ErrorKind::ConnectionRefused => fs::remove_file(path),
             Err(error) => Err(error),
         },

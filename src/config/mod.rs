@@ -3,6 +3,7 @@
 mod api;
 mod block;
 mod cluster;
+mod docker;
 mod fields;
 mod files;
 mod foreign;
@@ -24,6 +25,7 @@ pub mod volume_spec;
 
 pub use api::ReadOnlySocket;
 pub use cluster::{ClusterConfig, LoginConfig, TlsConfig, WatchdogConfig};
+pub use docker::{EngineVolume, engine_volume};
 pub use files::{ManifestFile, read_manifest, read_manifest_dir};
 pub use manifest::{Parsed, parse_manifests};
 pub use remarks::remarks;

@@ -7,6 +7,7 @@ use std::time::Duration;
 
 use super::api::{ReadOnlySocket, read_only_socket};
 use super::cluster::{ClusterConfig, cluster};
+use super::docker;
 use super::fields::Fields;
 use super::files::read_file;
 use super::health::health;
@@ -28,6 +29,7 @@ const KEYS: &[&str] = &[
     "local",
     "plugins",
     "cluster",
+    "docker",
     "health",
     "api",
 ];
@@ -53,6 +55,7 @@ pub struct Config {
     /// With the built-in one, if it is enabled.
     pub plugins: Vec<PluginConfig>,
     pub cluster: Option<ClusterConfig>,
+    pub docker_socket: Option<PathBuf>,
     pub health: HealthConfig,
     pub read_only_socket: Option<ReadOnlySocket>,
 }
@@ -131,6 +134,7 @@ pub(super) fn parse(file: Option<PathBuf>, bytes: &[u8], defaults: &Defaults) ->
         hook_timeout: top.duration("hook_timeout", limits::SHORTEST_TIMEOUT, HOOK_TIMEOUT)?,
         name_prefix: top.get("name_prefix").map(name_prefix).transpose()?,
         cluster: top.get("cluster").map(|table| cluster(table, &base)).transpose()?,
+        docker_socket: top.get("docker").map_or(Ok(None), |table| docker::socket(table, &base))?,
         file,
         state_dir,
         run_dir,

@@ -16,7 +16,8 @@ use super::updates::{Response, Updates};
 use super::waits::{self, GoalWait};
 use crate::manager::{Conflict, Manager, PlannedChange, Refusal, plan};
 use crate::model::{
-    Accepted, AgentState, Answer, Ask, Cause, ClaimOwner, Goal, Id, Outcome, Query, Random, Reply, Request, WaitOptions,
+    Accepted, AgentState, Answer, Ask, Cause, ClaimOwner, DockerRequest, Goal, Id, Outcome, Query, Random, Reply,
+    Request, WaitOptions,
 };
 use crate::node::Node;
 use crate::timer::Wheel;
@@ -94,7 +95,9 @@ impl Clients {
         for (number, requester, until_done, ask) in std::mem::take(&mut self.arrivals) {
             let state = match ask {
                 // The manager has every record, and the other two need none.
-                Ask::Change(_) | Ask::Glance | Ask::Shutdown => begin(number, requester, ask, parts),
+                Ask::Change(_) | Ask::Glance | Ask::Shutdown | Ask::ForceShutdown => {
+                    begin(number, requester, ask, parts)
+                }
                 _ => {
                     parts.role.catch_up(number, matches!(ask, Ask::Apply { .. }), parts.updates);
                     State::CatchingUp(Box::new(ask))
@@ -277,6 +280,10 @@ fn begin(number: u64, requester: Requester, ask: Ask, parts: &mut Parts) -> Stat
         Ask::Query(query) => State::Routing(Box::new(query)),
         Ask::Read | Ask::Glance => finished(Answer::Done(Accepted::default())),
         Ask::Declared => State::AwaitingManifests,
+        Ask::ForceShutdown => {
+            parts.node.disregard_containers();
+            begin(number, requester, Ask::Shutdown, parts)
+        }
         Ask::Shutdown => {
             if !parts.node.machine().halting {
                 parts.updates.log(Level::Info, "shutdown", "taking every volume down");
@@ -291,6 +298,9 @@ fn begin(number: u64, requester: Requester, ask: Ask, parts: &mut Parts) -> Stat
 fn submit(number: u64, requests: Vec<Request>, accepted: Accepted, refusals: Vec<String>, parts: &mut Parts) -> State {
     let submission = Submission::new(requests.len(), accepted, refusals);
     for request in requests {
+        if let Request::Docker(DockerRequest::Release { consumer }) = &request {
+            parts.node.container_stopped(consumer);
+        }
         parts.role.submit(number, request, parts.node, parts.updates);
     }
     State::Submitted(submission)

@@ -83,6 +83,7 @@ impl Engine {
             in_cluster: setup.cluster.is_some(),
             stopping: false,
             halting: false,
+            waits_for_containers: true,
             fence: None,
             watchdog: setup
                 .cluster

@@ -73,6 +73,7 @@ pub enum Delay {
     Creation,
     Mount(VolumeName),
     Teardown(VolumeName),
+    Container(VolumeName, ConsumerName),
     /// Another node has sent this one a query that it would have to pass on.
     Misrouted(NodeName),
 }

@@ -53,6 +53,10 @@ impl View for EngineView<'_> {
         self.role.catalog().volume_named(name)
     }
 
+    fn aliased(&self, name: &str) -> Option<&Arc<Volume>> {
+        self.role.catalog().aliased(self.node(), name)
+    }
+
     fn volumes(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Volume>> + '_> {
         Box::new(self.role.catalog().volumes_after(after))
     }

@@ -62,7 +62,10 @@ pub fn shutdown_pending(role: &dyn Role, node: &Node, disk: &StateDisk) -> Answe
     match node.still_up() {
         Some((id, name)) => Answer::Pending {
             accepted,
-            step: Delay::Teardown(name.clone()).to_string(),
+            step: match node.running_container(id) {
+                Some(consumer) => Delay::Container(name.clone(), consumer.clone()).to_string(),
+                None => Delay::Teardown(name.clone()).to_string(),
+            },
             retry_status: node.report(id).and_then(|report| report.retry_status.as_deref().cloned()),
         },
         None => pending(role, disk, accepted, goals::progress(role.catalog(), &halted(node))),

@@ -9,8 +9,8 @@ use super::reasons::Title;
 use crate::limits;
 use crate::model::{
     AgentRecord, Change, Claim, ConsumerName, Declarations, EtcdRestore, ExternalId, GroupName, Id, Key, Lifecycle,
-    NodeName, NodeRecord, Notice, PROTOCOL, PluginName, Presence, Queued, Record, RecordId, Report, RestorePhase,
-    Schedule, ScheduleName, SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId, VolumeName,
+    NodeName, NodeRecord, Notice, PROTOCOL, Phase, PluginName, Presence, Queued, Record, RecordId, Report,
+    RestorePhase, Schedule, ScheduleName, SealedSecret, SecretName, Snapshot, Standing, Volume, VolumeId, VolumeName,
 };
 
 #[derive(Clone, Default)]
@@ -151,6 +151,12 @@ impl Catalog {
     /// The volume whose name differs from this one in case at most.
     pub fn volume_like(&self, name: &VolumeName) -> Option<&Arc<Volume>> {
         self.volume(self.index.volume_names.get(&name.as_str().to_ascii_lowercase()).next()?)
+    }
+
+    /// The volume that a node's container engine calls so. A failed one may linger beside the one that has replaced it.
+    pub fn aliased(&self, node: &NodeName, name: &str) -> Option<&Arc<Volume>> {
+        let volumes = self.index.aliases.get(&(node.clone(), name.to_owned())).filter_map(|id| self.volume(id));
+        volumes.min_by_key(|volume| volume.lifecycle.phase == Phase::Deleting)
     }
 
     /// A copy of a volume's record, to change and put back.

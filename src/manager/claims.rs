@@ -124,7 +124,17 @@ pub fn displace(journal: &mut Journal, volume: &Volume, claim: &Claim) {
     let (prefer, moving) = (claim.prefer.clone(), claim.moving_to.clone().map(|to| (claim.node.clone(), to)));
     enqueue(
         journal,
-        MountRequest { consumer, node, prefer, moving, mount_specs, owner, on_failure, unknown: Unknown::new() },
+        MountRequest {
+            consumer,
+            node,
+            prefer,
+            moving,
+            mount_specs,
+            owner,
+            on_failure,
+            container: None,
+            unknown: Unknown::new(),
+        },
         proven || claim.proven,
     );
 }

@@ -32,6 +32,7 @@ pub fn mount_request(consumer: &str, node: Option<&str>, sources: &[&str]) -> Mo
         moving: None,
         mount_specs: sources.iter().map(|source| MountSpec::new(name(source), false, None)).collect(),
         owner: ClaimOwner::Command,
+        container: None,
         unknown: Unknown::new(),
     }
 }

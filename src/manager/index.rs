@@ -51,6 +51,7 @@ pub struct Index {
     pub fixed_csi_names: Lookup<String>,
     /// Volumes whose directory a template has made from a name, by that name.
     pub placing_names: Lookup<String>,
+    pub aliases: Lookup<(NodeName, String)>,
     pub external_ids: Lookup<ExternalId>,
     /// Each group's members, the least claimed first.
     pub groups: Lookup<(GroupName, usize)>,
@@ -84,6 +85,9 @@ impl Index {
         }
         if let Some(external_id) = volume.external_id().or(volume.spec.registered_id()) {
             self.external_ids.mark(external_id.clone(), id, present);
+        }
+        for alias in &volume.aliases {
+            self.aliases.mark((alias.node.clone(), alias.name.clone()), id, present);
         }
         if let Some(group) = &volume.spec.group {
             self.groups.mark((group.clone(), load(volume)), id, present);

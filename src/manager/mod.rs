@@ -14,6 +14,7 @@ mod controller_ops;
 mod create_request;
 mod csi_names;
 mod declarations;
+mod docker;
 pub mod etcd_restore;
 mod failure_moves;
 #[cfg(test)]
@@ -182,12 +183,18 @@ impl Manager {
             Request::DeleteSchedule { name, declarer } => Ok(schedules::remove(journal, name, declarer)),
             Request::DeleteSnapshot { name, forget } => snapshots::delete(journal, name, forget),
             Request::Node { name, verb } => self.roster.handle_request(journal, &mut self.silent, name, verb),
+            Request::Docker(request) => docker::handle_request(journal, prefix, from, request),
             Request::PutSecret(secret) => {
                 journal.put(Record::Secret(Arc::new(secret)));
                 Ok(Accepted::default())
             }
             Request::DeleteSecret(name) => delete_secret(journal, name),
         }
+    }
+
+    /// For a machine on its own whose name has changed.
+    pub fn take_over_aliases(&mut self) {
+        docker::move_aliases_to(&mut self.journal, &self.here);
     }
 
     /// Takes in what a node has said: a report, its presence, or another record of its own.

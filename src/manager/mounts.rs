@@ -44,7 +44,7 @@ pub fn mount(journal: &mut Journal, mount_request: MountRequest, queue: bool) ->
     if !can_wait || !will_wait {
         return Err(Refusal::NoPlacement {
             obstacles,
-            could_queue: can_wait && !mount_request.owner.is_from_manifest(),
+            could_queue: can_wait && !mount_request.owner.is_from_manifest() && mount_request.container.is_none(),
         });
     }
     if waiting.is_none() && journal.catalog().line_length() >= limits::QUEUED_MOUNTS {
@@ -115,6 +115,7 @@ fn grant(
             proven,
             assume_gone: false,
             repairs: 0,
+            container: mount_request.container.clone(),
             on_failure: mount_request.on_failure.or(kept).unwrap_or_default(),
             unknown: Unknown::new(),
         };
@@ -137,7 +138,9 @@ fn hold(catalog: &Catalog, volume: &mut Volume, fresh: Claim, undecided: &[Recor
         volume.claims.push(fresh);
         return batch;
     };
-    let is_held = volume.claims[index].intent == Intent::Hold;
+    // An engine asks only for a claim that no container has. What is left of an earlier boot must not be kept.
+    let is_leftover = fresh.container.is_some() && fresh.container != volume.claims[index].container;
+    let is_held = volume.claims[index].intent == Intent::Hold && !is_leftover;
     let has_failure = status::failure(catalog, volume.id).is_some();
     if !is_held || has_failure {
         volume.lifecycle.try_again();

@@ -6,8 +6,9 @@ use super::catalog::Catalog;
 use super::reasons::Refusal;
 use super::{capabilities, declarations, goals, pending_changes, scheduler};
 use crate::model::{
-    ClaimOwner, ConsumerName, DeclaredConsumer, Goal, Intent, Manifest, Map, MountRequest, NodeName, Origin, Phase,
-    PluginName, Request, Schedule, ScheduleName, Source, Unknown, Update, Volume, VolumeName, VolumeSpec,
+    ClaimOwner, ConsumerName, DeclaredConsumer, DockerRequest, Goal, Intent, Manifest, Map, MountRequest, NodeName,
+    Origin, Phase, PluginName, Request, Schedule, ScheduleName, Source, Unknown, Update, Volume, VolumeName,
+    VolumeSpec,
 };
 
 #[derive(Default)]
@@ -24,6 +25,7 @@ pub struct Plan {
 pub enum PlannedChange {
     Create(VolumeName, PluginName),
     Register(VolumeName, PluginName),
+    Disown(VolumeName),
     Expand(VolumeName, u64),
     Modify(VolumeName, Map),
     Update(VolumeName),
@@ -59,6 +61,10 @@ impl Plan {
 pub fn plan(catalog: &Catalog, manifest: &Manifest, node: &NodeName, owner: &ClaimOwner) -> Plan {
     let mut plan = Plan::default();
     for (name, spec) in sources_first(manifest) {
+        if catalog.volume_named(name).is_some_and(|volume| volume.is_owned_by_engine()) {
+            let request = Request::Docker(DockerRequest::Disown { volume: name.clone() });
+            plan.add(PlannedChange::Disown(name.clone()), request);
+        }
         match catalog.volume_like(name) {
             Some(volume)
                 if volume.name == *name && matches!(volume.lifecycle.phase, Phase::Creating | Phase::Ready) =>
@@ -157,6 +163,7 @@ fn request_for(
         on_failure: declared.and_then(|it| it.on_failure),
         mount_specs: declared.map(|it| it.mount_specs.clone()).unwrap_or_default(),
         owner: owner.clone(),
+        container: None,
         unknown: Unknown::new(),
     }
 }

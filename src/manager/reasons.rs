@@ -86,6 +86,13 @@ pub enum Refusal {
     /// It changes more records than one transaction of etcd holds.
     TooManyChanges,
 
+    // A container engine's requests, and its claims. Each `String` is an alias.
+    NotTheEngines(VolumeName),
+    AliasTaken(String, VolumeName),
+    TooManyAliases(VolumeName),
+    HasOtherAlias(VolumeName, String, NodeName),
+    UsedByContainer(VolumeName, ConsumerName),
+
     // Snapshots.
     TooManySnapshots,
     SnapshotNameTaken(SnapshotName, Arc<Snapshot>),

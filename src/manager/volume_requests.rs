@@ -209,11 +209,20 @@ fn check_unused(catalog: &Catalog, volume: &Volume, force: bool) -> Result<(), R
         lifecycle::check_steady(catalog, volume)?;
     }
     let holders = volume.claims.iter().filter(|claim| !force || claim.intent != Intent::Release);
-    let holders: Vec<Claim> = holders.cloned().collect();
+    // An engine is answered before its claim has gone, and never learns of one whose answer was lost.
+    let holders: Vec<Claim> = holders.filter(|it| it.container.is_none() || it.has_container()).cloned().collect();
     if !holders.is_empty() {
         return Err(Refusal::Claimed(volume.name.clone(), holders));
     }
     lifecycle::check_no_dependents(catalog, volume.id)
+}
+
+/// Taking the volume down would stop its other consumers, and then wait for as long as the container runs.
+pub fn check_no_container(volume: &Volume) -> Result<(), Refusal> {
+    match volume.claims.iter().find(|claim| claim.has_container()) {
+        Some(claim) => Err(Refusal::UsedByContainer(volume.name.clone(), claim.consumer.clone())),
+        None => Ok(()),
+    }
 }
 
 fn start_removal(journal: &mut Journal, mut volume: Volume) -> Result<Accepted, Refusal> {
@@ -292,6 +301,7 @@ pub fn remount(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refu
 
 /// Its claims stay, and their consumers are stopped and started.
 pub fn take_down_and_up(journal: &mut Journal, volume: &mut Volume) {
+    check_no_container(&volume)?;
     volume.attachments.iter_mut().for_each(|attachment| attachment.remount = true);
     for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
         claim.serial = journal.new_id();

@@ -31,7 +31,8 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, senders: &mut 
         Phase::Creating => reconcile_creation(journal, &mut volume, profile, &mut wanted),
         Phase::Deleting if is_gone(&volume) => return journal.delete(Key::Volume(id)),
         Phase::Deleting => reconcile_deletion(journal, &mut volume, profile, &mut wanted),
-        Phase::Ready | Phase::Failed => {}
+        Phase::Failed => drop_if_never_shown(journal, &mut volume),
+        Phase::Ready => {}
     }
     controller_ops::reconcile(journal, senders, id, &volume.spec.plugin, &mut volume.lifecycle, &wanted);
     if volume != *old {
@@ -192,6 +193,22 @@ fn drop_unmade(journal: &mut Journal, volume: &mut Volume, refusal: Refusal) {
     journal.notify(volume.id, &Dropped::NotCreated(Title::Volume(volume.name.clone()), refusal));
     volume.lifecycle.phase = Phase::Deleting;
     volume.lifecycle.forget = true;
+}
+
+/// A container engine is never shown a volume whose create has failed, so it would never remove it.
+fn drop_if_never_shown(journal: &mut Journal, volume: &mut Volume) {
+    // A name without our id can find data that was there before, which only `rm` may delete.
+    let may_be_older =
+        lifecycle::create_is_open(&volume.lifecycle) && !volume.lifecycle.csi_name.ends_with(&volume.id.to_string());
+    if volume.is_owned_by_engine()
+        && volume.provision.is_none()
+        && !may_be_older
+        && let Some(status) = volume.lifecycle.failure.take()
+    {
+        let title = Title::Volume(volume.name.clone());
+        journal.notify(volume.id, &Dropped::NotCreated(title, Refusal::CallFailed(status.failure)));
+        volume.lifecycle.phase = Phase::Deleting;
+    }
 }
 
 pub fn cannot_delete(volume: &Volume) -> Refusal {

@@ -58,6 +58,9 @@ display!(Delay {
     Self::PluginReply => ("the plugin has not answered"),
     Self::Creation => ("waiting for it to be created"),
     Self::Mount(name) => ("waiting for volume {name} to be mounted"),
+    Self::Container(name, consumer) => (
+        "volume {name} is still up for {consumer}; stop that container, or add --force if its engine has stopped"
+    ),
     Self::Teardown(name) => ("volume {name} is still up"),
     Self::Misrouted(node) => ("node {node} can no longer answer that"),
 });

@@ -7,6 +7,7 @@ use crate::model::{Failure, Feature, format_size};
 display!(PlannedChange {
     Self::Create(name, plugin) => ("create volume {name} on plugin {plugin}"),
     Self::Register(name, plugin) => ("register volume {name} on plugin {plugin}"),
+    Self::Disown(name) => ("keep volume {name} from being deleted by the container engine that made it"),
     Self::Expand(name, size) => ("expand volume {name} to {}", format_size(*size)),
     Self::Modify(name, params) => ("modify {} of volume {name}", listing(params.keys())),
     Self::Update(name) => ("update the settings of volume {name}"),

@@ -91,6 +91,19 @@ display!(Refusal {
         ("{obstacles}; {} mounts wait in line already, which is the limit", limits::QUEUED_MOUNTS),
     Self::TooManyChanges => ("that changes more than etcd takes at once; ask for fewer volumes at a time"),
 
+    Self::NotTheEngines(name) => (
+        "berth has a volume {name} that this engine did not make; choose another name, or use that volume with the \
+         option volume={name}"
+    ),
+    Self::AliasTaken(alias, name) => ("the engine knows volume {name} as {} already; remove that first", quoted(alias)),
+    Self::TooManyAliases(name) =>
+        ("engines know volume {name} by {} names, which is the limit; remove one first", limits::ALIASES_PER_VOLUME),
+    Self::HasOtherAlias(name, alias, node) =>
+        ("the engine on node {node} also knows volume {name} as {}; remove that first", quoted(alias)),
+    Self::UsedByContainer(name, consumer) => (
+        "a container is using volume {name}; stop it first, or if none runs, `berth unmount {name} --for {consumer}`"
+    ),
+
     Self::TooManySnapshots => ("there are {} snapshots, which is the limit; remove some first", limits::SNAPSHOTS),
     Self::SnapshotNameTaken(name, by) => (
         "the name {name} is taken by snapshot {0} of {1} ({2}); choose another, or `berth snapshot rm {0}`",

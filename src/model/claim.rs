@@ -8,8 +8,8 @@ use serde::{Deserialize, Serialize};
 
 use super::words::{as_text, words};
 use super::{
-    ConsumerName, GroupName, Invalid, NodeName, OnFailure, RecordId, Serial, SnapshotSource, Unknown, VolumeId,
-    VolumeName, is_default,
+    ConsumerName, ContainerUse, GroupName, Invalid, NodeName, OnFailure, RecordId, Serial, SnapshotSource, Unknown,
+    VolumeId, VolumeName, is_default,
 };
 use crate::limits;
 
@@ -176,9 +176,18 @@ pub struct Claim {
     #[serde(default, skip_serializing_if = "is_default")]
     pub repairs: u32,
     #[serde(default, skip_serializing_if = "is_default")]
+    pub container: Option<Box<ContainerUse>>,
+    #[serde(default, skip_serializing_if = "is_default")]
     pub on_failure: OnFailure,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+impl Claim {
+    /// Whether an engine has been given its path, and has not given it back.
+    pub fn has_container(&self) -> bool {
+        self.intent != Intent::Release && self.container.as_ref().is_some_and(|container| container.mounts > 0)
+    }
 }
 
 /// A consumer's request for claims, granted whole or not at all.
@@ -201,8 +210,27 @@ pub struct MountRequest {
     /// With `None`, a command leaves the claims that the consumer has already as they are.
     #[serde(default, skip_serializing_if = "is_default")]
     pub on_failure: Option<OnFailure>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub container: Option<Box<ContainerUse>>,
     #[serde(flatten)]
     pub unknown: Unknown,
+}
+
+impl MountRequest {
+    /// As `berth mount` asks with no further flag.
+    pub fn new(consumer: ConsumerName, node: Option<NodeName>, mount_specs: Vec<MountSpec>) -> Self {
+        Self {
+            consumer,
+            node,
+            prefer: Vec::new(),
+            moving: None,
+            mount_specs,
+            owner: ClaimOwner::Command,
+            on_failure: None,
+            container: None,
+            unknown: Unknown::new(),
+        }
+    }
 }
 
 /// A mount request that waits its turn.

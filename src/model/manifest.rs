@@ -24,9 +24,7 @@ impl Manifest {
         let earlier = self.earlier_readings.get(name).filter(|spec| spec.is_registered() == present.is_registered());
         Some(declared).filter(fits).or(earlier.filter(fits)).or(Some(declared))
     }
-}
 
-impl Manifest {
     /// Every secret that it refers to, some of them twice.
     pub fn secret_names(&self) -> impl Iterator<Item = &SecretName> {
         let of_volumes = self.volumes.values().flat_map(VolumeSpec::secret_names);

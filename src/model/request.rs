@@ -5,9 +5,9 @@ use std::time::Duration;
 use serde::{Deserialize, Serialize};
 
 use super::{
-    Code, ConsumerName, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId, RetryStatus, ScheduleName,
-    ScheduleSpec, SealedSecret, SecretName, SecretRefs, Serial, SizeRange, Snapshot, SnapshotName, Update, Volume,
-    VolumeId, VolumeName, VolumeSpec, is_default,
+    Code, ConsumerName, DockerRequest, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId,
+    RetryStatus, ScheduleName, ScheduleSpec, SealedSecret, SecretName, SecretRefs, Serial, SizeRange, Snapshot,
+    SnapshotName, Update, Volume, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -98,6 +98,7 @@ pub enum Request {
         name: NodeName,
         verb: NodeVerb,
     },
+    Docker(DockerRequest),
     PutSecret(SealedSecret),
     DeleteSecret(SecretName),
     /// With no node, to the best of the others.
@@ -265,6 +266,8 @@ pub enum Ask {
     Declared,
     /// Takes this node's volumes down; the agent exits when that is done.
     Shutdown,
+    /// The same, without waiting for an engine's Unmount.
+    ForceShutdown,
 }
 
 /// How long a client waits, and for what.

@@ -108,6 +108,8 @@ pub trait View {
     /// This node.
     fn node(&self) -> &NodeName;
     fn volume(&self, name: &VolumeName) -> Option<&Arc<Volume>>;
+    /// The volume that this node's container engine calls so.
+    fn aliased(&self, name: &str) -> Option<&Arc<Volume>>;
     /// In the order of their names, ignoring case, and only those after `after`.
     fn volumes(&self, after: &str) -> Box<dyn Iterator<Item = &Arc<Volume>> + '_>;
     fn volume_activity(&self, volume: &Volume) -> Activity;

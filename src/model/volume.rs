@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::words::words;
 use super::{
-    AccessMode, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
+    AccessMode, Alias, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
     ExternalId, Failure, GrowthStep, Id, Map, MountSettings, NodeName, RecordId, RetryStatus, Serial, Sharing,
     SizeRange, Unknown, VolumeId, VolumeName, VolumeSpec, is_default,
 };
@@ -276,6 +276,8 @@ pub struct Volume {
     /// Tells a repeated rename from a slip.
     #[serde(default, skip_serializing_if = "is_default")]
     pub renamed_from: Option<VolumeName>,
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub aliases: Vec<Alias>,
     #[serde(flatten)]
     pub unknown: Unknown,
 }
@@ -304,6 +306,7 @@ impl Volume {
             temporary: None,
             restore: None,
             renamed_from: None,
+            aliases: Vec::new(),
             unknown: Unknown::new(),
         }
     }
@@ -386,6 +389,14 @@ impl Volume {
     /// Whether it is being taken down, to be given a snapshot's data.
     pub fn is_switching(&self) -> bool {
         self.restore.is_some_and(|restore| restore.is_switching)
+    }
+
+    pub fn alias(&self, node: &NodeName, name: &str) -> Option<&Alias> {
+        self.aliases.iter().find(|alias| alias.node == *node && alias.name == name)
+    }
+
+    pub fn is_owned_by_engine(&self) -> bool {
+        self.aliases.iter().any(|alias| alias.owns_volume)
     }
 
     /// Whether nobody uses it and nothing is left to do for it.

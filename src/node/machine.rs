@@ -19,6 +19,8 @@ pub struct Machine {
     pub halting: bool,
     /// The agent is about to end, and leaves its mounts up.
     pub stopping: bool,
+    /// False once a shutdown is forced.
+    pub waits_for_containers: bool,
     pub fence: Option<Id>,
     /// `None` if it has no watchdog.
     pub watchdog: Option<WatchdogState>,

@@ -214,6 +214,12 @@ impl Node {
         }
     }
 
+    /// From now on, no teardown waits for an engine's Unmount.
+    pub fn disregard_containers(&mut self) {
+        self.machine.waits_for_containers = false;
+        self.review_everything();
+    }
+
     pub fn halt(&mut self) {
         self.machine.halting = true;
         self.review_everything();
@@ -240,6 +246,13 @@ impl Node {
 
     pub fn stop(&mut self) {
         self.machine.stopping = true;
+    }
+
+    /// An engine has sent its last Unmount. The node acts on that even while it cannot be stored.
+    pub fn container_stopped(&mut self, consumer: &ConsumerName) {
+        for volume in self.consumers.get(consumer).into_iter().flat_map(|consumer| consumer.volumes()) {
+            self.workers.change(volume).into_iter().for_each(|worker| worker.container_stopped(consumer));
+        }
     }
 
     pub fn set_in_line(&mut self, consumer: &ConsumerName, waits: bool) {
@@ -622,6 +635,12 @@ impl Node {
     /// A volume that is still staged, published or bound here, and its name.
     pub fn still_up(&self) -> Option<(VolumeId, &VolumeName)> {
         self.workers.iter().find_map(|(id, worker)| Some((id, worker.mounts().filter(|it| it.is_up())?.name())))
+    }
+
+    /// The claim of a container that keeps this volume up.
+    pub fn running_container(&self, volume: VolumeId) -> Option<&ConsumerName> {
+        let mut claims = self.workers.mounts(volume)?.claims();
+        claims.find(|claim| claim.waits_for_container(&self.machine)).map(|claim| claim.consumer())
     }
 
     /// Whether a plugin may have staged or published anything here.

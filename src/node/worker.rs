@@ -201,6 +201,10 @@ impl Worker {
         self.mounts.iter_mut().for_each(VolumeMounts::allow_restage);
     }
 
+    pub fn container_stopped(&mut self, consumer: &ConsumerName) {
+        self.mounts.iter_mut().for_each(|mounts| mounts.container_stopped(consumer));
+    }
+
     pub fn verify_soon(&mut self) {
         self.mounts.iter_mut().for_each(VolumeMounts::verify_soon);
     }

@@ -22,6 +22,8 @@ mod cli;
 #[cfg(feature = "cluster")]
 mod cluster;
 mod controller;
+#[cfg(feature = "docker")]
+mod docker;
 mod format;
 mod habits;
 mod hooks;

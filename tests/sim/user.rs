@@ -6,8 +6,8 @@ use crate::array::external;
 use crate::engine::Input;
 use crate::model::{
     Ask, Availability, ClaimOwner, ConsumerName, DeclaredConsumer, Manifest, Map, MountRequest, MountSpec, NodeName,
-    NodeVerb, OnFailure, Origin, Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Unknown, Update,
-    View, VolumeName, VolumeSpec, WaitOptions,
+    NodeVerb, OnFailure, Origin, Page, Phase, Query, Request, SecretRefs, Sharing, SizeRange, Source, Update, View,
+    VolumeName, VolumeSpec, WaitOptions,
 };
 use crate::plan::named;
 use crate::world::World;
@@ -89,16 +89,7 @@ pub const PATIENT: WaitOptions = WaitOptions { timeout: Duration::from_secs(300)
 pub const SNAPSHOTS: [&str; 2] = ["nightly", "all"];
 
 pub fn mount_request(consumer: ConsumerName, node: Option<NodeName>, mount_specs: Vec<MountSpec>) -> MountRequest {
-    MountRequest {
-        consumer,
-        node,
-        prefer: Vec::new(),
-        moving: None,
-        mount_specs,
-        owner: ClaimOwner::Command,
-        on_failure: None,
-        unknown: Unknown::new(),
-    }
+    MountRequest::new(consumer, node, mount_specs)
 }
 
 pub fn unmount_all(consumer: ConsumerName, node: NodeName) -> Request {

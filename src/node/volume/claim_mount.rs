@@ -1,6 +1,7 @@
 //! One claim on this node: its bind, its cover, and the process that it may last for.
 
 use super::bind::{BindEvent, BindState};
+use super::container::Container;
 use super::transition::Transitions;
 use crate::limits;
 use crate::model::{
@@ -54,6 +55,7 @@ pub struct ClaimMount {
     on_failure: OnFailure,
     /// The command of an `exec` claim.
     process: Option<Box<(Process, ProcessState)>>,
+    container: Container,
 }
 
 impl ClaimMount {
@@ -70,6 +72,7 @@ impl ClaimMount {
             rank: 0,
             on_failure: OnFailure::Report,
             process: None,
+            container: Container::Absent,
         }
     }
 
@@ -121,6 +124,21 @@ impl ClaimMount {
         self.process.as_deref().map(|(_, state)| *state)
     }
 
+    /// Whether its command or its container has ended.
+    fn has_ended(&self) -> bool {
+        self.process_state() == Some(ProcessState::Ended) || self.container.has_stopped()
+    }
+
+    pub fn container_stopped(&mut self) {
+        self.container.stop();
+    }
+
+    /// No hook can stop a container, so its bind stays until the engine's Unmount or a release.
+    pub fn waits_for_container(&self, machine: &Machine) -> bool {
+        let is_claimed = matches!(self.intent, Some(Intent::Hold | Intent::Evict));
+        machine.waits_for_containers && is_claimed && self.container.is_running() && self.state.is_with_consumer()
+    }
+
     pub fn loss(&self) -> Option<&RetryStatus> {
         self.loss.as_deref().filter(|_| self.state == BindState::Lost)
     }
@@ -147,6 +165,7 @@ impl ClaimMount {
         if let Some(claim) = claim {
             self.forced = claim.forced;
             self.rank = claim.rank;
+            self.container.follow(claim, &machine.boot);
             self.on_failure = claim.on_failure;
             match &claim.owner {
                 ClaimOwner::Process(process) if self.process() == Some(process) => {}
@@ -157,13 +176,14 @@ impl ClaimMount {
                 _ => self.process = None,
             }
         }
-        let has_ended = self.process_state() == Some(ProcessState::Ended);
+        let has_ended = self.has_ended();
         self.desired = match self.intent {
             // A shutdown before the assignments are known takes everything down, and forgets nothing.
             _ if !machine.synced => Desired::Unmounted,
             None | Some(Intent::Release) => Desired::Gone,
             // A command that still runs at a shutdown is asked to end, not robbed of its volume.
             _ if self.must_stop && self.process.is_some() && !has_ended => Desired::Unchanged,
+            _ if !may_be_up && self.waits_for_container(machine) => Desired::Unchanged,
             _ if !may_be_up => Desired::Unmounted,
             Some(Intent::Hold) if !has_ended => Desired::Mounted,
             _ => Desired::Unchanged,
@@ -321,7 +341,7 @@ impl ClaimMount {
         }
         let is_stopped = view.consumers.get(self.consumer()).is_some_and(|consumer| consumer.was_stopped_by_hook());
         let is_evicted = intent == Intent::Evict && (!self.state.is_with_consumer() || is_stopped);
-        if is_evicted || self.process_state() == Some(ProcessState::Ended) {
+        if is_evicted || self.has_ended() {
             return ClaimProgress::LetGo;
         }
         let is_unbinding = matches!(in_flight, Some(Step::For(name, BindStep::Unbind)) if name == self.consumer());

@@ -7,6 +7,7 @@
 mod bind;
 mod claim_mount;
 mod claim_mounts;
+mod container;
 mod mount_point;
 mod plugin_paths;
 mod transition;
@@ -387,6 +388,10 @@ impl VolumeMounts {
         let could_abandon = self.may_abandon;
         self.may_abandon = attachment.is_some_and(|attachment| attachment.teardown_policy == TeardownPolicy::Abandon);
         self.may_abandon && !could_abandon
+    }
+
+    pub fn container_stopped(&mut self, consumer: &ConsumerName) {
+        self.claims.get_mut(consumer).into_iter().for_each(ClaimMount::container_stopped);
     }
 
     pub fn allow_restage(&mut self) {

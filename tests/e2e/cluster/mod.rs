@@ -17,7 +17,7 @@ use crate::harness::*;
 
 /// A lease for tests that wait for one to lapse. The others have one that outlasts any stall of the machine.
 const SHORT: &str = "3s";
-const LONG: &str = "60s";
+pub const LONG: &str = "60s";
 
 pub fn has_etcd() -> bool {
     let is_there = Command::new("etcd").arg("--version").output().is_ok_and(|run| run.status.success());
@@ -45,7 +45,7 @@ fn places(agent: &Agent, volume: &str) -> String {
 }
 
 /// Node `nNUMBER` and its plugin, which runs. The agent is not started yet.
-fn member(rig: &Rig, etcd: &Etcd, number: usize, lease: &str) -> (Agent, Plugin) {
+pub fn member(rig: &Rig, etcd: &Etcd, number: usize, lease: &str) -> (Agent, Plugin) {
     let san = rig.plugin(Offer::on_node(number)).started();
     let agent = rig.agent(&format!("n{number}")).with_plugin("san", &san);
     (agent.with("cluster", "etcd", etcd.addresses()).with("cluster", "node_timeout", lease), san)
@@ -68,7 +68,7 @@ fn pair(rig: &Rig, etcd: &Etcd, lease: &str, prepare: impl Fn(&mut Agent, &Plugi
     })
 }
 
-fn with_etcd(test: impl FnOnce(&mut Etcd)) {
+pub fn with_etcd(test: impl FnOnce(&mut Etcd)) {
     if has_etcd() {
         test(&mut Etcd::start(1));
     }
