@@ -44,9 +44,10 @@ lint: ## Check formatting, clippy with and without clustering, the shell scripts
 .PHONY: chaos
 ROUNDS ?= 200
 SEED ?= 1
-chaos: ## Break a cluster of three for ROUNDS rounds (FEATURES="--features tls" for mutual TLS)
+chaos: ## Break a cluster of three and an HA pair for ROUNDS rounds (DEFAULT_TIMEOUTS=1, FEATURES="--features tls")
 	@scripts/need build debug etcd:etcd-server ip:iproute2 $(if $(findstring tls,$(FEATURES)),openssl:openssl)
 	CI=true BERTH_CHAOS_ROUNDS=$(ROUNDS) BERTH_CHAOS_SEED=$(SEED) BERTH_E2E_REPORT=/dev/fd/9 \
+		BERTH_CHAOS_DEFAULT_TIMEOUTS=$(DEFAULT_TIMEOUTS) \
 		$(CARGO) test --locked $(FEATURES) --test e2e chaos:: 9>&1
 
 .PHONY: soak

@@ -10,7 +10,8 @@ use rustix::process::Signal;
 
 use crate::process::Process;
 use crate::proto::berth::{
-    CreateVolumeRequest, ListRequest, MountRequest, NameRequest, Operation, Source, UnmountRequest, VolumeSpec,
+    CreateVolumeRequest, ListRequest, MountRequest, NameRequest, Operation, ScheduleSpec, SetScheduleRequest, Source,
+    UnmountRequest, VolumeSpec,
 };
 use crate::proto::berth_grpc::BerthClient;
 use crate::report::in_parallel;
@@ -110,6 +111,17 @@ impl Api {
         self.mount(name, name)?;
         done(self.0.unmount(&UnmountRequest { consumer: name.into(), ..Default::default() })?)?;
         done(self.0.delete_volume(&NameRequest { name: name.into(), ..Default::default() })?)
+    }
+
+    /// Makes a volume, and a schedule of the same name that is far from due and has this many snapshots.
+    pub fn fill_schedule(&self, name: &str, count: usize) -> Result<()> {
+        self.create(name)?;
+        let (volumes, keep_last) = (vec![name.into()], count.try_into()?);
+        let spec = ScheduleSpec { volumes, every_seconds: 365 * 86_400, keep_last, ..Default::default() };
+        let request = SetScheduleRequest { name: name.into(), spec: Some(spec).into(), ..Default::default() };
+        done(self.0.set_schedule(&request)?)?;
+        (0..count)
+            .try_for_each(|_| done(self.0.run_schedule(&NameRequest { name: name.into(), ..Default::default() })?))
     }
 
     /// Sees to it that the volumes `v0`, `v1` and so on exist, and that the first of them have a consumer each.

@@ -86,10 +86,16 @@ impl Controller for Noop {
 
     answer! {
         delete_volume(_: DeleteVolumeRequest, _: DeleteVolumeResponse) {}
+        create_snapshot(request: CreateSnapshotRequest, response: CreateSnapshotResponse) {
+            let snapshot = response.snapshot.mut_or_insert_default();
+            (snapshot.snapshot_id, snapshot.source_volume_id) = (request.name, request.source_volume_id);
+            snapshot.ready_to_use = true;
+        }
         controller_publish_volume(_: ControllerPublishVolumeRequest, _: ControllerPublishVolumeResponse) {}
         controller_unpublish_volume(_: ControllerUnpublishVolumeRequest, _: ControllerUnpublishVolumeResponse) {}
         controller_get_capabilities(_: ControllerGetCapabilitiesRequest, response: ControllerGetCapabilitiesResponse) {
-            for rpc in [ControllerRpc::CREATE_DELETE_VOLUME, ControllerRpc::PUBLISH_UNPUBLISH_VOLUME] {
+            use ControllerRpc::{CREATE_DELETE_SNAPSHOT, CREATE_DELETE_VOLUME, PUBLISH_UNPUBLISH_VOLUME};
+            for rpc in [CREATE_DELETE_VOLUME, PUBLISH_UNPUBLISH_VOLUME, CREATE_DELETE_SNAPSHOT] {
                 let mut capability = ControllerServiceCapability::new();
                 capability.set_rpc(controller_service_capability::RPC { type_: rpc.into(), ..Default::default() });
                 response.capabilities.push(capability);

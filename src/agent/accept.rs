@@ -90,7 +90,7 @@ fn changes(before: &Records, after: &Records) -> Vec<Change> {
 /// those volumes.
 fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<Arc<Volume>> {
     let mounted = |copy: &Record| match copy {
-        Record::MountRecord(mount_record) if mounts.shows(mount_record) => Some(mount_record.volume),
+        Record::Mount(mount_record) if mounts.shows(mount_record) => Some(mount_record.volume),
         _ => None,
     };
     let adopted: BTreeSet<VolumeId> = copies.iter().filter_map(mounted).collect();
@@ -105,7 +105,7 @@ fn adopt(records: &mut Records, copies: &[Record], mounts: &LiveMounts) -> Vec<A
     }
     for copy in copies {
         let belongs = match copy {
-            Record::MountRecord(mount_record) => adopted.contains(&mount_record.volume),
+            Record::Mount(mount_record) => adopted.contains(&mount_record.volume),
             Record::Started(started) => started.volumes.iter().all(|volume| adopted.contains(volume)),
             // The claims name the node.
             Record::Identity(_) => true,
@@ -140,7 +140,7 @@ fn drop_harmful(records: &mut Records, adopted: &[Arc<Volume>]) -> Vec<String> {
     }
     for id in dropped.keys() {
         records.remove(&Key::Volume(*id));
-        records.remove(&Key::MountRecord(*id));
+        records.remove(&Key::Mount(*id));
     }
     dropped.into_values().collect()
 }

@@ -194,7 +194,7 @@ impl Agent {
     /// Nobody knows when the next agent starts, so no consumer is left paused for a snapshot until then.
     fn resume_consumers(&mut self, messages: &Receiver<Message>) {
         let deadline = Instant::now() + RESUME_WAIT;
-        self.handle(Input::Stopping);
+        self.handle(Input::Stop);
         while self.engine.has_paused_consumers() {
             self.turn();
             match self.engine.has_paused_consumers().then(|| messages.recv_deadline(deadline)) {

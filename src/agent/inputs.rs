@@ -14,7 +14,7 @@ use crate::config::{self, Config, Parsed};
 use crate::engine::Input;
 use crate::host::Secrets;
 use crate::limits::{FIRST_READ_WAIT, PROBLEMS};
-use crate::model::{Manifest, PluginConfig, PluginName, SecretName, VolumeSpec};
+use crate::model::{Manifest, PluginConfig, PluginName, SecretName};
 
 enum Job {
     /// With the client that waits for it, unless a signal asked.

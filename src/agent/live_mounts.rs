@@ -81,7 +81,7 @@ impl LiveMounts {
     pub fn unknown_to(&self, records: &[Record]) -> Vec<PathBuf> {
         let (mut volumes, mut binds, mut paths) = (BTreeSet::new(), BTreeSet::new(), BTreeSet::new());
         for record in records {
-            if let Record::MountRecord(mount_record) = record {
+            if let Record::Mount(mount_record) = record {
                 volumes.extend((!mount_record.targets.is_empty()).then_some(mount_record.volume));
                 binds.extend(mount_record.binds.iter().map(|bind| (mount_record.volume, bind.consumer.as_str())));
                 paths.extend(mount_record.binds.iter().map(|bind| &bind.path));
@@ -140,7 +140,7 @@ mod tests {
         let (targets, binds) = (json!([{"path": {"host": "/t"}}]), json!([{"consumer": consumer, "path": "/b"}]));
         let body =
             json!({"volume": RecordId(volume), "name": "db", "plugin": "san", "targets": targets, "binds": binds});
-        Record::MountRecord(Arc::new(serde_json::from_value(body).unwrap()))
+        Record::Mount(Arc::new(serde_json::from_value(body).unwrap()))
     }
 
     #[test]

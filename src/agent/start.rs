@@ -96,7 +96,7 @@ fn host_options(config: &Config) -> HostOptions {
 fn setup(config: &Config, host: &Host, records: Vec<Record>) -> Result<Setup, String> {
     let cluster = config.cluster.as_ref();
     let mount_record = |record: &Record| {
-        if let Record::MountRecord(mount_record) = record { Some(mount_record.clone()) } else { None }
+        if let Record::Mount(mount_record) = record { Some(mount_record.clone()) } else { None }
     };
     let mount_records: Vec<_> = records.iter().filter_map(mount_record).collect();
     Ok(Setup {

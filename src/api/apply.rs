@@ -10,7 +10,7 @@ use super::proposal::Proposal;
 use super::rpc::Timed;
 use super::{replies, secrets};
 use crate::config::{self, ManifestFile, Parsed};
-use crate::model::{Accepted, Answer, Ask, Invalid, Manifest, Request, SealedSecret, SecretName, VolumeSpec};
+use crate::model::{Accepted, Answer, Ask, Invalid, Manifest, Request, SealedSecret, SecretName};
 use crate::proto::berth as pb;
 
 type Values = Vec<(SecretName, Zeroizing<String>)>;

@@ -140,6 +140,7 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
         unchecked: provision.is_some_and(|provision| provision.unchecked),
         protected: volume.spec.is_protected(),
         temporary: volume.temporary.is_some(),
+        restoring: volume.restore.is_some(),
         mount_flag_count: count(volume.spec.mount.flags.0.len()),
         spec: Some(spec(&volume.spec, scrubber)).into(),
         ..Default::default()

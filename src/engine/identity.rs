@@ -41,7 +41,7 @@ pub fn renew(stored: Option<&Identity>, setup: &Setup, random: &mut Random) -> R
 fn is_claim(record: &Record) -> bool {
     match record {
         Record::Volume(volume) => !(volume.claims.is_empty() && volume.attachments.is_empty()),
-        other => matches!(other, Record::Queued(_) | Record::MountRecord(_)),
+        other => matches!(other, Record::Queued(_) | Record::Mount(_)),
     }
 }
 
@@ -50,5 +50,5 @@ fn is_managed(record: &Record) -> bool {
 }
 
 fn is_up(record: &Record) -> bool {
-    matches!(record, Record::MountRecord(mount_record) if mount_record.staging.is_some() || !mount_record.targets.is_empty())
+    matches!(record, Record::Mount(mount_record) if mount_record.staging.is_some() || !mount_record.targets.is_empty())
 }

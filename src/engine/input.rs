@@ -52,7 +52,7 @@ pub enum Input {
     Work(WorkEvent),
     Etcd(FromEtcd),
     Watchdog(FromWatchdog),
-    /// The agent is to end and leave its volumes up. [`Action::Exit`] follows.
+    /// The agent is to end, and leave its volumes up and no consumer paused. [`Action::Exit`] follows.
     Stop,
     /// The config was read again: its plugins, or what is wrong with it.
     Configured(Result<Vec<PluginConfig>, String>),
@@ -67,8 +67,6 @@ pub enum Input {
     SecretsMissing(Vec<SecretName>),
     /// A pool of the built-in plugin has its data directory, with this marker in it.
     DataMarker(PluginName, String),
-    /// The agent is about to end, and so must leave no consumer paused.
-    Stopping,
 }
 
 #[derive(Clone, Debug)]

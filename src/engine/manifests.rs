@@ -2,8 +2,6 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
-use std::collections::BTreeSet;
-
 use log::Level;
 
 use super::input::Now;

@@ -164,7 +164,10 @@ impl Engine {
             }
             Input::HealthConfigured(config) => self.node.configure_health(config),
             Input::Watchdog(event) => self.role.handle_watchdog(event, &mut self.updates),
-            Input::Stop => self.is_stopping = true,
+            Input::Stop => {
+                self.is_stopping = true;
+                self.node.stop();
+            }
             Input::Declared(manifest) => {
                 self.manifests.declare(manifest, &mut self.updates, now);
                 self.manifests.movable().into_iter().for_each(|consumers| self.role.declare(consumers));
@@ -176,7 +179,6 @@ impl Engine {
                 self.node.set_missing_secrets(names);
             }
             Input::DataMarker(pool, marker) => self.disk.set_data_marker(pool, marker),
-            Input::Stopping => self.node.stop(),
         }
     }
 

@@ -36,7 +36,7 @@ impl Standalone {
             manager
                 .handle_request(&name, Request::Node { name: former, verb: NodeVerb::Remove })
                 .map_err(StartError::FormerName)?;
-            manager.take_over_aliases();
+            manager.take_over_aliases(&node.machine().name);
         }
         let mut assignments = Assignments::default();
         assignments.assign_all(manager.catalog(), node);

@@ -174,7 +174,8 @@ impl Filesystem {
     fn copy_in<'a>(&self, table: &'a [Entry]) -> Option<&'a Entry> {
         let showing = || table.iter().filter(|entry| self.is_shown_by(entry));
         let sources = showing().position(|entry| self.is_plugin_path(entry)).unwrap_or(0);
-        showing().skip(sources).find(|entry| !self.is_plugin_path(entry) && !(self.writers_only && entry.read_only))
+        let mut copies = showing().skip(sources).filter(|entry| !self.is_plugin_path(entry));
+        copies.find(|entry| !(self.writers_only && entry.read_only))
     }
 }
 

@@ -28,7 +28,7 @@ pub fn for_snapshot(prefix: Option<&str>, name: &SnapshotName, id: RecordId) -> 
 
 /// For a volume that berth makes of a snapshot by itself. It must never be found again by its name.
 pub fn for_copy(prefix: Option<&str>, name: &VolumeName, id: VolumeId) -> String {
-    format!("{}{}", prefix.unwrap_or_default(), with_id(name.as_str(), id))
+    format!("{}{}", prefix.unwrap_or_default(), plain(name.as_str(), id))
 }
 
 /// Whether creating a volume like this one, after a loss of state, would find the data that it has now.

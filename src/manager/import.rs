@@ -8,9 +8,18 @@ use super::reasons::{Refusal, Title};
 use crate::limits;
 use crate::model::{Accepted, Imported, Record};
 
+/// A schedule has no id, so one of the same name and settings counts as the same.
+pub fn is_there(catalog: &Catalog, record: &Imported) -> bool {
+    match record {
+        Imported::Volume(volume) => catalog.volume(volume.id).is_some(),
+        Imported::Snapshot(snapshot) => catalog.snapshot(snapshot.id).is_some(),
+        Imported::Schedule(schedule) => catalog.schedule(&schedule.name).is_some_and(|it| it.spec == schedule.spec),
+    }
+}
+
 /// A record that is there already passes, so that an import can be repeated.
 pub fn check(catalog: &Catalog, record: &Imported) -> Result<(), Refusal> {
-    if catalog.lifecycle(record.id()).is_some() {
+    if is_there(catalog, record) {
         return Ok(());
     }
     let rival = match record {
@@ -18,6 +27,13 @@ pub fn check(catalog: &Catalog, record: &Imported) -> Result<(), Refusal> {
         Imported::Snapshot(_) if catalog.snapshot_count() >= limits::SNAPSHOTS => {
             return Err(Refusal::TooManySnapshots);
         }
+        Imported::Schedule(_) if catalog.schedules_after("").count() >= limits::SCHEDULES => {
+            return Err(Refusal::TooManySchedules);
+        }
+        Imported::Schedule(schedule) if catalog.schedule(&schedule.name).is_some() => {
+            return Err(Refusal::ImportedScheduleClashes(schedule.name.clone()));
+        }
+        Imported::Schedule(_) => None,
         Imported::Volume(volume) => {
             let mut same_id = volume.external_id().into_iter().flat_map(|id| catalog.volumes_with_external_id(id));
             let same_data = same_id
@@ -35,10 +51,11 @@ pub fn check(catalog: &Catalog, record: &Imported) -> Result<(), Refusal> {
 
 pub(super) fn import(journal: &mut Journal, record: Imported) -> Result<Accepted, Refusal> {
     check(journal.catalog(), &record)?;
-    if journal.catalog().lifecycle(record.id()).is_none() {
+    if !is_there(journal.catalog(), &record) {
         match record {
             Imported::Volume(volume) => journal.put_volume(*volume),
             Imported::Snapshot(snapshot) => journal.put(Record::Snapshot(Arc::from(snapshot))),
+            Imported::Schedule(schedule) => journal.put(Record::Schedule(Arc::from(schedule))),
         }
     }
     Ok(Accepted::default())

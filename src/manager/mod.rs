@@ -193,8 +193,8 @@ impl Manager {
     }
 
     /// For a machine on its own whose name has changed.
-    pub fn take_over_aliases(&mut self) {
-        docker::move_aliases_to(&mut self.journal, &self.here);
+    pub fn take_over_aliases(&mut self, here: &NodeName) {
+        docker::move_aliases_to(&mut self.journal, here);
     }
 
     /// Takes in what a node has said: a report, its presence, or another record of its own.

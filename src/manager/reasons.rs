@@ -53,6 +53,8 @@ pub enum Refusal {
     CannotRename(VolumeName),
     /// A template in the parameters would give it the directory of this other volume.
     TemplateTaken(VolumeName),
+    /// With the parameter that fixes the directory.
+    CopySharesDirectory(String),
     NotValidated(Failure),
     /// The plugin has answered a create with the id of this other volume.
     DuplicateId(VolumeName),
@@ -147,6 +149,7 @@ pub enum Refusal {
     SilentSinceRestore(Vec<NodeName>),
     /// The cluster has this record under the same name, or for the same data.
     ImportClashes(Title),
+    ImportedScheduleClashes(ScheduleName),
 }
 
 /// What a plugin's capability is needed for.

@@ -34,6 +34,7 @@ pub fn begin(
         return Ok(reasons::awaiting(goal(copy.id)));
     }
     lifecycle::check_steady(catalog, &volume)?;
+    volume_requests::check_no_container(&volume)?;
     if volume.lifecycle.phase != Phase::Ready {
         return Err(Refusal::Unchangeable(asked.name, volume.lifecycle.phase));
     }
@@ -97,7 +98,7 @@ fn copy_spec(volume: &Volume, snapshot: String, snapshot_size: u64) -> VolumeSpe
 
 /// Without what would have others take it for the volume itself.
 fn unlisted(spec: &VolumeSpec) -> VolumeSpec {
-    VolumeSpec { group: None, labels: Map::new(), auto_grow: None, ..spec.clone() }
+    VolumeSpec { group: None, labels: Map::new(), auto_grow: 0, ..spec.clone() }
 }
 
 /// Takes the next step for a volume that is being restored, or for its copy.
@@ -149,8 +150,14 @@ fn swap_storage(volume: &mut Volume, copy: &mut Volume) {
     swap(&mut volume.source, &mut copy.source);
     swap(&mut volume.source_size, &mut copy.source_size);
     copy.node_expansion.clone_from(&volume.node_expansion);
+    // A template has placed the data of each by the name in these, and no later volume may be given that place.
+    let [of_old_data, of_new_data] = [&*volume, &*copy].map(|it| it.spec_at_creation().params.clone());
     copy.spec = unlisted(&volume.spec);
     copy.first_spec = None;
+    if of_old_data != of_new_data {
+        volume.set_params_as_sent(of_new_data);
+        copy.set_params_as_sent(of_old_data);
+    }
     copy.temporary = None;
     volume.restore = None;
     volume.lifecycle.try_again();

@@ -65,7 +65,7 @@ pub fn remove(journal: &mut Journal, name: ScheduleName, declarer: Option<NodeNa
     let Some(mut schedule) = journal.catalog().schedule(&name).map(|it| Schedule::clone(it)) else {
         return reasons::nothing_to_do(Note::NoSuchSchedule(name));
     };
-    schedule.declared_by.retain(|node| Some(node) != declarer.as_ref());
+    schedule.declared_by.retain(|node| Some(node) != declarer.as_ref() && journal.catalog().node(node).is_some());
     if schedule.declared_by.is_empty() {
         journal.delete(Key::Schedule(name));
     } else if declarer.is_some() {

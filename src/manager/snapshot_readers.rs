@@ -109,6 +109,8 @@ fn reader_spec(catalog: &Catalog, name: &str) -> Result<VolumeSpec, Refusal> {
         spec.mount.flags = original.mount.flags;
         spec.params = original.params;
         spec.secrets = original.secrets;
+        spec.node_secrets = original.node_secrets;
+        spec.namespace = original.namespace;
         spec.topology_required = original.topology_required;
         spec.topology_preferred = original.topology_preferred;
     }

@@ -91,9 +91,19 @@ pub fn new_copy(
     if catalog.volume_count() >= limits::VOLUMES {
         return Err(Refusal::TooManyVolumes);
     }
+    if let Some(key) = fixed_directory_param(&spec.params) {
+        return Err(Refusal::CopySharesDirectory(key.clone()));
+    }
     let mut copy = new_volume(catalog, None, from, id, name, spec)?;
     copy.lifecycle.csi_name = csi_names::for_copy(prefix, &copy.name, id);
     Ok(copy)
+}
+
+/// csi-driver-nfs and csi-driver-smb put a volume where `subDir` says. A copy with the same value would be written over
+/// its original, and be deleted with it.
+fn fixed_directory_param(params: &Map) -> Option<&String> {
+    let is_fixed = |value: &str| !value.is_empty() && !value.contains(".metadata.name}");
+    params.iter().find(|(key, value)| key.eq_ignore_ascii_case("subdir") && is_fixed(value)).map(|(key, _)| key)
 }
 
 /// Refuses a second record for storage that has one.
@@ -246,7 +256,7 @@ pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result
     if let (Some(provision), Some(context)) = (&mut volume.provision, spec.mount_settings().context) {
         provision.context = context.into();
     }
-    let notes = (changes_mount && !volume.attachments.is_empty()).then(|| Note::RemountOwed(name).to_string());
+    let notes = (changes_mount && !volume.attachments.is_empty()).then(|| Note::RemountOwed(name.clone()).to_string());
     if spec != volume.spec {
         *volume.amend_spec() = spec;
     }
@@ -293,6 +303,7 @@ pub fn remount(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refu
     if volume.attachments.is_empty() {
         return Ok(reasons::nothing_to_do(Note::NotUp(name)));
     }
+    check_no_container(&volume)?;
     take_down_and_up(journal, &mut volume);
     let id = volume.id;
     journal.put_volume(volume);
@@ -301,7 +312,6 @@ pub fn remount(journal: &mut Journal, name: VolumeName) -> Result<Accepted, Refu
 
 /// Its claims stay, and their consumers are stopped and started.
 pub fn take_down_and_up(journal: &mut Journal, volume: &mut Volume) {
-    check_no_container(&volume)?;
     volume.attachments.iter_mut().for_each(|attachment| attachment.remount = true);
     for claim in volume.claims.iter_mut().filter(|claim| claim.intent == Intent::Hold) {
         claim.serial = journal.new_id();

@@ -47,6 +47,10 @@ display!(Refusal {
     Self::SourceUnusable(title, phase) => ("{title} is {phase}, so it cannot be copied"),
     Self::SourceGone => ("what it was to be copied from has failed or is gone"),
     Self::FailedWithClaims(name) => ("volume {name} has failed, and its claims are still being undone; ask again"),
+    Self::CopySharesDirectory(key) => (
+        "the volume's parameter {key} would put a copy into the same directory; make the copy yourself, with \
+         `berth volume create NAME --from-snapshot SNAPSHOT` and another {key}"
+    ),
     Self::TemplateTaken(other) => (
         "the template in its parameters would give it the directory of volume {other}, which once had this name; \
          choose another name, or add ${{pv.metadata.name}} to the template"
@@ -184,6 +188,7 @@ display!(Refusal {
         listing(nodes),
         nodes.first().map_or("", |node| node.as_str())
     ),
+    Self::ImportedScheduleClashes(name) => ("the cluster has a schedule {name} already, with other settings"),
     Self::ImportClashes(title) => ("the cluster has {title} already, under the same name or for the same data"),
 });
 

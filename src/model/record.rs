@@ -20,7 +20,7 @@ pub const STATE_FORMAT: u32 = 1;
 pub enum Key {
     // In the node's own database.
     Identity,
-    MountRecord(VolumeId),
+    Mount(VolumeId),
     Started(ConsumerName),
     History,
     KeptVolume(VolumeId),
@@ -118,7 +118,7 @@ impl Found {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Record {
     Identity(Arc<Identity>),
-    MountRecord(Arc<MountRecord>),
+    Mount(Arc<MountRecord>),
     Started(Arc<Started>),
     Paused(Arc<PausedConsumer>),
     Volume(Arc<Volume>),
@@ -176,7 +176,7 @@ impl Record {
     pub fn key(&self) -> Key {
         match self {
             Self::Identity(_) => Key::Identity,
-            Self::MountRecord(mount_record) => Key::MountRecord(mount_record.volume),
+            Self::Mount(mount_record) => Key::Mount(mount_record.volume),
             Self::Started(started) => Key::Started(started.consumer.clone()),
             Self::Paused(paused) => Key::Paused(paused.consumer.clone()),
             Self::Volume(volume) => Key::Volume(volume.id),
@@ -204,7 +204,7 @@ impl Record {
     pub fn encode(&self) -> Result<Vec<u8>, Invalid> {
         let body = match self {
             Self::Identity(body) => serde_json::to_vec(body),
-            Self::MountRecord(body) => serde_json::to_vec(body),
+            Self::Mount(body) => serde_json::to_vec(body),
             Self::Started(body) => serde_json::to_vec(body),
             Self::Paused(body) => serde_json::to_vec(body),
             Self::Volume(body) => serde_json::to_vec(body),
@@ -235,7 +235,7 @@ impl Record {
         }
         let record = match key {
             Key::Identity => read(body).map(Self::Identity),
-            Key::MountRecord(_) => read(body).map(Self::MountRecord),
+            Key::Mount(_) => read(body).map(Self::Mount),
             Key::Started(_) => read(body).map(Self::Started),
             Key::Paused(_) => read(body).map(Self::Paused),
             Key::Volume(_) => read(body).map(Self::Volume),
@@ -270,7 +270,7 @@ impl fmt::Display for Key {
     fn fmt(&self, out: &mut fmt::Formatter) -> fmt::Result {
         match self {
             Self::Identity => write!(out, "identity"),
-            Self::MountRecord(id) => write!(out, "footprint/{id}"),
+            Self::Mount(id) => write!(out, "footprint/{id}"),
             Self::Started(name) => write!(out, "started/{name}"),
             Self::Paused(name) => write!(out, "paused/{name}"),
             Self::Volume(id) => write!(out, "volume/{id}"),
@@ -302,7 +302,7 @@ impl FromStr for Key {
     fn from_str(text: &str) -> Result<Self, Invalid> {
         Ok(match text.split('/').collect::<Vec<_>>()[..] {
             ["identity"] => Self::Identity,
-            ["footprint", id] => Self::MountRecord(id.parse()?),
+            ["footprint", id] => Self::Mount(id.parse()?),
             ["started", name] => Self::Started(name.parse()?),
             ["paused", name] => Self::Paused(name.parse()?),
             ["volume", id] => Self::Volume(id.parse()?),

@@ -6,8 +6,8 @@ use serde::{Deserialize, Serialize};
 
 use super::{
     Code, ConsumerName, DockerRequest, Finding, Id, Manifest, Map, MountRequest, NodeName, Query, RecordId,
-    RetryStatus, ScheduleName, ScheduleSpec, SealedSecret, SecretName, SecretRefs, Serial, SizeRange, Snapshot,
-    SnapshotName, Update, Volume, VolumeId, VolumeName, VolumeSpec, is_default,
+    RetryStatus, Schedule, ScheduleName, ScheduleSpec, SealedSecret, SecretName, SecretRefs, Serial, SizeRange,
+    Snapshot, SnapshotName, Update, Volume, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 /// One change. It is accepted whole or refused whole, and asking twice is the same as asking once.
@@ -137,24 +137,36 @@ pub enum NodeVerb {
 pub enum Imported {
     Volume(Box<Volume>),
     Snapshot(Box<Snapshot>),
-}
-
-impl Imported {
-    pub fn id(&self) -> RecordId {
-        match self {
-            Self::Volume(volume) => volume.id,
-            Self::Snapshot(snapshot) => snapshot.id,
-        }
-    }
+    Schedule(Box<Schedule>),
 }
 
 impl Request {
-    /// The lowest [`PROTOCOL`](super::PROTOCOL) of an agent that can read it.
-    pub fn protocol(&self) -> u32 {
+    /// Whether an agent of the first release, which has no [`PROTOCOL`](super::PROTOCOL), would stop at it or carry out
+    /// something else.
+    pub fn is_newer_than_first_release(&self) -> bool {
         match self {
-            Self::Node { verb: NodeVerb::ForceFence | NodeVerb::Maintain { .. }, .. } => 1,
-            Self::Move { .. } | Self::AcceptRestore | Self::Adopt(_) | Self::AllAdopted | Self::Import(_) => 1,
-            _ => 0,
+            Self::CreateVolume { spec, .. } => spec.is_protected() || !spec.node_secrets.is_empty(),
+            Self::Update { update, .. } => {
+                let Update { availability, force, labels, secrets, group, .. } = update.clone();
+                *update != Update { availability, force, labels, secrets, group, ..Update::default() }
+            }
+            Self::Mount { mount_request, .. } => {
+                mount_request.container.is_some() || mount_request.mount_specs.iter().any(|it| it.snapshot.is_some())
+            }
+            Self::Node { verb, .. } => matches!(verb, NodeVerb::ForceFence | NodeVerb::Maintain { .. }),
+            Self::DeleteVolume { .. }
+            | Self::Deregister { .. }
+            | Self::Expand { .. }
+            | Self::Modify { .. }
+            | Self::Retry { .. }
+            | Self::Remount { .. }
+            | Self::Unmount { .. }
+            | Self::Dequeue(_)
+            | Self::CreateSnapshot { .. }
+            | Self::DeleteSnapshot { .. }
+            | Self::PutSecret(_)
+            | Self::DeleteSecret(_) => false,
+            _ => true,
         }
     }
 }

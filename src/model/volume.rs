@@ -336,6 +336,10 @@ impl Volume {
         &mut self.spec
     }
 
+    pub fn set_params_as_sent(&mut self, params: Map) {
+        self.first_spec.get_or_insert_with(|| Box::new(self.spec.clone())).params = params;
+    }
+
     /// The capability that claims use.
     pub fn capability(&self) -> Capability {
         Capability(self.mode.unwrap_or_else(|| self.spec.access_mode(false)), self.spec.access)

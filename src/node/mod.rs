@@ -114,7 +114,7 @@ impl Node {
         node.configure_health(health);
         let is_same_boot = records.iter().any(|it| matches!(it, Record::Identity(last) if last.boot == survey.boot));
         for record in records {
-            let Record::MountRecord(record) = record else { continue };
+            let Record::Mount(record) = record else { continue };
             let mounts = VolumeMounts::restore(record, survey);
             // Short of a reboot, a consumer runs on although its mount has gone.
             for claim in mounts.claims().filter(|claim| is_same_boot || claim.state().is_with_consumer()) {

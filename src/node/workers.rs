@@ -139,8 +139,8 @@ impl Workers {
 
     pub fn changes(&self) -> impl Iterator<Item = Change> {
         self.unsaved.keys().map(|id| match self.mounts(*id).and_then(VolumeMounts::record) {
-            Some(record) => Change::Put(Record::MountRecord(Arc::new(record))),
-            None => Change::Delete(Key::MountRecord(*id)),
+            Some(record) => Change::Put(Record::Mount(Arc::new(record))),
+            None => Change::Delete(Key::Mount(*id)),
         })
     }
 

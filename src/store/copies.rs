@@ -84,6 +84,6 @@ impl Copies {
 fn is_copied(record: &Record) -> bool {
     match record {
         Record::Volume(volume) => !volume.attachments.is_empty(),
-        other => matches!(other, Record::Identity(_) | Record::MountRecord(_) | Record::Started(_) | Record::Paused(_)),
+        other => matches!(other, Record::Identity(_) | Record::Mount(_) | Record::Started(_) | Record::Paused(_)),
     }
 }

@@ -11,3 +11,4 @@ compat: ## Run this build and the last release on each other's state, as root (O
 	$(if $(OLD),,tests/compat/build-release $(LAST_RELEASE) "$(COMPAT_OLD)")
 	$(CARGO) build --locked
 	@tests/compat/run "$(COMPAT_OLD)" "$(CARGO_TARGET_DIR)/debug/berth"
+	@tests/compat/pair "$(COMPAT_OLD)" "$(CARGO_TARGET_DIR)/debug/berth"

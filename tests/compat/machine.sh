@@ -76,6 +76,8 @@ start() {
 
 is_ready() { on "$1" plugin inspect local --json | grep -q '"state": "ready"'; }
 
+has_no_problem() { on "$1" status | grep -q 'No problems'; }
+
 # usage: end NODE TERM|KILL|shutdown
 end() {
     if [ "$2" = shutdown ]; then on "$1" shutdown; else kill -s "$2" "${agents[$1]}"; fi

@@ -52,7 +52,8 @@ fn await_more_looks(rig: &Rig) {
 /// Whether each event about a problem with this text says `raised` or `cleared`.
 fn told(berth: &Agent, part: &str) -> Vec<String> {
     let events = berth.ok("events --json");
-    let events = events.lines().filter(|line| line.contains(part)).map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let events =
+        events.lines().filter(|line| line.contains(part)).map(|line| serde_json::from_str::<Value>(line).unwrap());
     events.filter_map(|event| Some(event["problem"].as_str()?.to_owned())).collect()
 }
 
@@ -223,7 +224,10 @@ fn a_failing_check_hook_is_reported_and_repaired_three_times_only_when_asked() {
         berth.ok("mount db --for app --on-failure remount --no-wait");
         berth.await_problem("stays failed");
         await_more_looks(rig);
-        assert_eq!((berth.claims("db"), read(&trace)), ("app:failed".into(), format!("start\n{}", "stop\nstart\n".repeat(3))));
+        assert_eq!(
+            (berth.claims("db"), read(&trace)),
+            ("app:failed".into(), format!("start\n{}", "stop\nstart\n".repeat(3)))
+        );
         fs::remove_file(check).unwrap();
         berth.await_no_problem();
     });
@@ -319,11 +323,15 @@ fn absence_from_the_controller_s_list_detaches_nothing() {
 fn auto_grow_takes_a_quarter_at_a_time_up_to_its_bound() {
     isolated(|rig| {
         let (berth, san) = start(rig, Offer::default());
-        let sizes = || Vec::from_iter(rig.array.seen(rpc::EXPAND).iter().map(|it| it.capacity_range.required_bytes >> 20));
+        let sizes =
+            || Vec::from_iter(rig.array.seen(rpc::EXPAND).iter().map(|it| it.capacity_range.required_bytes >> 20));
         berth.mount("db --for app");
         // At first the growth does not show.
         san.tamper(rpc::STATS, ALWAYS, |reply| {
-            reply.usage.iter_mut().for_each(|usage| (usage.total, usage.used, usage.available) = (100 << 20, 99 << 20, 1 << 20));
+            reply
+                .usage
+                .iter_mut()
+                .for_each(|usage| (usage.total, usage.used, usage.available) = (100 << 20, 99 << 20, 1 << 20));
         });
         berth.ok("volume update db --auto-grow 180MiB");
         until_equal(sizes, [125]);
@@ -349,7 +357,8 @@ fn the_read_only_socket_shows_and_changes_nothing() {
         for line in ["status", "volume ls", "volume inspect db", "plugin inspect san", "metrics", "events", "report"] {
             berth.ok(&there(line));
         }
-        for line in ["volume rm db", "mount db --for app", "plugin capacity san", "secret rm key", "reload", "shutdown"] {
+        for line in ["volume rm db", "mount db --for app", "plugin capacity san", "secret rm key", "reload", "shutdown"]
+        {
             assert_has(&berth.fails(1, &there(line)), "read-only");
         }
         assert_eq!(rig.array.steps(), [rpc::CREATE.name]);

@@ -26,6 +26,7 @@ mod controller;
 mod docker;
 mod format;
 mod habits;
+mod health;
 mod hooks;
 mod lifecycle;
 mod listing;
@@ -33,6 +34,9 @@ mod local;
 mod manifests;
 mod mounts;
 mod nas;
+#[cfg(feature = "cluster")]
+mod pair;
+mod protection;
 mod quirks;
 mod recovery;
 mod snapshots;

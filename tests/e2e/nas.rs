@@ -13,6 +13,11 @@ fn the_example_nas_serves_backs_up_and_restores() {
         if read("/proc/self/uid_map").split_whitespace().last() == Some("1") {
             return cannot_run("it needs root, for a server that runs as another user");
         }
+        if Command::new("restic").arg("version").output().is_err() {
+            return cannot_run("it needs restic on the PATH, which `make test` sees to");
+        }
+        let password = rig.root.join("password");
+        write(&password, "open-sesame");
         let example = Path::new(env!("CARGO_MANIFEST_DIR")).join("examples/nas");
         let mut berth = rig.agent("nas").with("", "volumes_dir", example.join("volumes.d"));
         let search = format!("{}:{}", Path::new(BERTH).parent().unwrap().display(), std::env::var("PATH").unwrap());
@@ -20,6 +25,7 @@ fn the_example_nas_serves_backs_up_and_restores() {
         let script = |name: &str, arguments: &[&str]| {
             let mut command = Command::new(example.join(name));
             command.args(arguments).env("PATH", &search).env("BERTH_SOCKET", &socket);
+            command.env("RESTIC_PASSWORD_FILE", &password).env("RESTIC_CACHE_DIR", rig.root.join("cache"));
             Running::start(command, b"").expect(0).stdout
         };
         mount_tmpfs(Path::new("/srv"), "1m");
@@ -33,20 +39,21 @@ fn the_example_nas_serves_backs_up_and_restores() {
         members.sort_unstable();
         assert_eq!(members, ["scratch-1", "scratch-2"]);
 
-        script("nightly", &[]);
-        assert_has(&berth.ok("exec backups -- sh -c 'tar -xOf $BERTH_PATH/share-?.tar ./letter'"), "monday");
-        assert_eq!(berth.volumes(), ["backups", "scratch-1", "scratch-2", "share"]);
-        write("/srv/share/letter", "tuesday\n");
-        berth.ok(&format!("volume create monday --from-snapshot {}", berth.column("snapshot ls", "name")[0]));
-        berth.mount("monday --for restore --read-only --at /srv/monday");
-        assert_eq!(read("/srv/monday/letter"), "monday\n");
-        // The next night, which may have the same name.
-        script("nightly", &[]);
+        script("backup", &[]);
+        let restic = format!("restic --no-cache -p {} -r $BERTH_PATH/share", password.display());
+        let dump = format!("exec backups -- sh -c '{restic} dump latest /srv/share-snapshot/letter'");
+        assert_eq!(berth.ok(&dump), "monday\n");
+        until_equal(|| berth.volumes(), ["backups", "scratch-1", "scratch-2", "share"]);
+
+        let snapshot = berth.ok("schedule run share");
+        fs::remove_file("/srv/share/letter").unwrap();
+        berth.ok(&format!("exec snapshot:{} -- sh -c 'cp -a $BERTH_PATH/letter /srv/share/'", snapshot.trim()));
+        script("backup", &[]);
 
         berth.ok("shutdown");
         berth.exited();
         berth.start();
-        assert_eq!(script("serve", &["cat", "letter"]), "tuesday\n");
+        assert_eq!(script("serve", &["cat", "letter"]), "monday\n");
         berth.await_no_problem();
     });
 }

@@ -155,7 +155,7 @@ impl World {
     pub fn restore_etcd(&mut self) {
         let Some(Backup { records, revision, leases }) = self.etcd.backup.clone() else { return };
         note!(self, 0, "etcd is restored to revision {revision}");
-        self.tally.restores += 1;
+        self.tally.etcd_restores += 1;
         (self.etcd.records, self.etcd.revision) = (records, revision);
         self.etcd.written.retain(|written, _| *written <= revision);
         self.etcd.leases = leases.iter().map(|lease| (*lease, self.now + NODE_TIMEOUT)).collect();

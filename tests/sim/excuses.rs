@@ -46,7 +46,7 @@ impl World {
         let is_in_flight =
             self.flights.iter().any(|flight| volume_of(&flight.call).and_then(|id| number(id.as_str())) == Some(lun));
         let is_recorded = self.stored().any(|record| match record {
-            Record::MountRecord(mount_record) => position(mount_record.external_id.as_ref()) == Some(lun),
+            Record::Mount(mount_record) => position(mount_record.external_id.as_ref()) == Some(lun),
             Record::Volume(volume) => volume.lifecycle.phase == Phase::Deleting && lun_of(volume) == Some(lun),
             _ => false,
         });

@@ -137,7 +137,7 @@ impl World {
         let mut survey = Survey { boot: machine.boots.to_string(), can_bind: self.plan.can_bind, ..Survey::default() };
         let mut dead = Vec::new();
         for record in machine.disk.records.values() {
-            let Record::MountRecord(mount_record) = record else { continue };
+            let Record::Mount(mount_record) = record else { continue };
             let targets = mount_record.targets.iter().map(|target| &target.path.host);
             for path in targets.chain(mount_record.binds.iter().map(|bind| &bind.path)) {
                 if let Some((lun, mount)) = self.mounts.at(node, text(path)) {

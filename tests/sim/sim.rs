@@ -236,7 +236,7 @@ mod tests {
     fn a_pair_lives_through_the_first_seeds() {
         let (tally, _) = run_seeds(Kind::Pair, 0..200, false).unwrap_or_else(|story| panic!("{story}"));
         assert!(
-            tally.resets > 50 && tally.fences > 100 && tally.restores > 20,
+            tally.resets > 50 && tally.fences > 100 && tally.etcd_restores > 20,
             "the seeds exercise too little: {tally}"
         );
     }

@@ -61,7 +61,7 @@ pub struct Tally {
     pub fences: u64,
     /// By a watchdog.
     pub resets: u64,
-    pub restores: u64,
+    pub etcd_restores: u64,
     pub pauses: u64,
     pub restores: u64,
     pub elections: u64,
@@ -86,7 +86,7 @@ impl std::ops::AddAssign for Tally {
         self.seeds_with_moves += u64::from(other.moves > 0);
         self.fences += other.fences;
         self.resets += other.resets;
-        self.restores += other.restores;
+        self.etcd_restores += other.etcd_restores;
         self.pauses += other.pauses;
         self.restores += other.restores;
         self.elections += other.elections;
@@ -114,7 +114,7 @@ impl fmt::Display for Tally {
         let (ops, codes) = (self.ops.count_ones(), self.codes.count_ones());
         write!(out, "{commands} commands, {mounts} mounts, {calls} calls of {ops} kinds, {codes} error codes, ")?;
         write!(out, "{} calls too late to send, ", self.late_calls)?;
-        write!(out, "{} resets by a watchdog, {} restores of etcd, ", self.resets, self.restores)?;
+        write!(out, "{} resets by a watchdog, {} restores of etcd, ", self.resets, self.etcd_restores)?;
         write!(out, "{} pauses, {} restores, ", self.pauses, self.restores)?;
         write!(
             out,

@@ -6,6 +6,7 @@ mod health;
 pub mod lifecycle;
 mod load;
 mod scale;
+mod schedules;
 mod start;
 
 use crate::{Bench, Result};
@@ -28,6 +29,8 @@ pub enum Section {
     Scale,
     /// Processor time, writes and memory of the looks at many mounted volumes
     Health,
+    /// Wakeups and writes at rest, with many schedules and snapshots
+    Schedules,
     /// One plugin's latency while another hangs
     Hang,
     /// 200 clients at once, and overload
@@ -47,6 +50,7 @@ impl Section {
             Self::Reboot => start::reboot(bench),
             Self::Scale => scale::run(bench),
             Self::Health => health::run(bench),
+            Self::Schedules => schedules::run(bench),
             Self::Hang => load::hang(bench),
             Self::Crowd => load::crowd(bench),
             Self::Endurance => endurance::run(bench),

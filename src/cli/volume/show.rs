@@ -70,6 +70,7 @@ pub fn describe(volume: &pb::Volume) -> String {
     fields
         .field("Mount flags", &flags)
         .field("Remount", if volume.remount_owed { "owed: it is mounted with earlier settings" } else { "" })
+        .field("Restore", if volume.restoring { "under way" } else { "" })
         .field("Registered", if volume.unchecked { "unchecked: the plugin cannot validate a volume" } else { "" })
         .field("Context", &pairs(&volume.context))
         .field("Stored on", text(&volume.node))

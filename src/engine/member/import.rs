@@ -10,7 +10,7 @@ use crate::model::{Change, Imported, Key, Lifecycle, Phase, PluginName, Record, 
 use crate::node::Node;
 
 pub struct Import {
-    /// The sources of copies and snapshots come first.
+    /// The sources of copies and snapshots come first, and schedules last.
     records: Vec<Imported>,
     /// The mount requests that waited in line, in their order.
     line: Vec<Request>,
@@ -25,7 +25,7 @@ impl Import {
             let is_shared = node.plugins().any(|(config, _)| config.name == *plugin && !config.node_local);
             lifecycle.home = (!is_shared).then(|| node.machine().name.clone());
         };
-        let (mut records, mut line, mut keys) = (Vec::new(), Vec::new(), Vec::new());
+        let (mut records, mut schedules, mut line, mut keys) = (Vec::new(), Vec::new(), Vec::new(), Vec::new());
         for record in stored {
             match record {
                 Record::Volume(volume) => {
@@ -38,6 +38,7 @@ impl Import {
                     pin(&mut snapshot.lifecycle, &snapshot.plugin);
                     records.push((snapshot.lifecycle.phase != Phase::Ready, Imported::Snapshot(Box::new(snapshot))));
                 }
+                Record::Schedule(schedule) => schedules.push(Imported::Schedule(Box::new((**schedule).clone()))),
                 Record::Queued(queued) => line.push(queued),
                 Record::Node(_) => {}
                 _ => continue,
@@ -47,7 +48,11 @@ impl Import {
         records.sort_by_key(|(is_unfinished, _)| *is_unfinished);
         line.sort_by_key(|queued| queued.position);
         let line = line.iter().map(|it| Request::Mount { mount_request: it.mount_request.clone(), queue: true });
-        let import = Self { records: records.into_iter().map(|(_, it)| it).collect(), line: line.collect(), keys };
+        let import = Self {
+            records: records.into_iter().map(|(_, it)| it).chain(schedules).collect(),
+            line: line.collect(),
+            keys,
+        };
         (!import.records.is_empty() || !import.line.is_empty()).then_some(import)
     }
 
@@ -59,7 +64,7 @@ impl Import {
 
     /// What to send once all earlier requests have been answered. Empty when the import is complete.
     pub fn next_requests(&mut self, catalog: &Catalog) -> Vec<Request> {
-        self.records.retain(|record| catalog.lifecycle(record.id()).is_none());
+        self.records.retain(|record| !import::is_there(catalog, record));
         if self.records.is_empty() {
             return std::mem::take(&mut self.line);
         }

@@ -350,7 +350,7 @@ impl Role for Member {
     }
 
     fn submit(&mut self, client: u64, request: Request, _: &mut Node, updates: &mut Updates) {
-        if let Some(node) = self.replica.catalog().outdated_node().filter(|_| request.protocol() > 0) {
+        if let Some(node) = self.replica.catalog().outdated_node().filter(|_| request.is_newer_than_first_release()) {
             return updates.respond(client, Response::Decided(Err(Refusal::NodeOutdated(node.clone()).to_string())));
         }
         self.forwarder.send(client, &self.name, self.random.id(), Content::Request(request));

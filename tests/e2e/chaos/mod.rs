@@ -5,6 +5,7 @@
 
 mod ledger;
 mod network;
+mod pair;
 mod site;
 
 use std::env;
@@ -73,7 +74,6 @@ fn faults_cause_no_double_attach_no_leak_and_no_lost_request() {
         if !network::build_switch() {
             return cannot_run("it needs `ip`, and a kernel with bridge and veth");
         }
-        let setting = |name, default| env::var(name).map_or(default, |value| value.parse().unwrap());
         let (rounds, seed) = (setting("BERTH_CHAOS_ROUNDS", FAULTS.len()), setting("BERTH_CHAOS_SEED", 1));
         let (ledger, unsent, sent, failovers) = Default::default();
         let (site, dice) = (Site::build(rig), Dice(seed as u64));
@@ -92,6 +92,16 @@ fn faults_cause_no_double_attach_no_leak_and_no_lost_request() {
         rig.assert_clean();
         run.summarize(rounds, seed);
     });
+}
+
+fn setting(name: &str, default: usize) -> usize {
+    env::var(name).map_or(default, |value| value.parse().unwrap())
+}
+
+fn spread(mut times: Vec<Duration>) -> String {
+    times.sort();
+    let [least, median, most] = [0, times.len() / 2, times.len() - 1].map(|index| times[index]);
+    format!("{} times: least {least:.2?}, median {median:.2?}, most {most:.2?}", times.len())
 }
 
 impl Run<'_> {
@@ -267,12 +277,8 @@ impl Run<'_> {
         let transport = if cfg!(feature = "tls") { "mutual TLS" } else { "no TLS" };
         report(&format!("{rounds} rounds, seed {seed}, {transport}: no double attach, no leak, no request lost"));
         report(&format!("requests: {} acknowledged, {} not and so repeated", self.acknowledged, self.repeated));
-        self.failovers.sort();
-        if let [least, .., most] = self.failovers[..] {
-            let (count, median) = (self.failovers.len(), self.failovers[self.failovers.len() / 2]);
-            report(&format!(
-                "fence to mounted, {count} times: least {least:.0?}, median {median:.0?}, most {most:.0?}"
-            ));
+        if !self.failovers.is_empty() {
+            report(&format!("fence to mounted, {}", spread(std::mem::take(&mut self.failovers))));
         }
     }
 }

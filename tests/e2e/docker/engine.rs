@@ -81,7 +81,7 @@ impl Sent {
         until(|| rustix::io::ioctl_fionread(&self.0).unwrap() > 0);
     }
 
-    pub fn is_closed_without_a_word(mut self) -> bool {
+    pub fn closed_without_a_word(mut self) -> bool {
         self.0.read(&mut [0]).map_or_else(|error| error.kind() == io::ErrorKind::ConnectionReset, |read| read == 0)
     }
 }

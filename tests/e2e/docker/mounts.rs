@@ -66,7 +66,7 @@ fn a_mount_that_the_engine_never_heard_of_is_undone() {
         let cut_off = engine.send("Mount", mount_of("killed"));
         hold.wait();
         agent.kill();
-        assert!(cut_off.is_closed_without_a_word());
+        assert!(cut_off.closed_without_a_word());
         agent.start();
         drop(engine.send("Mount", mount_of("repeated")));
         let impatient = engine.send("Mount", mount_of("impatient"));

@@ -25,7 +25,7 @@ fn stuck_clients_hold_up_no_other() {
         let beginnings = ["", "POST /Volume", "POST /VolumeDriver.Get HTTP/1.1\r\nContent-Length: 9\r\n\r\n{"];
         let stuck: Vec<_> = beginnings.iter().cycle().take(300).map(|bytes| engine.send_bytes(bytes)).collect();
         engine.get("data").unwrap();
-        assert!(stuck.into_iter().all(|client| client.is_closed_without_a_word()));
+        assert!(stuck.into_iter().all(|client| client.closed_without_a_word()));
     });
 }
 
@@ -38,7 +38,7 @@ fn bad_requests_are_refused_but_a_get_that_lost_its_body_is_not_answered() {
         assert_has(&post("Create", "Content-Length: 99999999\r\n").answer().unwrap_err(), "65536");
         assert_has(&post("Remove", "").answer().unwrap_err(), "Name");
         assert_has(&post("Format", "").answer().unwrap_err(), "not a call");
-        assert!(post("Get", "").is_closed_without_a_word());
+        assert!(post("Get", "").closed_without_a_word());
         assert_eq!(engine.names(), ["data"]);
     });
 }

@@ -48,6 +48,10 @@ impl Agent {
         self.tables.entry(table.into()).or_default().insert(key.into(), json!(value));
     }
 
+    pub fn take_table(&mut self, table: &str) -> BTreeMap<String, Value> {
+        self.tables.remove(table).unwrap()
+    }
+
     pub fn with(mut self, table: &str, key: &str, value: impl serde::Serialize) -> Self {
         self.set(table, key, value);
         self
