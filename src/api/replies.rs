@@ -148,7 +148,7 @@ pub fn volume(volume: &Volume, view: &dyn View) -> pb::Volume {
 }
 
 fn spec(spec: &VolumeSpec, scrubber: &Scrubber) -> pb::VolumeSpec {
-    let mut shown = volume_spec::show(spec.clone());
+    let mut shown = volume_spec::to_proto(spec.clone());
     match &spec.origin {
         Origin::Empty | Origin::Volume(_) => {}
         Origin::Snapshot(name) => shown.from_snapshot = Some(scrubber.sentence(name)),

@@ -43,9 +43,11 @@ Examples:
   berth check media.toml reports.hcl",
     );
 
+const FORCE: Param = Param::switch("force", "Do not wait for a container engine to unmount");
+
 pub const SHUTDOWN: Verb =
     Verb::new("shutdown", "Take every volume down and end the agent, before power-off", shutdown)
-        .params(&[&[NO_WAIT]])
+        .params(&[&[FORCE, NO_WAIT]])
         .help("Claims are kept, and come back at the next start.\n\nExamples:\n  berth shutdown --timeout 80s");
 
 fn run(given: &Invocation) -> Outcome {
@@ -107,7 +109,8 @@ fn shutdown(given: &Invocation) -> Outcome {
     // In one call, since an agent that exits between two would look like one that crashed.
     let waiting = Waiting { slice: given.change_timeout(), ..given.waiting(&progress) };
     progress.step("taking volumes down; `berth status` shows what is left");
-    let operation = waiting.change(connection, rpc::SHUTDOWN, pb::Wait::new())?;
+    let call = if given.has(&FORCE) { rpc::FORCE_SHUTDOWN } else { rpc::SHUTDOWN };
+    let operation = waiting.change(connection, call, pb::Wait::new())?;
     drop(progress);
     operation.notes.iter().for_each(|note| output::note(note));
     let deadline = Instant::now() + limits::EXIT_WAIT;

@@ -18,7 +18,7 @@ const fn value(key: &Key) -> Param {
 
 fn flag((key, field): &(Key, Field)) -> Param {
     match field {
-        Field::Switch(_) | Field::Choice(_) => Param::switch(key.flag, key.help),
+        Field::Switch(_) | Field::OptionalSwitch(_) => Param::switch(key.flag, key.help),
         _ if field.repeats() => value(key).many(),
         _ => value(key),
     }

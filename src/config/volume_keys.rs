@@ -2,7 +2,8 @@
 //! the two tables here.
 //!
 //! A new setting goes in four files: `proto/berth.proto`, this one, `volume_spec.rs` and `model/spec.rs`. Each names
-//! every field of the one before it, so the compiler points at whatever is left out.
+//! every field of the one before it, so the compiler finds a field that one of them lacks. `docs/architecture.md` lists
+//! what it cannot find.
 
 #![deny(unused_variables)]
 
@@ -111,8 +112,8 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         (EXTERNAL_ID, Field::Text(external_id)),
         (CONTEXT.only(Commands::Register), Field::Pairs(context)),
         (TOPOLOGY.only(Commands::Register), Field::Topologies(topology)),
-        (SIZE, Field::Bound(size_bytes)),
-        (MAX_SIZE, Field::Bound(max_size_bytes)),
+        (SIZE, Field::NonZeroSize(size_bytes)),
+        (MAX_SIZE, Field::NonZeroSize(max_size_bytes)),
         (AUTO_GROW.shown("Grows up to"), Field::Size(auto_grow_bytes)),
         (SCOPE.shown("Scope"), Field::Text(scope)),
         (SHARING.shown("Sharing"), Field::Text(sharing)),
@@ -128,7 +129,7 @@ pub fn of_spec(spec: &mut pb::VolumeSpec) -> Vec<(Key, Field<'_>)> {
         (GROUP.shown("Group"), Field::Text(group)),
         (LABELS.shown("Labels"), Field::Pairs(labels)),
         (EXTERNAL_NAME.only(Commands::Create).shown("External name"), Field::Text(external_name)),
-        (PROTECT.shown("Protected"), Field::Choice(protect)),
+        (PROTECT.shown("Protected"), Field::OptionalSwitch(protect)),
         (REQUIRED.only(Commands::Create).shown("Required in"), Field::Topologies(topology_required)),
         (PREFERRED.only(Commands::Create).shown("Preferred in"), Field::Topologies(topology_preferred)),
         (FROM_SNAPSHOT.only(Commands::Create).shown("From snapshot"), Field::Text(from_snapshot)),
@@ -192,11 +193,9 @@ pub fn of_update(update: &mut pb::UpdateVolumeRequest) -> Vec<(Key, Field<'_>)> 
 pub enum Field<'a> {
     Switch(&'a mut bool),
     /// A switch that a manifest can also turn off.
-    Choice(&'a mut Option<bool>),
+    OptionalSwitch(&'a mut Option<bool>),
     Text(&'a mut Option<String>),
-    /// A size that is not zero.
-    Bound(&'a mut Option<u64>),
-    /// A size that may be zero.
+    NonZeroSize(&'a mut Option<u64>),
     Size(&'a mut Option<u64>),
     List(&'a mut Vec<String>),
     Pairs(&'a mut Map),
@@ -220,10 +219,10 @@ pub fn read<G: Given>(table: Vec<(Key, Field)>, given: &G) -> Result<(), G::Erro
     for (key, field) in table {
         match field {
             Field::Switch(field) => *field = given.switch(&key)?,
-            Field::Choice(field) if given.switch(&key)? => *field = Some(true),
-            Field::Choice(field) => *field = given.text(&key)?.map(|_| false),
+            Field::OptionalSwitch(field) if given.switch(&key)? => *field = Some(true),
+            Field::OptionalSwitch(field) => *field = given.text(&key)?.map(|_| false),
             Field::Text(field) => *field = given.text(&key)?,
-            Field::Bound(field) => *field = bound(&key, given)?,
+            Field::NonZeroSize(field) => *field = bound(&key, given)?,
             Field::Size(field) => {
                 let bytes = given.text(&key)?.as_deref().map(parse_size).transpose();
                 *field = bytes.map_err(|invalid| given.blame(&key, invalid.within(&key.name.replace('_', " "))))?;
@@ -254,9 +253,9 @@ impl Field<'_> {
     pub fn show(&self) -> String {
         match self {
             Self::Switch(on) => if **on { "yes" } else { "" }.into(),
-            Self::Choice(on) => if **on == Some(true) { "yes" } else { "" }.into(),
+            Self::OptionalSwitch(on) => if **on == Some(true) { "yes" } else { "" }.into(),
             Self::Text(text) => text.as_deref().unwrap_or_default().into(),
-            Self::Bound(bytes) | Self::Size(bytes) => bytes.map(format_size).unwrap_or_default(),
+            Self::NonZeroSize(bytes) | Self::Size(bytes) => bytes.map(format_size).unwrap_or_default(),
             Self::List(list) => list.join(", "),
             Self::Pairs(map) => show_pairs(map),
             Self::Topologies(list) => show_topologies(list),

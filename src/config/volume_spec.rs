@@ -1,7 +1,7 @@
 //! Between a volume's settings as the control API carries them and as they are stored. Flags and manifests fill in the
 //! API's messages, so whatever a user asks of a volume is checked here.
 
-// With no `..` in a pattern either, a field that is forgotten does not compile.
+// Patterns here name every field and an unused one is an error, so a field that is forgotten does not compile.
 #![deny(unused_variables)]
 
 use std::collections::BTreeMap;
@@ -79,7 +79,7 @@ pub fn check(given: pb::VolumeSpec) -> Result<VolumeSpec, Invalid> {
 }
 
 /// All but the mount flags. Ids, contexts and topologies are not scrubbed yet.
-pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
+pub fn to_proto(spec: VolumeSpec) -> pb::VolumeSpec {
     let preferred = spec.usable_preferred();
     let VolumeSpec {
         plugin,
@@ -89,7 +89,7 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         scope,
         sharing,
         access,
-        mount,
+        mount: MountOptions { fs_type, group: mount_group, flags: _, unknown: _ },
         capabilities,
         params,
         mutable_params,
@@ -113,8 +113,8 @@ pub fn show(spec: VolumeSpec) -> pb::VolumeSpec {
         scope: Some(scope.to_string()),
         sharing: Some(sharing.to_string()),
         block: access == AccessType::Block,
-        fs_type: Some(mount.fs_type).filter(|word| !word.is_empty()),
-        mount_group: Some(mount.group).filter(|word| !word.is_empty()),
+        fs_type: Some(fs_type).filter(|word| !word.is_empty()),
+        mount_group: Some(mount_group).filter(|word| !word.is_empty()),
         capabilities: capabilities.iter().map(|Capability(mode, access)| format!("{mode}:{access}")).collect(),
         params,
         mutable_params,

@@ -73,7 +73,7 @@ impl Volumes {
     }
 
     fn require_secrets(&self, spec: &VolumeSpec) -> Result<(), Error> {
-        let missing = self.secrets.missing(&mut spec.secrets.values());
+        let missing = self.secrets.missing(&mut spec.secret_names());
         if missing.is_empty() { Ok(()) } else { Err(Error::MissingSecrets(missing)) }
     }
 }

@@ -242,7 +242,7 @@ impl RetryStatus {
         Self { failure, attempts: 1, given_up: true, unknown: Unknown::new() }
     }
 
-    /// Whether two troubles differ only in their count and wording, as one retry does from the next.
+    /// Whether two retry statuses differ only in their count and wording, as one retry does from the next.
     pub fn is_like(&self, other: &Self) -> bool {
         (self.failure.op, self.given_up) == (other.failure.op, other.given_up)
             && (!self.given_up || self.failure == other.failure)

@@ -62,7 +62,8 @@ fn json_has_the_documented_shape_on_every_command() {
 
         let claims = berth.json("mount db --for app --read-only");
         let path = berth.mount("db --for app --read-only");
-        let claim = json!({"volume": "db", "consumer": "app", "node": "n1", "read_only": true, "state": "mounted", "path": path});
+        let claim = json!({"volume": "db", "consumer": "app", "node": "n1", "read_only": true, "state": "mounted",
+            "path": path, "on_failure": "report"});
         assert_eq!([&claims, &berth.json("wait --for app"), &berth.volume("db")["claims"]], [&json!([claim]); 3]);
         assert_eq!(berth.json("node ls")[0]["leader"], true);
         assert_eq!(berth.json("status")["claims"]["mounted"], 1);

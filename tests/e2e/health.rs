@@ -51,9 +51,8 @@ fn await_more_looks(rig: &Rig) {
 
 /// Whether each event about a problem with this text says `raised` or `cleared`.
 fn told(berth: &Agent, part: &str) -> Vec<String> {
-    let events = berth.ok("events --json");
-    let events =
-        events.lines().filter(|line| line.contains(part)).map(|line| serde_json::from_str::<Value>(line).unwrap());
+    let events = berth.json("events");
+    let events = events.as_array().unwrap().iter().filter(|event| event.to_string().contains(part));
     events.filter_map(|event| Some(event["problem"].as_str()?.to_owned())).collect()
 }
 
@@ -174,8 +173,8 @@ fn a_filesystem_that_shuts_down_is_reported_or_repaired_as_its_consumer_has_aske
     isolated(|rig| {
         let Some(berth) = start_local(rig) else { return };
         let trace = traced_hook(rig, &berth);
-        berth.create("db --size 32MiB --fs-type ext4");
-        berth.create("logs --size 300MiB --fs-type xfs --param thin=true");
+        berth.ok("volume create db --size 32MiB --fs-type ext4");
+        berth.ok("volume create logs --size 300MiB --fs-type xfs --param thin=true");
         let paths = [berth.mount("db --for pg"), berth.mount("logs --for app --on-failure remount")];
         berth.ok("wait --for app --started");
         for path in &paths {
@@ -196,8 +195,8 @@ fn a_filesystem_that_shuts_down_is_reported_or_repaired_as_its_consumer_has_aske
 fn a_pool_shows_what_it_has_promised_and_is_a_problem_when_full() {
     isolated(|rig| {
         let Some(berth) = start_local(rig) else { return };
-        berth.create("big --size 3GiB --block --param thin=true");
-        berth.create("small --size 8MiB --block");
+        berth.ok("volume create big --size 3GiB --block --param thin=true");
+        berth.ok("volume create small --size 8MiB --block");
         let space = berth.json("plugin inspect local")["space"].take();
         assert_eq!([&space["total_bytes"], &space["promised_bytes"]], [1_u64 << 30, 3 << 30]);
         assert_eq!([&space["volume_bytes"], &space["snapshot_bytes"]], [8 << 20, 0]);

@@ -256,7 +256,7 @@ fn topology_is_asked_for_and_then_obeyed() {
         berth.create("far --topology-required zone=b");
         let asked: Vec<_> =
             rig.array.seen(rpc::CREATE).into_iter().map(|call| call.accessibility_requirements).collect();
-        assert!(asked[0].is_none());
+        assert_eq!(asked[0].requisite[0].segments.len(), 2, "with none given, the node's own is sent");
         assert_eq!((asked[1].requisite.len(), asked[1].preferred.len()), (2, 1));
         berth.mount("near --for app");
         assert_has(&berth.fails(1, "mount far --for other"), "zone");

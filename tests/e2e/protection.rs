@@ -162,7 +162,8 @@ fn a_restore_outlives_a_crash_in_each_of_its_calls_and_deletes_nothing() {
             berth.await_claims("db", "app:mounted");
             assert_eq!(berth.ok(&format!("exec {old} -- sh -c 'cat $BERTH_PATH/row'")), old);
         }
-        assert_eq!((rig.array.lock().volumes.len(), rig.array.count(rpc::DELETE)), (7, 0));
+        assert_eq!(rig.array.lock().volumes.len(), 7);
+        assert_eq!(rig.array.count(rpc::DELETE), 0);
     });
 }
 

@@ -78,7 +78,7 @@ mod tests {
             world.begin(mount("db", "pg", "n0", false));
             world.run_for(SECOND * 10);
             world.succeed(Request::Deregister { name: db(), force: true });
-            assert!(has_taken(world, "mount point NotMounted --> Unmounted: Abandoned"));
+            assert!(has_taken(world, "mount point ReportedOnly --> Unmounted: Abandoned"));
         });
     }
 }

@@ -46,7 +46,7 @@ pub struct VolumeMounts {
     settings: Option<Box<MountSettings>>,
     claims: ClaimMounts,
     policy: TeardownPolicy,
-    /// The operator's word to abandon the teardown is stored. Paths that are dropped on it cannot be had back.
+    /// The operator's request to abandon the teardown is stored. Paths that are dropped on it cannot be had back.
     may_abandon: bool,
     needs_verify: bool,
     /// The target that the mount table has shown since the last publish or node expansion.

@@ -8,11 +8,11 @@ pub enum MountState {
     Absent,
     /// The plugin has refused every mount. It is still sent the unmount, and may refuse that too.
     Refused,
-    /// It may or may not be mounted. Only a mount or an unmount that succeeds ends this.
+    /// It may or may not be mounted. A call that fails does not end this.
     Uncertain,
     Mounted,
     /// The plugin says that it is mounted, and the kernel says that it is not. It is unmounted before the next try.
-    NotMounted,
+    ReportedOnly,
     /// The plugin has let go. The mount table has yet to agree, and the directory to go.
     Unmounted,
 }
@@ -52,10 +52,10 @@ impl MountState {
             (Uncertain, MountRefused | MountNotSent) => Uncertain,
 
             (Mounted, Doubted | UnmountSent) => Uncertain,
-            (Mounted, FoundEmpty) => NotMounted,
+            (Mounted, FoundEmpty) => ReportedOnly,
 
-            (Refused | Uncertain | NotMounted, UnmountSucceeded) => Unmounted,
-            (Refused | Uncertain | NotMounted | Mounted, Abandoned) => Unmounted,
+            (Refused | Uncertain | ReportedOnly, UnmountSucceeded) => Unmounted,
+            (Refused | Uncertain | ReportedOnly | Mounted, Abandoned) => Unmounted,
             (Unmounted, StillMounted) => Uncertain,
             (Unmounted, DirRemoved) => Absent,
             _ => return None,

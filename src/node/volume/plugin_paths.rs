@@ -120,7 +120,7 @@ impl PluginPaths {
             match self.state(place) {
                 None | Some(MountState::Absent) => {}
                 Some(MountState::Unmounted) => steps.push(Step::RemoveDir(place)),
-                Some(MountState::NotMounted) => steps.push(Step::Unmount(place)),
+                Some(MountState::ReportedOnly) => steps.push(Step::Unmount(place)),
                 Some(_) if is_needed => {}
                 Some(_) => steps.push(Step::Unmount(place)),
             }

@@ -27,7 +27,7 @@ impl Transition {
             use {MountEvent::*, MountState::*};
             let mounts = [MountSucceeded, MountNotSent, MountRefused, MountOutcomeUnknown, Doubted, FoundEmpty];
             let unmounts = [UnmountSent, UnmountSucceeded, StillMounted, DirRemoved, Abandoned];
-            for state in [Absent, Refused, Uncertain, Mounted, NotMounted, Unmounted] {
+            for state in [Absent, Refused, Uncertain, Mounted, ReportedOnly, Unmounted] {
                 all.extend(mounts.iter().chain(&unmounts).map(|event| Self::MountPoint(state, *event)));
             }
         }

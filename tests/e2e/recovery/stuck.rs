@@ -112,12 +112,13 @@ fn a_claim_that_is_refused_after_a_reboot_stays_failed_until_it_is_retried() {
         let path = berth.mount("db --for app");
         write(path.join("row"), "kept");
         berth.cut_power(&[&san]);
-        san.fail(rpc::STAGE, 1, Code::PERMISSION_DENIED, "the initiator is unknown");
+        // The first refusal only has the attach repeated.
+        san.fail(rpc::STAGE, 2, Code::PERMISSION_DENIED, "the initiator is unknown");
         berth.start();
         berth.await_claims("db", "app:failed");
         assert_has(&berth.await_problem("the initiator is unknown"), "retry");
         assert_has(&berth.fails(1, "mount db --for other"), "app");
-        assert_eq!(rig.array.count(rpc::STAGE), 2);
+        assert_eq!(rig.array.count(rpc::STAGE), 3);
         berth.ok("volume retry db");
         berth.ok("wait --for app");
         assert_eq!(read(path.join("row")), "kept");
