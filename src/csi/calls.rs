@@ -195,7 +195,7 @@ impl Attempt<'_> {
                     source_volume_id: source.to_string(),
                     parameters: map(params),
                 });
-                replies::of_sources(&[replies::cut(reply.snapshot)?], std::slice::from_ref(source))?
+                replies::snapshot_of(reply.snapshot, source)?
             }
             Call::DeleteSnapshot { id } => {
                 send!(self.controller().delete_snapshot_opt with secrets {

@@ -51,7 +51,8 @@ pub fn node(info: pb::NodeGetInfoResponse, features: Features, attaches: bool) -
     Ok(NodeService {
         features,
         id: if attaches || !info.node_id.is_empty() { Some(id(&info.node_id, "node_id")?) } else { None },
-        max_volumes: amount(info.max_volumes_per_node, "max_volumes_per_node")?,
+        // The kubelet takes a negative number for no limit.
+        max_volumes: u64::try_from(info.max_volumes_per_node).unwrap_or(0),
         topology: context(info.accessible_topology.unwrap_or_default().segments, "accessible_topology")?,
     })
 }
@@ -115,6 +116,14 @@ pub fn cut(snapshot: MessageField<pb::Snapshot>) -> Tried<SnapshotInfo> {
         group: group.map(|group| id(group, "group_snapshot_id")).transpose()?,
         unknown: Unknown::new(),
     })
+}
+
+/// Kubernetes does not read the source in this reply, so a plugin can get by without it. Another one is still wrong.
+pub fn snapshot_of(mut snapshot: MessageField<pb::Snapshot>, source: &ExternalId) -> Tried<Reply> {
+    if let Some(snapshot) = snapshot.as_mut().filter(|snapshot| snapshot.source_volume_id.is_empty()) {
+        snapshot.source_volume_id = source.to_string();
+    }
+    of_sources(&[cut(snapshot)?], std::slice::from_ref(source))
 }
 
 /// The members of a group, each naming it, and none ready before the group is.
@@ -242,6 +251,20 @@ mod tests {
         for wrong in [&[][..], &[("1", "a")], &[("1", "a"), ("2", "c")], &[("1", "a"), ("1", "b")]] {
             assert_eq!(group(wrong).unwrap_err().cause, Cause::BadReply, "{wrong:?}");
         }
+    }
+
+    #[test]
+    fn what_kubernetes_overlooks_is_overlooked() {
+        let of = |source: &str| {
+            let snapshot =
+                pb::Snapshot { snapshot_id: "1".into(), source_volume_id: source.into(), ..Default::default() };
+            snapshot_of(MessageField::some(snapshot), &"a".parse().unwrap())
+        };
+        assert_eq!(of("").unwrap(), of("a").unwrap());
+        assert_eq!(of("b").unwrap_err().cause, Cause::BadReply);
+
+        let info = pb::NodeGetInfoResponse { max_volumes_per_node: -1, ..Default::default() };
+        assert_eq!(node(info, Features::default(), false).unwrap().max_volumes, 0);
     }
 
     #[test]
