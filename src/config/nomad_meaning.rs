@@ -23,7 +23,11 @@ pub fn meaning(name: &VolumeName, spec: &VolumeSpec) -> String {
 /// Each with its line.
 pub fn unused_keys(file: &Block, spec: &VolumeSpec) -> Vec<(usize, String)> {
     let registers = spec.is_registered();
-    let has_own_name = |id: &str| file.text("name").ok().flatten().is_some_and(|name| name != id);
+    let text = |key| file.text(key).ok().flatten();
+    let name_is_external_id = text("name").is_some() && text("name") == text("external_id");
+    let has_own_name = !name_is_external_id && text("name") != text("id");
+    // `nomad volume create` skips an external_id, so some of its files have one that repeats the name.
+    let may_mean_create = name_is_external_id && file.has("capacity_min") && !file.has("context");
     let exists = "is not used, since the volume exists already";
     let rules = [
         (
@@ -31,10 +35,12 @@ pub fn unused_keys(file: &Block, spec: &VolumeSpec) -> Vec<(usize, String)> {
             !registers,
             "is not used, since the file creates a volume; to use one that exists, give its external_id",
         ),
+        ("name", registers && has_own_name, "is not used, since the volume exists already and is found by its id"),
         (
-            "name",
-            spec.registered_id().is_some_and(|id| has_own_name(id.as_str())),
-            "is not used, since the volume exists already and is found by its id",
+            "external_id",
+            may_mean_create,
+            "keeps the volume from being created; if the file is for `nomad volume create`, which skips this key, \
+             take it out",
         ),
         ("snapshot_id", registers, exists),
         ("clone_id", registers, exists),
@@ -48,7 +54,11 @@ pub fn unused_keys(file: &Block, spec: &VolumeSpec) -> Vec<(usize, String)> {
             registers,
             "is not a request, since the volume exists already: required says where it is, and preferred is not used",
         ),
-        ("mount_options", !spec.has_filesystem(), "are not used, since no capability is a file-system"),
+        (
+            "mount_options",
+            !spec.has_filesystem(),
+            "are not used, since claims get a block device; for a directory, write attachment_mode = \"file-system\"",
+        ),
         ("access_mode", file.has("capability"), "is not used beside a capability block"),
         ("attachment_mode", file.has("capability"), "is not used beside a capability block"),
     ];

@@ -171,7 +171,8 @@ fn check_segments(segments: &Map) -> Result<(), Invalid> {
         let valid =
             key.split_once('/').map_or_else(|| is_part(key), |(domain, name)| is_domain(domain) && is_part(name));
         require(valid, format!("the key {} is not {RULE}, after an optional lower-case DOMAIN/", quoted(key)))?;
-        require(is_part(value), format!("the value {} is not {RULE}", quoted(value)))?;
+        // An Azure node outside any zone has an empty one, as a Kubernetes label may.
+        require(value.is_empty() || is_part(value), format!("the value {} is not {RULE}", quoted(value)))?;
         require(seen.insert(key.to_ascii_lowercase()), format!("the key {} is there twice", quoted(key)))?;
     }
     Ok(())

@@ -128,6 +128,7 @@ fn no_key_is_dropped_in_silence() {
     for (more, remark) in [
         ("capacity_min = \"1G\" context { a = 1 }", "context is not used"),
         ("external_id = \"x\" name = \"n\"", "name is not used"),
+        ("external_id = \"n\" name = \"n\" capacity_min = \"1G\"", "external_id keeps the volume from being created"),
         ("external_id = \"x\" snapshot_id = \"s\"", "snapshot_id is not used"),
         ("external_id = \"x\" parameters { a = 1 }", "parameters are sent only to validate"),
         ("mount_options { fs_type = \"xfs\" }", "mount_options are not used"),
@@ -135,6 +136,14 @@ fn no_key_is_dropped_in_silence() {
         let remarks = read(&format!("{LEAST}\n{more}")).unwrap().remarks;
         assert!(remarks.len() == 1 && remarks[0].starts_with(&format!("v.hcl:2: {remark}")), "{remarks:?}");
     }
+    let repeats_the_id = read(&format!("{LEAST} external_id = \"x\" name = \"v\""));
+    assert_eq!(repeats_the_id.unwrap().remarks, [""; 0]);
+}
+
+#[test]
+fn a_zone_may_be_empty() {
+    let spec = spec_with(r#"topology_request { required { topology { segments { zone = "" } } } }"#);
+    assert_eq!(spec.topology_required, [Map::from([("zone".into(), String::new())])]);
 }
 
 #[test]
