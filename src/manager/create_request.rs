@@ -1,12 +1,14 @@
 //! What berth adds to a volume's create call: Kubernetes' names, and the nodes' topologies. It is settled before the
-//! first call and stored, so that every repeat is the same.
+//! first call and stored, so that every repeat is the same. The guards here keep two volumes out of one directory.
+
+use std::sync::Arc;
 
 use super::capabilities::{self, Profile};
 use super::catalog::Catalog;
 use super::lifecycle;
 use super::reasons::Refusal;
 use crate::limits;
-use crate::model::{DEFAULT_NAMESPACE, Feature, Map, VOLUME_METADATA, Volume, VolumeSpec};
+use crate::model::{DEFAULT_NAMESPACE, Feature, Map, Origin, VOLUME_METADATA, Volume, VolumeSpec};
 
 /// False while it must wait for a node to say where it is.
 pub fn settle(catalog: &Catalog, volume: &mut Volume, profile: Profile) -> Result<bool, Refusal> {
@@ -14,6 +16,7 @@ pub fn settle(catalog: &Catalog, volume: &mut Volume, profile: Profile) -> Resul
     let mut sent =
         VolumeSpec { origin: spec.origin.clone(), mount: spec.mount.clone(), ..volume.spec_as_first_asked() };
     if !spec.is_registered() {
+        check_copy_has_own_directory(catalog, volume)?;
         if spec.names_topology() {
             sent.topology_preferred = spec.usable_preferred();
         } else if profile.plugin.has(Feature::Topology) {
@@ -56,27 +59,51 @@ fn check_place_is_free(catalog: &Catalog, volume: &Volume, sent: &Map) -> Result
     let Some(name) = VOLUME_METADATA.name_in(sent).filter(|_| VOLUME_METADATA.is_placed_by_name(sent)) else {
         return Ok(());
     };
-    let may_exist = |other: &Volume| other.provision.is_some() || lifecycle::create_is_open(&other.lifecycle);
+    let has_template = |other: &Volume| VOLUME_METADATA.share_a_template(sent, &other.spec_at_creation().params);
     let mut namesakes = catalog.volumes_placed_by_name(name);
-    match namesakes
-        .find(|other| volume.is_neighbour(other) && other.spec.params == volume.spec.params && may_exist(other))
-    {
+    match namesakes.find(|other| volume.is_neighbour(other) && has_template(other) && may_exist(other)) {
         Some(other) => Err(Refusal::TemplateTaken(other.name.clone())),
         None => Ok(()),
     }
 }
 
-/// An earlier release sent templates without their names, so that some plugins put all such volumes in one directory.
-pub fn check_data_is_its_own(catalog: &Catalog, volume: &Volume) -> Result<(), Refusal> {
-    let context = volume.provision.as_ref().map(|provision| &provision.context);
-    if !context.is_some_and(|context| VOLUME_METADATA.is_unfilled_in(&context.to_map())) {
+/// A copy into a directory that a volume has would overwrite that volume.
+fn check_copy_has_own_directory(catalog: &Catalog, volume: &Volume) -> Result<(), Refusal> {
+    if volume.spec.origin == Origin::Empty {
         return Ok(());
     }
-    let shares = |other: &Volume| other.provision.as_ref().map(|provision| &provision.context) == context;
-    match catalog.volumes_after("").find(|other| volume.is_neighbour(other) && shares(other)) {
+    other_in_fixed_directory(catalog, volume).map_or(Ok(()), |other| Err(Refusal::TemplateTaken(other.name.clone())))
+}
+
+/// Refuses to delete a directory that is another volume's too.
+pub fn check_data_is_its_own(catalog: &Catalog, volume: &Volume) -> Result<(), Refusal> {
+    if volume.lifecycle.forget || !may_exist(volume) {
+        return Ok(());
+    }
+    match other_in_fixed_directory(catalog, volume).or_else(|| other_in_unfilled_directory(catalog, volume)) {
         Some(other) => Err(Refusal::SharesDirectory(volume.name.clone(), other.name.clone())),
         None => Ok(()),
     }
+}
+
+fn other_in_fixed_directory<'a>(catalog: &'a Catalog, volume: &Volume) -> Option<&'a Arc<Volume>> {
+    let directory = volume.spec.fixed_directory()?;
+    let shares = |other: &Volume| may_exist(other) && other.spec.fixed_directory().as_ref() == Some(&directory);
+    catalog.volumes_after("").find(|other| volume.is_neighbour(other) && shares(other))
+}
+
+/// An earlier release sent templates without their names, so that some plugins put all such volumes in one directory.
+fn other_in_unfilled_directory<'a>(catalog: &'a Catalog, volume: &Volume) -> Option<&'a Arc<Volume>> {
+    let context = &volume.provision.as_ref()?.context;
+    if !VOLUME_METADATA.is_unfilled_in(&context.to_map()) {
+        return None;
+    }
+    let shares = |other: &Volume| other.provision.as_ref().is_some_and(|provision| provision.context == *context);
+    catalog.volumes_after("").find(|other| volume.is_neighbour(other) && shares(other))
+}
+
+fn may_exist(volume: &Volume) -> bool {
+    volume.provision.is_some() || lifecycle::create_is_open(&volume.lifecycle)
 }
 
 #[cfg(test)]
@@ -84,7 +111,6 @@ mod tests {
     use super::*;
     use crate::manager::fixtures::{Rig, name, spec};
     use crate::model::{Change, Features, Record, Request};
-    use std::sync::Arc;
 
     fn zone(name: &str) -> Map {
         Map::from([("zone".into(), name.into())])
@@ -113,10 +139,12 @@ mod tests {
     #[test]
     fn a_directory_that_a_renamed_volume_has_is_given_to_no_other() {
         let mut rig = Rig::new();
-        let templated = VolumeSpec { params: Map::from([("subDir".into(), "${pvc.metadata.name}".into())]), ..spec() };
+        let mut templated =
+            VolumeSpec { params: Map::from([("subDir".into(), "${pvc.metadata.name}".into())]), ..spec() };
         rig.create("db", templated.clone());
         let renamed = Volume { name: name("old"), ..rig.volume("db") };
         rig.manager.observe(Change::Put(Record::Volume(Arc::new(renamed))));
+        templated.params.insert("mountPermissions".into(), "0770".into());
         rig.request(Request::CreateVolume { name: name("db"), spec: Box::new(templated) }).unwrap();
         assert!(rig.catalog().volume_named(&name("db")).is_none());
     }

@@ -64,6 +64,21 @@ impl MetadataKeys {
         self.all().iter().any(|variable| variable.is_referred_to(params))
     }
 
+    pub fn has_key(&self, key: &str) -> bool {
+        self.all().iter().any(|variable| variable.0 == key)
+    }
+
+    /// Whether a plugin's message names one of the keys.
+    pub fn are_named_in(&self, message: &str) -> bool {
+        self.all().iter().any(|variable| message.contains(variable.0))
+    }
+
+    /// Whether a template comes out differently for each record that has these parameters.
+    pub fn tells_apart(&self, template: &str, asked: &Map) -> bool {
+        let is_ours = |variable: &Variable| variable.is_in(template) && !asked.contains_key(variable.0);
+        is_ours(&self.name) || is_ours(&self.csi_name)
+    }
+
     /// A key that the user has given keeps its value.
     pub fn add(&self, params: &mut Map, name: &str, namespace: &str, csi_name: &str) {
         for (variable, value) in self.all().into_iter().zip([name, namespace, csi_name]) {
@@ -73,13 +88,18 @@ impl MetadataKeys {
 
     /// Whether `sent` is `asked`, with or without what [`Self::add`] adds.
     pub fn is_sent_for(&self, asked: &Map, sent: &Map) -> bool {
-        let is_added = |key: &String| !asked.contains_key(key) && self.all().iter().any(|variable| variable.0 == key);
+        let is_added = |key: &String| !asked.contains_key(key) && self.has_key(key);
         sent.iter().filter(|(key, _)| !is_added(key)).eq(asked)
     }
 
     /// Whether a template gives these parameters a place that another record of the same name would be given too.
     pub fn is_placed_by_name(&self, sent: &Map) -> bool {
         self.name.is_referred_to(sent) && !self.csi_name.is_referred_to(sent)
+    }
+
+    /// Whether both have the same template with the record's name in it.
+    pub fn share_a_template(&self, one: &Map, other: &Map) -> bool {
+        one.values().any(|template| self.name.is_in(template) && other.values().any(|theirs| theirs == template))
     }
 
     pub fn name_in<'a>(&self, sent: &'a Map) -> Option<&'a String> {
@@ -93,9 +113,13 @@ impl MetadataKeys {
 }
 
 impl Variable {
-    /// Every template language in use has braces. Without them, `pv.name` may as well be a host.
     fn is_referred_to(&self, params: &Map) -> bool {
-        let templates = params.values().flat_map(|value| value.split('{').skip(1));
+        params.values().any(|value| self.is_in(value))
+    }
+
+    /// Every template language in use has braces. Without them, `pv.name` may as well be a host.
+    fn is_in(&self, value: &str) -> bool {
+        let templates = value.split('{').skip(1);
         let mut words = templates.flat_map(|template| {
             template.split(|next: char| !next.is_ascii_alphanumeric() && next != '.' && next != '/')
         });

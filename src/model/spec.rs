@@ -3,6 +3,8 @@
 // With no `..` in a pattern either, a field that is forgotten does not compile.
 #![deny(unused_variables)]
 
+mod directory;
+
 use std::collections::BTreeMap;
 use std::fmt;
 

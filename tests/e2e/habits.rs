@@ -91,6 +91,36 @@ fn volumes_that_an_unfilled_template_put_in_one_directory_are_not_deleted_togeth
 }
 
 #[test]
+fn a_directory_that_the_parameters_name_is_neither_copied_into_nor_deleted_under_another_volume() {
+    isolated(|rig| {
+        let (berth, _san) = rig.usual();
+        berth.create("media --param subDir=media");
+        let clone = "volume create copy --plugin san --from-volume media --param subDir=media";
+        assert_has(&berth.fails(1, clone), "the directory of volume media");
+        assert_eq!((rig.array.count(rpc::CREATE), rig.array.count(rpc::DELETE)), (1, 0));
+        berth.ok(&format!("{clone}-copy"));
+
+        berth.create("again --param subdir=media/");
+        assert_has(&berth.fails(1, "volume rm again"), "deleting one deletes both");
+        berth.ok("volume rm copy");
+    });
+}
+
+#[test]
+fn a_plugin_that_refuses_the_added_names_has_the_setting_named() {
+    isolated(|rig| {
+        let (mut berth, san) = rig.usual();
+        berth.create("db");
+        berth.kill();
+        berth.set("plugins.san", "extra_create_metadata", true);
+        berth.start();
+        let refusal = "invalid parameter \"csi.storage.k8s.io/volumesnapshot/name\"";
+        san.fail(rpc::CREATE_SNAPSHOT, 1, Code::NOT_FOUND, refusal);
+        assert_has(&berth.fails(1, "snapshot create db monday"), "take `extra_create_metadata` out of [plugins.san]");
+    });
+}
+
+#[test]
 fn a_plugin_that_cannot_validate_has_its_volumes_registered_unchecked() {
     isolated(|rig| {
         let (berth, san) = rig.usual();
