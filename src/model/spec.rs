@@ -1,6 +1,6 @@
 //! What a user asks of a volume, and how that changes.
 
-// With no `..` in a pattern either, a field that is forgotten does not compile.
+// Patterns here name every field and an unused one is an error, so a field that is forgotten does not compile.
 #![deny(unused_variables)]
 
 mod directory;
