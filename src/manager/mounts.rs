@@ -203,7 +203,8 @@ pub fn unmount(
                 attachment.teardown_policy = TeardownPolicy::AssumeGone;
             }
         }
-        if status::failure(journal.catalog(), volume.id).is_some_and(|retry_status| !retry_status.given_up) {
+        let failure = status::failure(journal.catalog(), volume.id);
+        if failure.is_some_and(|it| !it.given_up || it.failure.is_unimplemented()) {
             volume.lifecycle.try_again();
         }
         journal.put_volume(volume);

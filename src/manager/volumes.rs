@@ -170,9 +170,11 @@ fn reconcile_deletion(
         (None, true) => OpKind::Create,
         (None, false) => return,
     };
+    // Such a volume has nobody to refuse, and would be removed again at once. It waits, and is listed as a problem.
+    let is_removed_unasked = volume.temporary.is_some() || (volume.is_owned_by_engine() && volume.provision.is_none());
     if profile.is_none_or(|profile| profile.controls(Feature::CreateVolume)) {
         wanted.push((op_kind, Some(Feature::CreateVolume)));
-    } else if volume.lifecycle.controller_ops.is_empty() && !volume.lifecycle.maybe_deleted {
+    } else if volume.lifecycle.controller_ops.is_empty() && !volume.lifecycle.maybe_deleted && !is_removed_unasked {
         let refusal = cannot_delete(volume);
         journal.notify(volume.id, &Dropped::NotDeleted(refusal.clone()));
         volume.lifecycle.phase = if volume.provision.is_some() { Phase::Ready } else { Phase::Creating };

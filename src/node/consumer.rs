@@ -16,6 +16,8 @@ use crate::model::{
 pub enum MountPhase {
     Pending,
     Up,
+    /// It no longer counts as mounted, and the consumer may still have files open in it.
+    Lost,
     /// Mounted, and the consumer is asked to let go.
     Evicted,
     /// Mounted, and about to be taken down.

@@ -230,6 +230,27 @@ fn no_temporary_volume_or_snapshot_outlives_a_power_cut() {
 }
 
 #[test]
+fn a_temporary_volume_that_its_plugin_can_no_longer_delete_waits_as_a_problem() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        with_two_versions(&berth, "--plugin san");
+        berth.mount("snapshot:monday --for reader");
+        let restart_with = |controller: Option<Vec<ControllerCan>>| {
+            san.stop();
+            berth.await_plugin("san", "waiting");
+            san.change(|offer| offer.controller = controller);
+            san.start();
+            berth.await_plugin("san", "ready");
+        };
+        restart_with(Some(vec![ControllerCan::PUBLISH_UNPUBLISH_VOLUME]));
+        berth.ok("unmount --for reader");
+        berth.await_problem("volume deregister");
+        restart_with(Offer::default().controller);
+        until_equal(|| berth.volumes(), ["db"]);
+    });
+}
+
+#[test]
 fn a_snapshot_is_replaced_only_by_one_that_is_ready_and_never_while_protected() {
     isolated(|rig| {
         let (berth, san) = rig.usual();

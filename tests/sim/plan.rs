@@ -17,7 +17,7 @@ pub struct Dice(pub Random);
 
 impl Dice {
     pub fn below(&mut self, bound: usize) -> usize {
-        (((self.0.number() >> 32) * bound as u64) >> 32) as usize
+        ((u128::from(self.0.number() >> 32) * bound as u128) >> 32) as usize
     }
 
     pub fn one_in(&mut self, odds: usize) -> bool {

@@ -152,6 +152,7 @@ impl Member {
         }
         let has_strays = !self.own_requests.is_importing() && kept_volumes::has_strays(node, self.replica.catalog());
         if self.history.examine(&self.replica, has_strays) {
+            self.node_writer.handle_restore();
             updates.log(Level::Error, "etcd", Outage::Restored(self.name.clone(), Vec::new()));
         }
     }

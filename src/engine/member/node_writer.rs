@@ -104,6 +104,11 @@ impl NodeWriter {
         }
     }
 
+    /// A backup can put back the presence of an earlier agent of this machine, which is then taken over again.
+    pub fn handle_restore(&mut self) {
+        self.was_registered = false;
+    }
+
     pub fn review(&mut self, subject: RecordId) {
         self.unreported.insert(subject);
     }

@@ -230,6 +230,7 @@ impl ClaimMount {
             Desired::Gone => return None,
             _ if is_with_consumer && self.intent == Some(Intent::Evict) => MountPhase::Evicted,
             Desired::Mounted if self.state == BindState::Bound => MountPhase::Up,
+            _ if is_with_consumer => MountPhase::Lost,
             _ => MountPhase::Pending,
         })
     }
