@@ -120,7 +120,9 @@ impl<'a> Collector<'a> {
         }
         if let Origin::Registered { external_id, .. } = &spec.origin {
             let unique = Unique::ExternalId(spec.plugin.clone(), external_id.to_string());
-            self.once(unique, place, &format!("the external id of {name}"))?;
+            let what =
+                format!("the external id of {name}, which CSI wants to be its own even if the plugin ignores it,");
+            self.once(unique, place, &what)?;
         }
         self.parsed.remarks.extend(remarks(&spec).iter().map(|why| placed(place.0, place.1, format!("{name}: {why}"))));
         self.parsed.manifest.volumes.insert(name, spec);
@@ -129,9 +131,10 @@ impl<'a> Collector<'a> {
 
     fn once(&mut self, unique: Unique, place: (&'a str, usize), what: &str) -> Result<(), FileError> {
         match self.seen.insert(unique, place) {
-            Some((file, line)) => {
-                Err(FileError::new(place.1, format!("{what} is also declared at {file}:{line}; keep one")))
-            }
+            Some((file, line)) => Err(FileError::new(
+                place.1,
+                format!("{what} is also declared at {file}:{line}; keep one, or change one"),
+            )),
             None => Ok(()),
         }
     }

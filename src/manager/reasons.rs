@@ -62,7 +62,7 @@ pub enum Refusal {
     // Changing and removing a volume.
     NoSuchVolume(VolumeName),
     Claimed(VolumeName, Vec<Claim>),
-    /// A template that was never filled in has given both volumes one directory.
+    /// A fixed `subDir`, or a template that was never filled in, has given both volumes one directory.
     SharesDirectory(VolumeName, VolumeName),
     ContextIsPlugins(VolumeName),
     DeleteUnderWay(VolumeName),

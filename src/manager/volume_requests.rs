@@ -7,8 +7,7 @@ use super::{capabilities, claims, create_request, csi_names, lifecycle, volumes}
 use crate::limits;
 use crate::model::{
     Accepted, Availability, Claim, Feature, Goal, Intent, Lifecycle, Map, NodeName, Origin, Phase, RecordId,
-    TeardownPolicy, Update, VOLUME_METADATA, Volume, VolumeId, VolumeName, VolumeSpec, check_map, check_whole,
-    suffixed_name,
+    TeardownPolicy, Update, Volume, VolumeId, VolumeName, VolumeSpec, check_map, check_whole, suffixed_name,
 };
 
 pub fn create(
@@ -91,19 +90,13 @@ pub fn new_copy(
     if catalog.volume_count() >= limits::VOLUMES {
         return Err(Refusal::TooManyVolumes);
     }
-    if let Some(key) = fixed_directory_param(&spec.params) {
-        return Err(Refusal::CopySharesDirectory(key.clone()));
+    // The copy would be written over its original, and be deleted with it.
+    if spec.fixed_directory().is_some() {
+        return Err(Refusal::CopySharesDirectory("subDir".into()));
     }
     let mut copy = new_volume(catalog, None, from, id, name, spec)?;
     copy.lifecycle.csi_name = csi_names::for_copy(prefix, &copy.name, id);
     Ok(copy)
-}
-
-/// csi-driver-nfs and csi-driver-smb put a volume where `subDir` says. A copy with the same value would be written over
-/// its original, and be deleted with it.
-fn fixed_directory_param(params: &Map) -> Option<&String> {
-    let is_fixed = |value: &str| !value.is_empty() && !value.contains(".metadata.name}");
-    params.iter().find(|(key, value)| key.eq_ignore_ascii_case("subdir") && is_fixed(value)).map(|(key, _)| key)
 }
 
 /// Refuses a second record for storage that has one.
@@ -155,10 +148,7 @@ fn set_aside(journal: &mut Journal, mut failed: Volume) -> Result<(), Refusal> {
         return Err(Refusal::FailedWithClaims(name.clone()));
     }
     let may_exist = lifecycle::create_is_open(&failed.lifecycle);
-    // A name without our id can find data that was there before, which only `rm` may delete.
-    let is_found_by_name = !failed.lifecycle.csi_name.ends_with(&failed.id.to_string())
-        || VOLUME_METADATA.is_placed_by_name(&failed.spec.params);
-    if may_exist && is_found_by_name {
+    if may_exist && failed.may_find_older_data() {
         return Err(Refusal::FailedButMayExist(name.clone()));
     }
     for claim in &failed.claims {
@@ -259,6 +249,13 @@ pub fn update(journal: &mut Journal, name: VolumeName, update: Update) -> Result
     let notes = (changes_mount && !volume.attachments.is_empty()).then(|| Note::RemountOwed(name.clone()).to_string());
     if spec != volume.spec {
         *volume.amend_spec() = spec;
+    }
+    // Some plugins mount in order to create. With a wrong flag the create would never end, nor would its removal.
+    if changes_mount
+        && volume.provision.is_none()
+        && let Some(sent) = &mut volume.first_spec
+    {
+        sent.mount = volume.spec.mount.clone();
     }
     if update.protect == Some(true) && volume.lifecycle.phase == Phase::Deleting {
         return Err(Refusal::TooLateToProtect(Title::Volume(name)));

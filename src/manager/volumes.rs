@@ -199,9 +199,7 @@ fn drop_unmade(journal: &mut Journal, volume: &mut Volume, refusal: Refusal) {
 
 /// A container engine is never shown a volume whose create has failed, so it would never remove it.
 fn drop_if_never_shown(journal: &mut Journal, volume: &mut Volume) {
-    // A name without our id can find data that was there before, which only `rm` may delete.
-    let may_be_older =
-        lifecycle::create_is_open(&volume.lifecycle) && !volume.lifecycle.csi_name.ends_with(&volume.id.to_string());
+    let may_be_older = lifecycle::create_is_open(&volume.lifecycle) && volume.may_find_older_data();
     if volume.is_owned_by_engine()
         && volume.provision.is_none()
         && !may_be_older

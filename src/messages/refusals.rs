@@ -52,11 +52,11 @@ display!(Refusal {
          `berth volume create NAME --from-snapshot SNAPSHOT` and another {key}"
     ),
     Self::TemplateTaken(other) => (
-        "the template in its parameters would give it the directory of volume {other}, which once had this name; \
-         choose another name, or add ${{pv.metadata.name}} to the template"
+        "its parameters would give it the directory of volume {other}; name another directory, or add \
+         ${{pv.metadata.name}} to this one"
     ),
     Self::SharesDirectory(name, other) => (
-        "volumes {name} and {other} share one directory, since the template in their parameters was never filled in, \
+        "volumes {name} and {other} share one directory, since their parameters name the same, \
          and deleting one deletes both; `berth volume deregister {name}` forgets this one and keeps the data"
     ),
     Self::ContextIsPlugins(name) =>

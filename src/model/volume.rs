@@ -6,7 +6,7 @@ use super::words::words;
 use super::{
     AccessMode, Alias, Availability, Capability, Claim, Code, ContentSource, Context, ControllerOp, CsiNodeId, Effect,
     ExternalId, Failure, GrowthStep, Id, Map, MountSettings, NodeName, RecordId, RetryStatus, Serial, Sharing,
-    SizeRange, Unknown, VolumeId, VolumeName, VolumeSpec, is_default,
+    SizeRange, Unknown, VOLUME_METADATA, VolumeId, VolumeName, VolumeSpec, is_default,
 };
 
 words! {
@@ -338,6 +338,14 @@ impl Volume {
 
     pub fn set_params_as_sent(&mut self, params: Map) {
         self.first_spec.get_or_insert_with(|| Box::new(self.spec.clone())).params = params;
+    }
+
+    /// Whether its create can find data that was there before, which only `rm` may delete: by a name without our id, or
+    /// in a directory that its parameters name.
+    pub fn may_find_older_data(&self) -> bool {
+        !self.lifecycle.csi_name.ends_with(&self.id.to_string())
+            || VOLUME_METADATA.is_placed_by_name(&self.spec.params)
+            || self.spec.fixed_directory().is_some()
     }
 
     /// The capability that claims use.

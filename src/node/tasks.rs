@@ -105,7 +105,8 @@ impl Tasks<'_> {
     /// `None` unless a consumer has the volume, and is to keep it.
     pub fn kernel_look(&self) -> Option<HostWork> {
         let mode = self.mounts.bound_target()?;
-        let flags = self.volume.iter().flat_map(|volume| &volume.spec.mount.flags.0);
+        let staged_with = self.settings();
+        let flags = staged_with.iter().flat_map(|settings| &settings.mount.flags.0);
         let writable =
             mode == Mode::ReadWrite && !flags.flat_map(|flag| flag.split(',')).any(|flag| flag.trim() == "ro");
         Some(HostWork::Look { target: self.target(mode)?.host, writable })

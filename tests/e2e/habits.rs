@@ -107,6 +107,19 @@ fn a_directory_that_the_parameters_name_is_neither_copied_into_nor_deleted_under
 }
 
 #[test]
+fn a_failed_create_in_a_named_directory_is_not_deleted_to_make_way_for_another() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        san.lose_reply(rpc::CREATE, 1);
+        san.fail(rpc::CREATE, 1, Code::INVALID_ARGUMENT, "no");
+        let line = "volume create media --plugin san --param subDir=media";
+        berth.fails(1, line);
+        assert_has(&berth.fails(1, &format!("{line} --size 1MiB")), "deregister media --force");
+        assert_eq!(rig.array.count(rpc::DELETE), 0);
+    });
+}
+
+#[test]
 fn a_plugin_that_refuses_the_added_names_has_the_setting_named() {
     isolated(|rig| {
         let (mut berth, san) = rig.usual();
@@ -230,6 +243,22 @@ fn changed_mount_settings_hold_from_the_next_stage_on() {
         berth.ok("wait --for app");
         assert_eq!((staged_with(), is_owed(&berth)), (vec![], false));
         assert_has(&berth.fails(1, "volume update db --context a=b"), "registered");
+    });
+}
+
+#[test]
+fn a_create_that_fails_on_a_mount_flag_ends_once_the_flag_is_put_right() {
+    isolated(|rig| {
+        let (berth, san) = rig.usual();
+        san.fail(rpc::CREATE, ALWAYS, Code::INTERNAL, "an incorrect mount option was specified");
+        berth.create("db --mount-flag ver=4 --no-wait");
+        berth.await_attempts("db", 1);
+        berth.ok("volume update db --mount-flag vers=4");
+        let last_sent =
+            || rig.array.seen(rpc::CREATE).pop().unwrap().volume_capabilities[0].mount().mount_flags.clone();
+        until(|| last_sent() == ["vers=4"]);
+        san.heal();
+        until_equal(|| berth.volume("db")["state"].take(), "ready");
     });
 }
 
