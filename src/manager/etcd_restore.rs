@@ -108,6 +108,7 @@ pub(super) fn adopt(journal: &mut Journal, node: &NodeName, mut copy: Volume) {
     }
     volume.claims.append(&mut claims);
     volume.attachments.append(&mut attachments);
+    requeue_displaced(journal, &volume);
     free_name(journal, &mut volume, serial);
     journal.put_volume(volume);
     for claim in &held {
@@ -116,6 +117,17 @@ pub(super) fn adopt(journal: &mut Journal, node: &NodeName, mut copy: Volume) {
     let closed = journal.catalog().node(node).filter(|it| it.standing != Standing::Active && !held.is_empty());
     if let Some(record) = closed.map(|record| NodeRecord::clone(record)) {
         journal.put(Record::Node(Arc::new(record.activated())));
+    }
+}
+
+/// A movable consumer that has lost its claim by an adoption may have been waiting in line, which no node has a copy of.
+fn requeue_displaced(journal: &mut Journal, adopted: &Volume) {
+    let Some(recorded) = journal.catalog().volume(adopted.id).cloned() else { return };
+    let stays = |claim: &&Claim| claim.intent != Intent::Release;
+    for claim in recorded.claims.iter().filter(stays).filter(|claim| claim.movable) {
+        if adopted.claims.iter().filter(stays).all(|other| other.consumer != claim.consumer) {
+            claims::displace(journal, &recorded, claim);
+        }
     }
 }
 

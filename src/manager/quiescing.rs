@@ -1,7 +1,7 @@
 //! Has a snapshot cut only while the consumers that write its volumes are paused.
 //!
 //! The record names the consumers, their nodes run `before` and report, and only then is the call ordered. The nodes run
-//! `after` once the names have left the record. No consumer stays paused for a second try of the call. If the first
+//! `after` once the record says that it is cut, and confirm that the pause lasted until then. No consumer stays paused for a second try of the call. If the first
 //! leaves its outcome open, whatever it has cut is deleted, and the snapshot is taken again under a new pause.
 
 use super::catalog::Catalog;
@@ -16,11 +16,12 @@ use crate::model::{
 /// Ends a pause that has failed or no longer holds. It comes before the call's result is believed.
 pub fn watch(catalog: &Catalog, snapshot: &mut Snapshot) {
     let Some(pause) = snapshot.pause.as_deref() else { return };
-    let mut is_broken = !has_controller(catalog, snapshot) || (pause.is_granted && call_has_failed(catalog, snapshot));
-    let mut failure = None;
+    let is_stuck = !has_controller(catalog, snapshot) || (pause.is_granted && call_has_failed(catalog, snapshot));
+    let (mut is_broken, mut is_confirmed, mut failure) = (is_stuck && !pause.is_cut, pause.is_cut, None);
     for (node, _) in &pause.consumers {
         match progress(catalog, snapshot, node) {
-            Some(PauseProgress::NoHooks | PauseProgress::Paused) => {}
+            Some(PauseProgress::HeldToTheEnd) => {}
+            Some(PauseProgress::NoHooks | PauseProgress::Paused) => is_confirmed = false,
             Some(PauseProgress::Failed(why)) => failure = Some(why.as_ref().clone()),
             Some(PauseProgress::Interrupted) => is_broken = true,
             None => is_broken |= pause.is_granted || catalog.presence(node).is_none() || catalog.is_fenced(node),
@@ -29,9 +30,20 @@ pub fn watch(catalog: &Catalog, snapshot: &mut Snapshot) {
     if is_broken || failure.is_some() {
         snapshot.is_suspect |= pause.is_granted;
         snapshot.pause = None;
+    } else if is_confirmed {
+        snapshot.pause = None;
+        finish_if_ready(snapshot);
     }
     if let Some(failure) = failure {
         lifecycle::fail(&mut snapshot.lifecycle, RetryStatus::at_once(failure));
+    }
+}
+
+/// A snapshot is handed out only once its pause is known to have lasted.
+pub fn finish_if_ready(snapshot: &mut Snapshot) {
+    let is_ready = snapshot.members.iter().all(|member| member.cut.as_ref().is_some_and(|cut| cut.ready));
+    if is_ready && !snapshot.is_suspect && snapshot.pause.is_none() {
+        lifecycle::handle_created(&mut snapshot.lifecycle);
     }
 }
 
@@ -40,6 +52,7 @@ pub fn next_call(journal: &mut Journal, snapshot: &mut Snapshot) -> Option<OpKin
     let is_cut = snapshot.external_id().is_some();
     snapshot.is_suspect &= is_cut || lifecycle::create_is_open(&snapshot.lifecycle);
     match snapshot.pause.as_deref() {
+        Some(_) if is_cut => None,
         _ if snapshot.is_suspect && is_cut => Some(OpKind::Delete),
         _ if snapshot.is_suspect || is_cut => Some(OpKind::Create),
         Some(pause) if pause.is_granted => Some(OpKind::Create),
@@ -52,9 +65,11 @@ pub fn next_call(journal: &mut Journal, snapshot: &mut Snapshot) -> Option<OpKin
 /// Resumes the consumers as soon as there is nothing left to pause them for.
 pub fn end_if_over(snapshot: &mut Snapshot, call: Option<&OpKind>) {
     let is_waiting = snapshot.pause.as_ref().is_some_and(|pause| !pause.is_granted) || call.is_some();
-    if snapshot.lifecycle.phase != Phase::Creating || snapshot.external_id().is_some() || !is_waiting {
+    let is_cut = snapshot.external_id().is_some();
+    if snapshot.lifecycle.phase != Phase::Creating || !(is_waiting || is_cut) {
         snapshot.pause = None;
     }
+    snapshot.pause.iter_mut().for_each(|pause| pause.is_cut = is_cut);
 }
 
 /// What was cut outside its pause has been deleted.
@@ -99,7 +114,8 @@ fn begin(journal: &mut Journal, snapshot: &mut Snapshot) -> bool {
         return true;
     }
     if has_controller(catalog, snapshot) {
-        snapshot.pause = Some(Box::new(Pause { serial: journal.new_id(), consumers, is_granted: false }));
+        snapshot.pause =
+            Some(Box::new(Pause { serial: journal.new_id(), consumers, is_granted: false, is_cut: false }));
     }
     false
 }

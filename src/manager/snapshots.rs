@@ -285,11 +285,9 @@ fn handle_result(snapshot: &mut Snapshot, result: OpResult) {
     match (result.kind, result.reply) {
         (OpKind::Create, _) if snapshot.lifecycle.phase == Phase::Ready => {}
         (OpKind::Create, Some(Reply::Snapshots(infos))) => {
-            if infos.iter().all(|info| info.ready) && !snapshot.is_suspect {
-                lifecycle::handle_created(&mut snapshot.lifecycle);
-            }
             snapshot.members.iter_mut().zip(infos).for_each(|(member, info)| member.cut = Some(info));
             snapshot.lifecycle.maybe_created = false;
+            quiescing::finish_if_ready(snapshot);
         }
         (OpKind::Create, _) => lifecycle::handle_failed_create(&mut snapshot.lifecycle, result.effect, result.refusal),
         (OpKind::Delete, Some(_)) if snapshot.lifecycle.phase != Phase::Deleting => {

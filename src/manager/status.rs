@@ -160,6 +160,7 @@ pub fn snapshot_waiting(catalog: &Catalog, snapshot: &Snapshot) -> Option<Waitin
     let source = snapshot.members.iter().find(|member| member.source.is_none()).map(|member| member.volume);
     Some(match snapshot_blocker(catalog, snapshot) {
         Some(waiting) => waiting,
+        None if snapshot.pause.as_ref().is_some_and(|pause| pause.is_cut) => Waiting::Step(Op::AfterSnapshotHook),
         None if snapshot.pause.as_ref().is_some_and(|pause| !pause.is_granted) => Waiting::Step(Op::BeforeSnapshotHook),
         None if snapshot.lifecycle.phase == Phase::Creating && snapshot.external_id().is_some() => {
             Waiting::SnapshotReady

@@ -233,6 +233,10 @@ fn volume_advice(volume: &Volume, retry_status: &RetryStatus) -> String {
         (Op::Unpublish | Op::Unstage | Op::Detach, Code::NotFound, None) if !volume.claims.is_empty() => {
             format!("if that is gone for good, `berth unmount {name} --for CONSUMER --assume-gone`, and mount it again")
         }
+        (Op::Publish, ..) if volume.claims.iter().any(|claim| claim.proven) => format!(
+            "mend the cause, then `berth volume retry {name}`; if what is left of a dead mount is in the way, \
+             `berth volume remount {name}`"
+        ),
         _ if retry_status.given_up => format!("mend the cause, then `berth volume retry {name}`"),
         _ => format!("mend the cause; it is tried again by itself, or now by `berth volume retry {name}`"),
     }

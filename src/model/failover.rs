@@ -73,6 +73,9 @@ pub struct EtcdRestore {
     /// Marks the attachments that a node has vouched for.
     pub serial: Serial,
     pub noticed_by: NodeName,
+    /// A request of this revision or an earlier one may be from the backup, and so is no answer to this restore.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub noticed_at: i64,
     pub phase: RestorePhase,
     /// The nodes that have recorded what they have up, or have been fenced since.
     #[serde(default, skip_serializing_if = "is_default")]

@@ -14,6 +14,9 @@ pub struct Pause {
     /// All are paused, and the create call may have been sent.
     #[serde(default, skip_serializing_if = "is_default")]
     pub is_granted: bool,
+    /// The plugin has answered. The nodes resume their consumers, and say whether they were still paused.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub is_cut: bool,
 }
 
 impl Pause {
@@ -29,6 +32,8 @@ pub enum PauseProgress {
     /// None of its consumers has the hook.
     NoHooks,
     Paused,
+    /// They stayed paused until the node learned of the cut.
+    HeldToTheEnd,
     /// They were resumed early, because the node has lost its lease or its agent is stopping.
     Interrupted,
     Failed(Box<Failure>),

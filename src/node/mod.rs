@@ -374,11 +374,17 @@ impl Node {
     /// The first of these steps that can be taken now.
     fn choose(&mut self, id: RecordId, worker: &Worker, steps: Vec<Step>) -> Option<(Step, Work)> {
         let has_leftover = worker.volume().is_some_and(|volume| self.workers.has_leftover_of(volume));
+        // Only after a restore of etcd can a volume for one node be attached to two. The other must let go first.
+        let here = self.machine.name.clone();
+        let has_rival = |it: &Volume| !it.spec.spans_nodes() && it.attachments.iter().any(|other| other.node != here);
         for step in steps.into_iter().filter(|step| worker.due(step).is_some_and(|due| due <= self.now)) {
             let awaits_watchdog = self.guarded.contains(id)
                 && self.machine.watchdog != Some(WatchdogState::Armed)
                 && matches!(step, Step::Mount(_));
-            let must_wait = awaits_watchdog || (step.needs_lease() && (self.now >= self.trusted_until || has_leftover));
+            let is_elsewhere = matches!(step, Step::Mount(_)) && worker.volume().is_some_and(has_rival);
+            let must_wait = awaits_watchdog
+                || is_elsewhere
+                || (step.needs_lease() && (self.now >= self.trusted_until || has_leftover));
             let is_taken =
                 |id: &RecordId| self.queue.is_locked(*id) || self.workers.get(*id).is_some_and(Worker::is_busy);
             let is_unpaused = matches!(step, Step::Controller(_)) && self.pauses.forbid_cut(id);

@@ -33,6 +33,7 @@ pub struct Pauses {
 /// This node's part in one [`Pause`].
 struct Round {
     serial: Serial,
+    is_cut: bool,
     waiting: Vec<ConsumerName>,
     /// Their present pause is for this snapshot, and perhaps for others.
     joined: Vec<ConsumerName>,
@@ -66,7 +67,10 @@ impl Round {
     }
 
     fn has_ended(&self) -> bool {
-        matches!(self.progress, Some(PauseProgress::Interrupted | PauseProgress::Failed(_)))
+        matches!(
+            self.progress,
+            Some(PauseProgress::HeldToTheEnd | PauseProgress::Interrupted | PauseProgress::Failed(_))
+        )
     }
 }
 
@@ -86,13 +90,14 @@ impl Pauses {
             return;
         };
         if self.rounds.get(&snapshot).is_none_or(|round| round.serial != pause.serial) {
-            let mut round = Round { serial: pause.serial, waiting, joined: Vec::new(), progress: None };
+            let mut round = Round { serial: pause.serial, is_cut: false, waiting, joined: Vec::new(), progress: None };
             // It was granted on the word of an earlier agent, and has not lasted.
             if pause.is_granted {
                 round.end(PauseProgress::Interrupted);
             }
             self.rounds.insert(snapshot, round);
         }
+        self.rounds.entry(snapshot).and_modify(|round| round.is_cut = pause.is_cut);
     }
 
     pub fn progress(&self, snapshot: RecordId) -> Option<(Serial, &PauseProgress)> {
@@ -112,7 +117,9 @@ impl Pauses {
         let mut rounds = std::mem::take(&mut self.rounds);
         for (snapshot, round) in rounds.iter_mut().filter(|(_, round)| !round.has_ended()) {
             let before = round.progress.clone();
-            if may_hold {
+            if round.is_cut {
+                round.end(PauseProgress::HeldToTheEnd);
+            } else if may_hold {
                 self.advance(round, consumers, machine, now);
             } else if !round.joined.is_empty() {
                 round.end(PauseProgress::Interrupted);

@@ -2,6 +2,8 @@
 
 use std::sync::Arc;
 
+use std::sync::Arc;
+
 use crate::ledger::{Command, lun_of, position};
 use crate::model::{
     Answer, Ask, Availability, ClaimState, ConsumerName, Feature, Goal, Key, MountRequest, NodeName, NodeVerb, Phase,
@@ -116,6 +118,8 @@ impl World {
             Request::Expand { name, size } => {
                 vec![Promised::Size { name: name.clone(), lun: lun(name), bytes: size.min }]
             }
+            // The repeat of a create finds the old snapshot, which a replacement that is under way has taken back.
+            Request::CreateSnapshot { name, .. } if self.stored().any(|it| is_replacement_for(it, name)) => Vec::new(),
             Request::CreateSnapshot { name, .. } => {
                 let shot = view.snapshot(name.as_str()).and_then(|snapshot| position(snapshot.external_id()));
                 vec![Promised::Snapshot { name: name.clone(), shot: shot.unwrap_or(usize::MAX) }]
@@ -204,6 +208,17 @@ impl World {
         }
     }
 
+    /// A shutdown moves the consumers that may run anywhere. Such a one must then have a claim, or wait for one.
+    fn was_handed_over(&self, since: u64, consumer: &ConsumerName, node: &NodeName) -> bool {
+        let shuts_down = |command: &Command| command.ask == Ask::Shutdown && command.to.node == self.node_named(node);
+        let is_wanted = |record: &Record| match record {
+            Record::Volume(volume) => volume.claims.iter().any(|claim| claim.movable && claim.consumer == *consumer),
+            Record::Queued(it) => it.mount_request.node.is_none() && it.mount_request.consumer == *consumer,
+            _ => false,
+        };
+        self.commands_since(since).any(shuts_down) && self.stored().any(is_wanted)
+    }
+
     /// All that was acknowledged, and not taken back, is in the durable records.
     pub fn check_promises(&self) {
         let volumes = self.stored_volumes();
@@ -213,7 +228,9 @@ impl World {
                 .iter()
                 .any(|old| lun_of(old) == Some(lun) && old.name.as_str().starts_with(&format!("{name}-before-")))
         };
-        for (_, promise) in self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise, false)) {
+        for (since, promise) in
+            self.ledger.promises.iter().filter(|(since, promise)| self.stands(*since, promise, false))
+        {
             let kept = match promise {
                 Promised::Volume { name, lun } => volume(name).is_some_and(|volume| {
                     volume.lifecycle.phase == Phase::Ready && (lun_of(volume) == Some(*lun) || is_kept(name, *lun))
@@ -227,10 +244,15 @@ impl World {
                     self.array.shots[*shot].exists && self.stored().any(listed)
                 }
                 Promised::Claim { consumer, node, volume: name } => {
-                    volume(name).is_some_and(|volume| volume.claims_on(node).any(|claim| claim.consumer == *consumer))
+                    let is_held = |volume: &Arc<Volume>| volume.claims_on(node).any(|it| it.consumer == *consumer);
+                    volume(name).is_some_and(is_held) || self.was_handed_over(*since, consumer, node)
                 }
             };
             require!(kept, "something acknowledged is lost: {promise:?}");
         }
     }
+}
+
+fn is_replacement_for(record: &Record, name: &SnapshotName) -> bool {
+    matches!(record, Record::Snapshot(snapshot) if snapshot.replaces.as_ref().is_some_and(|it| it.1 == *name))
 }

@@ -100,6 +100,7 @@ impl History {
             number: last.saturating_add(1),
             serial: random.id(),
             noticed_by: replica.name().clone(),
+            noticed_at: replica.revision(),
             phase: RestorePhase::Noticed,
             settled: BTreeSet::new(),
             unknown: Unknown::new(),

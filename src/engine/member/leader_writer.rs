@@ -197,7 +197,10 @@ impl Leadership {
                     break (forwarded, *revision, request.clone());
                 }
             };
-            let mut verdict = self.manager.handle_request(&forwarded.from, request);
+            let mut verdict = match self.manager.catalog().open_restore() {
+                Some(restore) if revision <= restore.noticed_at => Err(Refusal::RestoreOpen),
+                _ => self.manager.handle_request(&forwarded.from, request),
+            };
             if self.changes().is_oversized() {
                 self.manager.roll_back();
                 verdict = Err(Refusal::TooManyChanges);

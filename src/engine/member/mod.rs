@@ -84,6 +84,8 @@ pub struct Member {
     lease: Option<(Lease, Now)>,
     fault: Option<String>,
     trusted_until: Now,
+    /// How much sooner a lease may end by etcd's clock than by this node's.
+    drift: Duration,
     random: Random,
     now: Now,
 }
@@ -106,6 +108,7 @@ impl Member {
             barrier: Barrier::default(),
             assignments: Assignments::default(),
             watchdog: setup.watchdog_timeout.map(|it| Watchdog::new(watchdog::takeover_wait(setup.node_timeout, it))),
+            drift: setup.node_timeout / limits::CLOCK_DRIFT_PARTS,
             fencing: Fencing::new(setup),
             history: History::new(stored),
             kept: KeptVolumes::new(stored),
@@ -382,8 +385,8 @@ impl Role for Member {
                 self.assignments.assign(self.replica.catalog(), node, &key);
             }
         }
-        let trusted_until =
-            self.lease.filter(|_| is_registered && trusts_records).map_or(Now::ZERO, |(_, until)| until);
+        let lease = self.lease.filter(|_| is_registered && trusts_records);
+        let trusted_until = lease.map_or(Now::ZERO, |(_, until)| until.saturating_sub(self.drift));
         if std::mem::replace(&mut self.trusted_until, trusted_until) != trusted_until {
             node.trust_records_until(trusted_until);
         }
