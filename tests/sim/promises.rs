@@ -2,8 +2,6 @@
 
 use std::sync::Arc;
 
-use std::sync::Arc;
-
 use crate::ledger::{Command, lun_of, position};
 use crate::model::{
     Answer, Ask, Availability, ClaimState, ConsumerName, Feature, Goal, Key, MountRequest, NodeName, NodeVerb, Phase,
