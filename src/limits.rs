@@ -40,6 +40,8 @@ pub const CLAIMS_PER_CONSUMER: usize = 64;
 pub const SNAPSHOT_MEMBERS: usize = 64;
 /// Mount requests waiting in line.
 pub const QUEUED_MOUNTS: usize = 4096;
+/// How often consumers are moved to bring the volumes of one request together. A failover can undo a try.
+pub const GATHERINGS: u32 = 3;
 /// Nodes that one consumer prefers. Each of its claims has the list.
 pub const PREFERRED_NODES: usize = 16;
 /// Every node keeps a copy of all records.
@@ -253,6 +255,8 @@ pub const HISTORY_STORE_PAUSE: Duration = Duration::from_millis(500);
 pub const RESTORE_NOTICE_WAIT: Duration = Duration::from_secs(3);
 /// How long a call stays with one controller while all of them fail. Each change of sender is a write.
 pub const SENDER_TURN: Duration = Duration::from_secs(30);
+/// How many such changes a call gets, until a node's plugins or problems change or a user retries.
+pub const SENDER_TURNS: u32 = 16;
 /// How long a controller that has failed is chosen last.
 pub const SENDER_MEMORY: Duration = Duration::from_secs(600);
 /// A node's own problems that other nodes show. They travel in its presence.

@@ -131,7 +131,7 @@ fn volume_problem<'a>(catalog: &Catalog, volume: &'a Volume) -> Option<ProblemKi
 
 fn queued_problem<'a>(catalog: &Catalog, queued: &'a Queued) -> Option<ProblemKind<'a>> {
     let request = &queued.mount_request;
-    let is_unattended = queued.proven || request.owner.is_from_manifest();
+    let is_unattended = queued.proven || request.owner.is_from_manifest() || request.node.is_none();
     is_unattended.then(|| ProblemKind::ConsumerInLine(&request.consumer, status::queued_waiting(catalog, queued)))
 }
 

@@ -147,7 +147,7 @@ pub fn enqueue(journal: &mut Journal, mount_request: MountRequest, proven: bool)
         position,
         mount_request,
         proven,
-        gathered: false,
+        gatherings: 0,
         unknown: Unknown::new(),
     })));
     id

@@ -74,6 +74,9 @@ pub fn reconcile(
     lifecycle: &mut Lifecycle,
     wanted: &[WantedOp],
 ) {
+    if wanted.is_empty() {
+        senders.forget(id);
+    }
     let subject = Subject { id, plugin, home: lifecycle.home.as_ref() };
     for op in lifecycle.controller_ops.iter_mut().filter(|op| !op.withdrawn) {
         op.withdrawn = match wanted.iter().find(|(kind, _)| *kind == op.op_kind) {

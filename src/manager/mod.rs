@@ -202,6 +202,7 @@ impl Manager {
         let key = change.key();
         if let Change::Put(Record::Presence(presence)) = &change {
             self.unimplemented.handle_presence(self.journal.catalog(), presence);
+            self.senders.start_over().for_each(|id| self.journal.mark_stale(id));
         }
         self.journal.observe(change);
         let Key::Presence(node) = key else { return };

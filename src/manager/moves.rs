@@ -8,6 +8,7 @@ use super::journal::Journal;
 use super::obstacle::Obstacles;
 use super::reasons::{self, Note, Refusal};
 use super::{claims, scheduler, successors};
+use crate::limits;
 use crate::model::{
     Accepted, Availability, Claim, ConsumerName, Goal, Intent, MountRequest, NodeName, Queued, Record, Sharing, Volume,
     VolumeId,
@@ -164,12 +165,15 @@ pub fn could_gather(catalog: &Catalog, request: &MountRequest) -> bool {
     plan_gathering(catalog, request).is_some()
 }
 
-/// Brings together the volumes of one request in line. Each request gets one try, so that nothing moves back and forth.
+/// Brings together the volumes of one request in line. Its tries are few, so that nothing moves back and forth.
 pub fn gather_one(journal: &mut Journal) -> bool {
     let catalog = journal.catalog();
     let plan = |queued: &Arc<Queued>| Some((Queued::clone(queued), plan_gathering(catalog, &queued.mount_request)?));
-    let Some((queued, (parties, to))) = catalog.line(0).filter(|it| !it.gathered).find_map(plan) else { return false };
-    journal.put(Record::Queued(Arc::new(Queued { gathered: true, ..queued })));
+    let Some((queued, (parties, to))) = catalog.line(0).filter(|it| it.gatherings < limits::GATHERINGS).find_map(plan)
+    else {
+        return false;
+    };
+    journal.put(Record::Queued(Arc::new(Queued { gatherings: queued.gatherings + 1, ..queued })));
     for party in parties {
         party.send(journal, Some(&to));
     }

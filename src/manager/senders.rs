@@ -14,6 +14,8 @@ pub struct Senders {
     here: NodeName,
     /// When each controller was last seen to fail.
     failed_at: BTreeMap<(PluginName, NodeName), Duration>,
+    /// How often each record's calls have changed nodes for a failure, and its count of retries then.
+    turns: BTreeMap<RecordId, (u32, u32)>,
     /// Records whose call fails, and may go to another node by then.
     timers: Wheel<RecordId>,
     now: Duration,
@@ -29,7 +31,7 @@ pub struct Subject<'a> {
 
 impl Senders {
     pub fn new(here: NodeName, now: Duration) -> Self {
-        Self { here, failed_at: BTreeMap::new(), timers: Wheel::default(), now }
+        Self { here, failed_at: BTreeMap::new(), turns: BTreeMap::new(), timers: Wheel::default(), now }
     }
 
     /// Gives the records whose wait is over.
@@ -69,13 +71,30 @@ impl Senders {
             return false;
         }
         self.failed_at.insert((subject.plugin.clone(), op.sender.clone()), self.now);
-        // While all of them fail, they take turns.
+        // While all of them fail, they take turns. Each turn is a write, so in the end the call stays where it is.
+        let retries = catalog.lifecycle(subject.id).map_or(0, |lifecycle| lifecycle.retries);
+        let taken = self.turns.get(&subject.id).filter(|(_, then)| *then == retries).map_or(0, |(taken, _)| *taken);
+        if taken >= limits::SENDER_TURNS {
+            return false;
+        }
         let turn = |node| self.failure(subject, node).map_or(Duration::ZERO, |at| at + limits::SENDER_TURN);
         let next_turn = able().filter(|node| **node != op.sender).map(turn).min().unwrap_or_default();
         if self.now < next_turn {
             self.timers.set(subject.id, next_turn);
+            return false;
         }
-        next_turn <= self.now
+        self.turns.insert(subject.id, (taken + 1, retries));
+        true
+    }
+
+    /// The record has no call left to make.
+    pub fn forget(&mut self, id: RecordId) {
+        self.turns.remove(&id);
+    }
+
+    /// A node's plugins or problems have changed, so its controller may work again. Gives the records that may try it.
+    pub fn start_over(&mut self) -> impl Iterator<Item = RecordId> + use<> {
+        std::mem::take(&mut self.turns).into_keys()
     }
 
     fn failure(&self, subject: Subject, node: &NodeName) -> Option<Duration> {

@@ -245,9 +245,9 @@ pub struct Queued {
     /// Its claims were mounted before, on a node that it had to leave.
     #[serde(default, skip_serializing_if = "is_default")]
     pub proven: bool,
-    /// Other consumers have been moved to bring its volumes together.
+    /// How often other consumers have been moved to bring its volumes together.
     #[serde(default, skip_serializing_if = "is_default")]
-    pub gathered: bool,
+    pub gatherings: u32,
     #[serde(flatten)]
     pub unknown: Unknown,
 }

@@ -69,6 +69,7 @@ impl World {
             matches!(promise, Promised::Claim { consumer: holder, node, volume: name }
                 if (holder, node, name) == (consumer, &machine.name, volume))
                 && self.stands(*since, promise, true)
+                && !self.ledger.was_moved(*since, consumer, &machine.name)
         };
         let volumes = self.stored_volumes();
         let mut claims = volumes.iter().flat_map(|volume| &volume.claims);

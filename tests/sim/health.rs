@@ -126,8 +126,11 @@ impl World {
             return;
         }
         note!(self, node, "=== the looks must find what befalls {name}");
-        let (interval, before) = (HealthConfig::default().interval, self.writes());
+        let interval = HealthConfig::default().interval;
         self.look_every(interval);
+        // The first looks clear what the faults have left, which is news to other nodes.
+        self.run_for(interval * 2);
+        let before = self.writes();
         self.run_for(interval * 3);
         require!(self.writes() == before, "looks write to disk or etcd");
 

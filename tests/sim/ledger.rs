@@ -75,6 +75,8 @@ pub struct Ledger {
     pub execs: Vec<ConsumerName>,
     /// When each release of a claim was first stored, by its serial.
     releases: BTreeMap<Serial, u64>,
+    /// When a claim was last stored as being moved off each node.
+    moves: BTreeMap<(ConsumerName, NodeName), u64>,
     pub snapshots: SnapshotHistory,
 }
 
@@ -85,6 +87,13 @@ impl Ledger {
         for claim in volume.claims.iter().filter(|claim| claim.intent == Intent::Release) {
             self.releases.entry(claim.serial).or_insert(now);
         }
+        for claim in volume.claims.iter().filter(|claim| claim.movable && claim.moving_to.is_some()) {
+            self.moves.insert((claim.consumer.clone(), claim.node.clone()), now);
+        }
+    }
+
+    pub fn was_moved(&self, since: u64, consumer: &ConsumerName, node: &NodeName) -> bool {
+        self.moves.get(&(consumer.clone(), node.clone())).is_some_and(|at| *at > since)
     }
 
     pub fn released(&self, serial: Serial) -> u64 {

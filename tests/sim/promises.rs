@@ -206,7 +206,8 @@ impl World {
         }
     }
 
-    /// A shutdown moves the consumers that may run anywhere. Such a one must then have a claim, or wait for one.
+    /// A shutdown, or another that needs its volumes, moves a consumer that may run anywhere.
+    /// Such a one must then have a claim, or wait for one.
     fn was_handed_over(&self, since: u64, consumer: &ConsumerName, node: &NodeName) -> bool {
         let shuts_down = |command: &Command| command.ask == Ask::Shutdown && command.to.node == self.node_named(node);
         let is_wanted = |record: &Record| match record {
@@ -214,7 +215,8 @@ impl World {
             Record::Queued(it) => it.mount_request.node.is_none() && it.mount_request.consumer == *consumer,
             _ => false,
         };
-        self.commands_since(since).any(shuts_down) && self.stored().any(is_wanted)
+        (self.commands_since(since).any(shuts_down) || self.ledger.was_moved(since, consumer, node))
+            && self.stored().any(is_wanted)
     }
 
     /// All that was acknowledged, and not taken back, is in the durable records.

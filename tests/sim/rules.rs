@@ -90,7 +90,9 @@ impl World {
         let Some(offered) = offered else { violated!("{op} is sent where no controller is served") };
         let need =
             |feature: Feature| require!(offered.contains(&feature), "{op} needs {feature}, which is not advertised");
-        gate(op).into_iter().for_each(need);
+        // CSI has a plugin with either capability serve NodeGetVolumeStats.
+        let is_opened_otherwise = |gate: &Feature| *gate == Feature::Stats && offered.contains(&Feature::Condition);
+        gate(op).into_iter().filter(|gate| !is_opened_otherwise(gate)).for_each(need);
         let need_mode = |Capability(mode, _): &Capability| mode.is_newer().then(|| need(Feature::NewerModes));
         match call {
             Call::CreateVolume { capabilities, source, mutable_params, required, preferred, .. } => {
