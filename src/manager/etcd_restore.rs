@@ -28,9 +28,9 @@ fn unfenced_since(catalog: &Catalog) -> impl Iterator<Item = &NodeName> {
     catalog.agents().filter_map(|agent| agent.lost_history.as_ref()).flat_map(|lost| &lost.unfenced)
 }
 
-/// How late a history the node has seen. Zero if none later than the backup.
-fn seen_by(catalog: &Catalog, node: &NodeName) -> i64 {
-    catalog.agent(node).and_then(|agent| agent.lost_history.as_ref()).map_or(0, |lost| lost.revision)
+/// How late a history the node has seen, if one later than the backup. Each restore has set the revisions back.
+fn seen_by(catalog: &Catalog, node: &NodeName) -> Option<(u64, i64)> {
+    catalog.agent(node).and_then(|agent| agent.lost_history.as_ref()).map(|lost| (lost.restores, lost.revision))
 }
 
 pub(super) fn accept(journal: &mut Journal) -> Result<Accepted, Refusal> {

@@ -53,6 +53,9 @@ pub struct HistoryMark {
     pub restores: u64,
     /// The nodes that may have had volumes up.
     pub unfenced: BTreeSet<NodeName>,
+    /// While a restore is open, the mark as it was before. A further restore must not make this node forget that.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub before_restore: Option<Box<HistoryMark>>,
 }
 
 words! {

@@ -258,9 +258,11 @@ impl World {
                     let record = if self.plan.encodes { round_trip(record) } else { record.clone() };
                     match &record {
                         Record::Node(node) => self.note_standing(node),
-                        Record::Agent(_) => self.machines[author].last_written = self.now,
                         // Once the node is back, berth takes an `umount` for a stop again, as it does everywhere.
-                        Record::Presence(_) => self.machines[author].hooks.unstopped.clear(),
+                        Record::Agent(_) => {
+                            self.machines[author].last_written = self.now;
+                            self.machines[author].hooks.unstopped.clear();
+                        }
                         Record::Leader(_) => self.tally.elections += 1,
                         _ => {}
                     }

@@ -54,6 +54,7 @@ impl History {
         if self.is_alarmed || replica.revision() == self.mark.revision {
             return;
         }
+        self.mark.before_restore = catalog.open_restore().map(|_| self.latest_history());
         self.mark.member = replica.cluster().map(|cluster| (cluster, name.clone()));
         self.mark.revision = replica.revision();
         self.mark.sequence = own.map_or(0, |own| own.sequence);
@@ -83,10 +84,14 @@ impl History {
     /// The later history that this node has seen, for as long as the restore is open.
     pub fn lost(&self, replica: &Replica) -> Option<Box<HistoryMark>> {
         if self.is_alarmed {
-            return Some(Box::new(self.mark.clone()));
+            return Some(self.latest_history());
         }
         replica.catalog().open_restore()?;
         replica.catalog().agent(replica.name())?.lost_history.clone()
+    }
+
+    fn latest_history(&self) -> Box<HistoryMark> {
+        self.mark.before_restore.clone().unwrap_or_else(|| Box::new(self.mark.clone()))
     }
 
     /// The record that stops the whole cluster, unless another node has just written one.
@@ -166,6 +171,14 @@ mod tests {
         assert_eq!((history.change(), history.next_sequence(&replica(60, 5, None))), (None, 10));
         assert!(history.alarm(&replica(60, 5, None), &mut Random(1)).is_some());
         assert!(history.alarm(&replica(61, 5, Some(("noticed", &[]))), &mut Random(1)).is_none());
+    }
+
+    #[test]
+    fn a_second_restore_before_the_first_is_accepted_still_finds_what_was_lost_by_the_first() {
+        let mut history = having_seen(&replica(50, 9, None));
+        history.follow(&replica(41, 10, Some(("noticed", &[]))), true, Now::ZERO);
+        assert!(history.examine(&replica(40, 5, None), false));
+        assert_eq!(history.lost(&replica(40, 5, None)).map(|lost| lost.revision), Some(50));
     }
 
     #[test]
