@@ -13,7 +13,7 @@ use std::process::{Child, Command, ExitStatus};
 
 use libc::{SIGALRM, SIGCHLD, SIGHUP, SIGINT, SIGQUIT, SIGTERM, SIGUSR1, SIGUSR2};
 use rustix::io::{FdFlags, fcntl_setfd};
-use rustix::process::{Pid, Signal, getpgid, getpgrp, kill_process};
+use rustix::process::{Pid, Signal, kill_process};
 use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::iterator::SignalsInfo;
 use signal_hook::iterator::exfiltrator::WithRawSiginfo;
@@ -122,7 +122,9 @@ fn supervise(child: &mut Child, mut pipe: PipeWriter, paths: &[(String, String)]
             let is_from_keyboard = info.si_code == libc::SI_KERNEL && [SIGINT, SIGQUIT].contains(&info.si_signo);
             was_interrupted |= is_from_keyboard && info.si_signo == SIGINT;
             // The terminal sends these to the whole process group, which the command may have left.
-            let has_had_it = is_from_keyboard && getpgid(Some(Pid::from_child(child))) == Ok(getpgrp());
+            // SAFETY: these take numbers only. rustix's versions cannot give the group 0, which children of init have.
+            let is_in_our_group = || unsafe { libc::getpgid(child.id().cast_signed()) == libc::getpgrp() };
+            let has_had_it = is_from_keyboard && is_in_our_group();
             if let Some(signal) = Signal::from_named_raw(info.si_signo).filter(|signal| *signal != Signal::CHILD)
                 && !has_had_it
             {

@@ -66,7 +66,8 @@ const WIPE: &str = "\r\x1b[K";
 impl Progress {
     pub fn new() -> Self {
         let stderr = io::stderr();
-        let in_foreground = || rustix::termios::tcgetpgrp(&stderr) == Ok(rustix::process::getpgrp());
+        // SAFETY: these take numbers only. rustix's versions cannot give the group 0, which children of init have.
+        let in_foreground = || unsafe { libc::tcgetpgrp(libc::STDERR_FILENO) == libc::getpgrp() };
         let is_shown =
             stderr.is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb") && in_foreground();
         Self { is_shown, drawn: Cell::new(false) }

@@ -110,11 +110,13 @@ fn space(given: &Invocation, report: &mut Report) -> Result<(), Error> {
     report.status.plugins.iter_mut().try_for_each(|one| plugin::add_space(given, one))
 }
 
-/// People put passwords in parameters, also as part of a value such as `user=a,pass=b`, and a report is sent to others.
+/// People put passwords in parameters, also as part of a value such as `user=a,pass=b` or a URL, and a report
+/// is sent to others.
 fn hide_passwords(map: &mut Map) {
     for (key, value) in map {
         let has_password = value.rsplit_once('=').is_some_and(|(keys, _)| names_a_secret(keys));
-        if names_a_secret(key) || has_password {
+        let has_login = value.split_once("://").is_some_and(|(_, address)| address.contains('@'));
+        if names_a_secret(key) || has_password || has_login {
             *value = REDACTED.into();
         }
     }
@@ -126,9 +128,15 @@ mod tests {
 
     #[test]
     fn parameters_that_look_like_passwords_are_hidden() {
-        let pairs = [("chapSecret", "a"), ("options", "user=b,pass=c"), ("pool", "tank"), ("vers", "v=4")];
+        let pairs = [
+            ("chapSecret", "a"),
+            ("options", "user=b,pass=c"),
+            ("peer", "ftp://d:e@f/"),
+            ("pool", "tank"),
+            ("vers", "v=4"),
+        ];
         let mut map: Map = pairs.into_iter().map(|(key, value)| (key.into(), value.into())).collect();
         hide_passwords(&mut map);
-        assert_eq!(Vec::from_iter(map.into_values()), [REDACTED, REDACTED, "tank", "v=4"]);
+        assert_eq!(Vec::from_iter(map.into_values()), [REDACTED, REDACTED, REDACTED, "tank", "v=4"]);
     }
 }

@@ -92,6 +92,7 @@ pub enum Outage {
     Restored(NodeName, Vec<NodeName>),
     RestoreAccepted(Vec<NodeName>),
     ImportRefused(Refusal),
+    PeerImports(NodeName),
 }
 
 /// Why a silent node has not been fenced yet.

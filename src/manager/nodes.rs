@@ -37,6 +37,7 @@ impl Roster {
     ) -> Result<Accepted, Refusal> {
         let mut node = match (journal.catalog().node(&name), verb) {
             (Some(node), _) => NodeRecord::clone(node),
+            (None, NodeVerb::Remove) if is_importing(journal.catalog(), &name) => NodeRecord::new(name.clone()),
             (None, NodeVerb::Remove) => return Ok(reasons::nothing_to_do(Note::NoSuchNode(name))),
             (None, _) => return Err(Refusal::NoSuchNode(name)),
         };
@@ -88,7 +89,10 @@ impl Roster {
         self.review_all(journal.catalog());
         let reports = journal.catalog().all_reports().filter(|report| report.node == name);
         self.leftovers.extend(reports.map(|report| Key::Report(report.subject, name.clone())));
-        // Its agent record stays: should the machine return, its absence would pass for a restore of etcd.
+        // Any other agent record stays: should the machine return, its absence would pass for a restore of etcd.
+        if is_importing(journal.catalog(), &name) {
+            journal.delete(Key::Agent(name.clone()));
+        }
         journal.delete(Key::Declarations(name.clone()));
         journal.delete(Key::Node(name));
     }
@@ -122,6 +126,11 @@ impl Roster {
         journal.delete(report);
         true
     }
+}
+
+/// It may have fallen silent before it was given a node record.
+fn is_importing(catalog: &Catalog, name: &NodeName) -> bool {
+    catalog.agent(name).is_some_and(|agent| agent.importing)
 }
 
 fn check_removable(catalog: &Catalog, name: &NodeName) -> Result<(), Refusal> {

@@ -50,6 +50,7 @@ pub enum Rule {
     OtherTerms,
     NoPlugin(NodeName),
     PluginNotReady(NodeName),
+    WatchdogFails(NodeName),
     NodeFull(NodeName, u64),
     Topology(NodeName, Map),
 }
@@ -70,7 +71,7 @@ impl Obstacle {
     /// Whether a command waits for it to pass, even without `--queue`.
     pub fn is_passing(&self) -> bool {
         match self {
-            Self::Volume(_, Rule::PluginNotReady(_)) => true,
+            Self::Volume(_, Rule::PluginNotReady(_) | Rule::WatchdogFails(_)) => true,
             Self::Group(_, members) => members.iter().any(Self::is_passing),
             _ => false,
         }

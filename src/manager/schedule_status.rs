@@ -8,11 +8,13 @@ use super::retention::{self, Taken, is_in_future};
 use super::status;
 use crate::limits;
 use crate::model::{
-    KeepReason, KeptSnapshot, Phase, Schedule, ScheduleStatus, ScheduledRun, Snapshot, SnapshotName, WallTime,
+    KeepReason, KeptSnapshot, Phase, Schedule, ScheduleStatus, ScheduledRun, Snapshot, SnapshotName, VolumeName,
+    WallTime,
 };
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum ScheduleProblem {
+    VolumeGone(VolumeName),
     /// The last run has failed, or the present one is failing, for this reason.
     Failing(String),
     /// A run was due at this time and has not begun, perhaps behind this snapshot.
@@ -80,6 +82,9 @@ pub fn kept(catalog: &Catalog, schedule: &Schedule, now: WallTime) -> Vec<KeptSn
 }
 
 pub fn problem(catalog: &Catalog, schedule: &Schedule, now: WallTime) -> Option<ScheduleProblem> {
+    if let Some(gone) = schedule.spec.volumes.iter().find(|name| catalog.volume_named(name).is_none()) {
+        return Some(ScheduleProblem::VolumeGone(gone.clone()));
+    }
     let running = running(catalog, schedule).next();
     let failing = running.and_then(|snapshot| status::failure(catalog, snapshot.id)).map(ToString::to_string);
     if let Some(reason) = failing.or_else(|| schedule.last_result.clone()?.outcome.err()) {

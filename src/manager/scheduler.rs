@@ -193,6 +193,11 @@ pub fn check_topology(catalog: &Catalog, volume: &Volume, node: &NodeName) -> Re
     Err(Rule::Topology(node.clone(), service.topology.clone()))
 }
 
+pub fn check_watchdog(catalog: &Catalog, volume: &Volume, node: &NodeName) -> Result<(), Rule> {
+    let fails = catalog.presence(node).is_some_and(|presence| presence.watchdog_fails);
+    if fails && volume.needs_watchdog() { Err(Rule::WatchdogFails(node.clone())) } else { Ok(()) }
+}
+
 fn check_paths(mount_specs: &[MountSpec]) -> Result<(), Obstacle> {
     let mut paths: Vec<_> = mount_specs.iter().filter_map(|wanted| wanted.at.as_ref()).collect();
     // Paths sort by component, so whatever lies in one comes right after it.
@@ -264,6 +269,7 @@ impl<'a> Trial<'a, '_> {
         self.check_terms(volume)?;
         self.check_open(volume)?;
         self.check_sharing(volume)?;
+        check_watchdog(self.catalog, volume, self.node)?;
         self.check_plugin(volume)
     }
 

@@ -51,7 +51,8 @@ pub fn check(catalog: &Catalog, volume: &Arc<Volume>, node: &NodeName) -> Result
         _ if capabilities::node_service(catalog, node, plugin).is_none() || (needs_attach && !can_attach()) => {
             Err(Rule::PluginNotReady(node.clone()))
         }
-        _ => scheduler::check_topology(catalog, volume, node),
+        _ => scheduler::check_watchdog(catalog, volume, node)
+            .and_then(|()| scheduler::check_topology(catalog, volume, node)),
     };
     verdict.map_err(|rule| Obstacle::Volume(Arc::clone(volume), rule))
 }

@@ -74,9 +74,10 @@ display!(Outage {
     Self::NameWasInUse(node) =>
         ("an agent with another state_dir ran as node {node}, and may still be writing to its volumes"),
     Self::Restored(node, _) => (
-        "etcd was restored from a backup: node {node} has seen later records. Consumers go on, and nothing is changed"
+        "etcd was restored from a backup, or emptied: node {node} has seen later records, so nothing is changed"
     ),
     Self::RestoreAccepted(_) => ("its restore is accepted, and the nodes are recording what they have up"),
+    Self::PeerImports(node) => ("node {node} has not finished importing its volumes, so no manifest is applied"),
     Self::ImportRefused(refusal) => ("this machine's volumes cannot be imported: {refusal}"),
 });
 

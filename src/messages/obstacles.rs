@@ -78,6 +78,7 @@ fn explain(volume: &Volume, rule: &Rule, out: &mut Formatter) -> fmt::Result {
         }
         Rule::NoPlugin(node) => write!(out, "needs the node service of plugin {plugin}, which node {node} lacks"),
         Rule::PluginNotReady(node) => write!(out, "waits for plugin {plugin} on node {node}"),
+        Rule::WatchdogFails(node) => write!(out, "needs the watchdog of node {node}, which does not work"),
         Rule::NodeFull(node, most) => {
             write!(out, "does not fit: max_volumes_per_node of plugin {plugin} is {most} on {node}")
         }

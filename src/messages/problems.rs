@@ -144,6 +144,10 @@ impl From<ProblemKind<'_>> for Problem {
 
 fn schedule_problem(name: &ScheduleName, problem: ScheduleProblem) -> Problem {
     let (reason, advice) = match problem {
+        ScheduleProblem::VolumeGone(volume) => (
+            format!("it takes no snapshot: there is no volume {volume}"),
+            format!("give it other volumes with `berth schedule set {name}`, or `berth schedule rm {name}`"),
+        ),
         ScheduleProblem::Failing(reason) => (
             format!("it takes no snapshot: {reason}"),
             format!("mend the cause; `berth schedule run {name}` then takes one without waiting for the next run"),
@@ -179,6 +183,9 @@ fn etcd_advice(outage: &Outage) -> String {
                 "start {silent}, or once it is off `berth node fence` it; then `berth cluster accept-restore`"
             );
         }
+        Outage::PeerImports(node) => {
+            return format!("see that its agent runs; if the machine is gone for good, `berth node rm {node}`");
+        }
         Outage::Restored(..) => {
             "`berth cluster accept-restore` keeps what the nodes have up, and follows the backup in all else"
         }
@@ -189,7 +196,9 @@ fn etcd_advice(outage: &Outage) -> String {
         Outage::OtherCluster => {
             "restore etcd or mend [cluster], and restart the agent; or `berth shutdown` to start afresh"
         }
-        Outage::Unreachable(_) => "bring etcd back; mounts stay as they are, and work then goes on by itself",
+        Outage::Unreachable(_) => {
+            "bring etcd back, and work goes on by itself; mounts stay as they are, unless a watchdog guards them"
+        }
         Outage::NoAnswerYet => "see that etcd runs, and that this node can reach it",
         Outage::NameInUse(_) => {
             "give each machine its own `node` and state_dir; or stop that one for good, and restart this one"

@@ -39,6 +39,9 @@ pub struct AgentRecord {
     /// While a restore is open: the later history that this node has seen.
     #[serde(default, skip_serializing_if = "is_default")]
     pub lost_history: Option<Box<HistoryMark>>,
+    /// It has volumes of its own that etcd does not have yet.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub importing: bool,
 }
 
 /// How far a node has seen its cluster's history. It is kept on the node's own disk.

@@ -105,6 +105,9 @@ pub struct Presence {
     /// It runs snapshot hooks, which earlier releases do not.
     #[serde(default, skip_serializing_if = "is_default")]
     pub can_pause: bool,
+    /// It cannot arm its watchdog, and so brings up no volume that needs one.
+    #[serde(default, skip_serializing_if = "is_default")]
+    pub watchdog_fails: bool,
 }
 
 /// What an agent remembers about itself.

@@ -618,6 +618,7 @@ impl Node {
             protocol: PROTOCOL,
             rejoin: false,
             problems: Vec::new(),
+            watchdog_fails: false,
         })
     }
 

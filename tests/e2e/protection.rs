@@ -46,6 +46,19 @@ fn a_schedule_runs_by_the_clock_and_prunes() {
 }
 
 #[test]
+fn a_schedule_whose_volume_is_gone_is_a_problem_before_its_next_run() {
+    isolated(|rig| {
+        let (berth, _san) = rig.usual();
+        berth.create("db");
+        berth.ok("schedule set rare db --every 3650d --keep-last 1");
+        berth.ok("volume rm db");
+        berth.await_problem("there is no volume db");
+        berth.ok("schedule rm rare");
+        berth.await_no_problem();
+    });
+}
+
+#[test]
 fn a_schedule_prunes_only_its_own_and_none_that_is_protected_or_read_or_while_it_fails() {
     isolated(|rig| {
         let (berth, san) = rig.usual();

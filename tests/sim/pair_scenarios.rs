@@ -1,8 +1,11 @@
 //! What a pair must do, and when. The seeds only show what it must never do.
 
+use std::sync::Arc;
 use std::time::Duration;
 
-use crate::model::{Answer, Feature, Key, MountSpec, NodeVerb, Request, Scope, Sharing, Source, View};
+use crate::model::{
+    AgentRecord, Answer, Feature, Key, Manifest, MountSpec, NodeVerb, Record, Request, Scope, Sharing, Source, View,
+};
 use crate::pair::Event;
 use crate::plan::{Consumer, NODE_TIMEOUT, Plan, RESTART_GRACE, WATCHDOG_TIMEOUT, named};
 use crate::stage::SECOND;
@@ -157,10 +160,35 @@ fn an_import_survives_a_crash_after_any_turn_and_never_stops_the_consumer() {
         let crash_at = world.tally.turns + turns;
         world.run_until(NODE_TIMEOUT, |world| world.tally.turns >= crash_at);
         world.kill_agent(0, SECOND);
+        if let Some(Record::Agent(agent)) = world.etcd.get(&Key::Agent(named("n0"))) {
+            let is_imported = world.etcd.records.keys().any(|key| matches!(key, Key::Volume(_)));
+            assert!(agent.importing || is_imported, "others would not wait for the import");
+        }
         assert!(!world.run_until(NODE_TIMEOUT * 3, |world| !world.writes_to(0, 0)));
         let is_managed = |key: &&Key| matches!(key, Key::Volume(_) | Key::Snapshot(_));
         assert_eq!(world.etcd.records.keys().filter(is_managed).count(), 2);
         assert_eq!(world.machines[0].disk.records.keys().filter(is_managed).count(), 0);
         assert_eq!((world.array.luns.len(), problems(&world, 0).as_str()), (1, "[]"));
     }
+}
+
+#[test]
+fn no_manifest_is_applied_while_another_node_has_not_finished_its_import() {
+    let mut world = pair(&[false, false], |_| {});
+    hold_agent_back(&mut world, 1);
+    world.kill_agent(1, SECOND);
+    world.run_for(NODE_TIMEOUT * 2);
+    let Some(Record::Agent(agent)) = world.etcd.get(&Key::Agent(named("n1"))) else { panic!("n1 has never joined") };
+    let agent = Record::Agent(Arc::new(AgentRecord { importing: true, ..AgentRecord::clone(agent) }));
+    world.etcd.records.get_mut(&Key::Agent(named("n1"))).unwrap().0 = agent;
+    world.kill_agent(0, SECOND);
+    world.run_for(NODE_TIMEOUT);
+
+    let mut manifest = Manifest::default();
+    manifest.volumes.insert(named("theirs"), world.plan.volumes[0].1.clone());
+    world.declare(0, manifest);
+    assert!(!world.run_until(HOUR, |world| world.array.luns.len() > 1));
+    assert!(problems(&world, 0).contains("berth node rm n1"));
+    world.succeed(verb("n1", NodeVerb::Remove));
+    assert!(world.run_until(NODE_TIMEOUT, |world| world.array.luns.len() > 1));
 }

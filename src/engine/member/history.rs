@@ -27,12 +27,16 @@ impl History {
     pub fn examine(&mut self, replica: &Replica, has_strays: bool) -> bool {
         let (catalog, name) = (replica.catalog(), replica.name());
         let member = replica.cluster().map(|cluster| (cluster, name.clone()));
-        if self.mark.member != member {
+        // An emptied etcd is a backup from before the beginning, and another node may still have volumes up.
+        let was_member = self.mark.member.as_ref().is_some_and(|(_, known_as)| known_as == name);
+        let is_emptied = member.is_none() && was_member && self.mark.unfenced.iter().any(|node| node != name);
+        if self.mark.member != member && !is_emptied {
             self.mark = HistoryMark { member, ..HistoryMark::default() };
             self.is_alarmed = false;
         }
         let restore = catalog.etcd_restore();
-        let is_behind = replica.revision() < self.mark.revision
+        let is_behind = is_emptied
+            || replica.revision() < self.mark.revision
             || catalog.agent(name).map_or(0, |agent| agent.sequence) < self.mark.sequence
             || restore.map_or(0, |restore| restore.number) < self.mark.restores;
         // A node that the backup does not know has no record, and so is known for sure only by its mark.

@@ -110,7 +110,8 @@ impl Member {
             watchdog: setup.watchdog_timeout.map(|it| Watchdog::new(watchdog::takeover_wait(setup.node_timeout, it))),
             drift: setup.node_timeout / limits::CLOCK_DRIFT_PARTS,
             fencing: Fencing::new(setup),
-            history: History::new(stored),
+            // A machine that has run alone since has left that history behind.
+            history: History::new(if identity.cluster.is_some() { stored } else { &[] }),
             kept: KeptVolumes::new(stored),
             own_requests: OwnRequests::new(Import::new(stored, node)),
             departure: None,
@@ -153,6 +154,10 @@ impl Member {
             self.not_before =
                 if self.may_be_first_after_restore(node) { self.now + limits::RESTORE_NOTICE_WAIT } else { Now::ZERO };
         }
+        self.examine_history(node, updates);
+    }
+
+    fn examine_history(&mut self, node: &Node, updates: &mut Updates) {
         let has_strays = !self.own_requests.is_importing() && kept_volumes::has_strays(node, self.replica.catalog());
         if self.history.examine(&self.replica, has_strays) {
             self.node_writer.handle_restore();
@@ -265,6 +270,7 @@ impl Member {
             updates.log(Level::Error, "watchdog", "the lease has run out: stopping consumers, or the machine resets");
         }
         node.set_watchdog(state);
+        self.node_writer.set_watchdog_fails(watchdog.failure().is_some());
     }
 
     fn poll_watchdog(&mut self, node: &Node) -> Option<Action> {
@@ -286,6 +292,7 @@ impl Member {
             takeover_ms: promise.map(|wait| u64::try_from(wait.as_millis()).unwrap_or(u64::MAX)),
             etcd_member: self.etcd_health.voters.iter().find(|voter| voter.is_here).map(|voter| voter.name.clone()),
             lost_history: self.history.lost(&self.replica),
+            importing: self.own_requests.is_importing() && self.own_requests.obstacle(self.replica.catalog()).is_none(),
         };
         let alarm = self.history.alarm(&self.replica, &mut self.random);
         Statement { agent, alarm, may_report: !self.history.is_in_doubt(&self.replica) }
@@ -299,6 +306,12 @@ impl Member {
         if is_due || node.has_unsaved() || !self.unstored.is_empty() {
             self.unstored.extend(self.history.change().into_iter().chain(self.kept.changes(node)));
         }
+    }
+
+    /// Until it is done, a manifest here could make a second record for one of its volumes.
+    fn importing_peer(&self) -> Option<&NodeName> {
+        let mut agents = self.replica.catalog().agents();
+        agents.find(|agent| agent.importing && agent.name != self.name).map(|agent| &agent.name)
     }
 
     fn restore_outage(&self) -> Option<Outage> {
@@ -378,7 +391,8 @@ impl Role for Member {
         }
         // An etcd that takes no writes lets nobody register, and can still be read.
         if is_registered || (has_records && self.fault.is_some()) {
-            self.barrier.release(is_registered && trusts_records && node.machine().synced, updates);
+            let may_plan = is_registered && trusts_records && node.machine().synced && self.importing_peer().is_none();
+            self.barrier.release(may_plan, updates);
         }
         if trusts_records && node.machine().synced && !self.node_writer.is_name_taken(&self.replica) {
             for key in std::mem::take(&mut self.unassigned) {
@@ -439,7 +453,9 @@ impl Role for Member {
             None if self.replica.revision() == 0 || self.valid_lease().is_none() => Outage::NoAnswerYet,
             None => {
                 let refusal = || self.own_requests.obstacle(self.replica.catalog());
-                return self.restore_outage().or_else(|| refusal().map(Outage::ImportRefused));
+                return (self.restore_outage())
+                    .or_else(|| refusal().map(Outage::ImportRefused))
+                    .or_else(|| self.importing_peer().cloned().map(Outage::PeerImports));
             }
         })
     }
@@ -495,6 +511,9 @@ impl Role for Member {
                 });
                 if found.is_none_or(|found| self.may_follow(found, node, updates)) {
                     self.reconcile(revision, changes.into_iter().map(|change| (change, revision)).collect(), updates);
+                    if found == Some(None) {
+                        self.examine_history(node, updates);
+                    }
                 }
             }
             FromEtcd::Leased { lease, until } => self.lease = Some((lease, until)),

@@ -29,6 +29,7 @@ pub struct Statement {
 pub struct NodeWriter {
     rejoin: bool,
     problems: Vec<Problem>,
+    watchdog_fails: bool,
     /// `None` until `volumes_dir` has been read.
     declared: Option<BTreeSet<ConsumerName>>,
     /// etcd may have other declarations of this node's.
@@ -55,12 +56,22 @@ impl NodeWriter {
 
     pub fn set_problems(&mut self, problems: Vec<Problem>) {
         self.problems = problems;
-        let amended = self.presence.as_deref().cloned().map(|presence| self.amend(presence));
-        self.presence = amended;
+        self.amend_again();
+    }
+
+    pub fn set_watchdog_fails(&mut self, fails: bool) {
+        if std::mem::replace(&mut self.watchdog_fails, fails) != fails {
+            self.amend_again();
+        }
+    }
+
+    fn amend_again(&mut self) {
+        self.presence = self.presence.as_deref().cloned().map(|presence| self.amend(presence));
     }
 
     fn amend(&self, presence: Presence) -> Arc<Presence> {
-        Arc::new(Presence { rejoin: self.rejoin, problems: self.problems.clone(), ..presence })
+        let (rejoin, watchdog_fails) = (self.rejoin, self.watchdog_fails);
+        Arc::new(Presence { rejoin, problems: self.problems.clone(), watchdog_fails, ..presence })
     }
 
     pub fn declare(&mut self, consumers: BTreeSet<ConsumerName>) {

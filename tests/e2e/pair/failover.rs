@@ -80,6 +80,21 @@ fn a_watchdog_that_cannot_be_armed_keeps_the_volume_down_and_is_named_on_both_he
 }
 
 #[test]
+fn no_service_is_moved_to_a_head_whose_watchdog_does_not_work() {
+    isolated(|rig| {
+        with_etcd(|etcd| {
+            let mut pair = Pair::new(rig, etcd).with_watchdogs(600).serving();
+            let standby = &mut pair.heads[1];
+            fs::rename(standby.agent.dir.join("watchdog"), standby.agent.dir.join("away")).unwrap();
+            standby.restart(Signal::TERM);
+            pair.heads[0].agent.await_problem("cannot use the watchdog");
+            assert_has(&pair.heads[0].agent.fails(1, "move --for nfs"), "watchdog of node n2");
+            assert_eq!((pair.writer(), pair.writers()), (0, vec![0]));
+        });
+    });
+}
+
+#[test]
 fn a_shutdown_hands_the_service_over() {
     isolated(|rig| {
         with_etcd(|etcd| {

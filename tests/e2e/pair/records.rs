@@ -106,3 +106,22 @@ fn a_pair_logs_in_to_etcd_and_again_when_its_tokens_have_ended() {
         });
     });
 }
+
+#[test]
+fn a_standby_does_not_start_afresh_on_an_emptied_etcd_while_the_other_head_may_be_serving() {
+    isolated(|rig| {
+        with_etcd(|etcd| {
+            let pair = Pair::new(rig, etcd);
+            pair.heads.iter().for_each(|head| head.agent.declare("nas.toml", MANIFEST));
+            let mut pair = pair.started();
+            pair.await_writer(0);
+            etcd.empty();
+            pair.heads[1].agent.await_problem("start n1");
+            pair.heads[1].restart(Signal::TERM);
+            let standby = &pair.heads[1].agent;
+            standby.await_problem("start n1");
+            assert_has(&standby.fails(1, "cluster accept-restore"), "n1");
+            assert_eq!((pair.writer(), pair.writers(), rig.array.lock().volumes.len()), (0, vec![0], 1));
+        });
+    });
+}
