@@ -10,6 +10,8 @@ function(berth_batch_grpc_sources)
     return()
   endif()
   set_target_properties(grpc_unsecure PROPERTIES UNITY_BUILD ON UNITY_BUILD_BATCH_SIZE 24)
+  # A release has no unwind tables, so code that handles an exception could never run.
+  target_compile_options(grpc_unsecure PRIVATE "$<$<AND:$<CONFIG:MinSizeRel>,$<COMPILE_LANGUAGE:CXX>>:-fno-exceptions>")
   # Each of these has a private name that another source of its batch has too.
   set_source_files_properties(
     src/core/ext/filters/client_channel/lb_policy/weighted_target/weighted_target.cc

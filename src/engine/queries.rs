@@ -5,8 +5,8 @@ use std::fmt::Display;
 use super::reasons::{Delay, QueryError};
 use crate::manager::{Catalog, Purpose, Refusal, capabilities, status};
 use crate::model::{
-    Call, ClaimState, ExternalId, Feature, Intent, Lifecycle, MountOptions, NodeName, PluginCall, PluginName, Query,
-    RecordId, SecretRefs, Volume, VolumeName,
+    Call, ClaimState, ExternalId, Feature, Intent, Lifecycle, MountOptions, NodeName, PluginCall, PluginName,
+    PluginState, Query, RecordId, SecretRefs, Volume, VolumeName,
 };
 use crate::node::Node;
 
@@ -102,10 +102,12 @@ fn route_usage(catalog: &Catalog, node: &Node, volume: &Volume) -> Result<Route,
         let waiting = status::unavailable(catalog, plugin, &volume.lifecycle, claims().map(|claim| &claim.node));
         Ok(Route::Later(waiting.map_or_else(|| Delay::Mount(volume.name.clone()), Delay::Work)))
     };
+    let is_ready = node.plugins().any(|(config, status)| config.name == *plugin && status.state == PluginState::Ready);
     match (up().find(|on| *on == here).or_else(|| up().next()), node.stats_call(volume.id)) {
         (Some(on), _) if on != here => Ok(Route::Peer(on.clone())),
+        // A plugin that is away may come back without the call.
+        (Some(_), _) if !is_ready || capabilities::plugin_info(catalog, here, plugin).is_none() => later(),
         (Some(_), Some(call)) => Ok(Route::Here(Some(volume.id), Box::new(call))),
-        (Some(_), None) if capabilities::plugin_info(catalog, here, plugin).is_none() => later(),
         (Some(_), None) => Err(QueryError::NoWorkingMount(volume.name.clone())),
         (None, _) if claims().next().is_some() => later(),
         (None, _) => Err(QueryError::NotMounted(volume.name.clone())),

@@ -99,10 +99,17 @@ pub(super) fn adopt(journal: &mut Journal, node: &NodeName, mut copy: Volume) {
     let is_held = |other: &NodeName| volume.claims_on(other).any(|claim| claim.intent != Intent::Release);
     let mut rivals = volume.attachments.iter().filter(|it| it.serial == serial && is_held(&it.node));
     let is_single = !volume.spec.spans_nodes();
-    if is_single && rivals.any(|rival| is_later(&rival.node)) {
-        claims.iter_mut().for_each(|claim| claims::release(journal, claim));
-    }
-    let held: Vec<Claim> = claims.iter().filter(|claim| claim.intent == Intent::Hold).cloned().collect();
+    let is_overtaken = is_single && rivals.any(|rival| is_later(&rival.node));
+    let has_moved_on = |claim: &Claim| {
+        catalog.claims_of(&claim.consumer).into_iter().any(|(of, other)| {
+            let is_vouched_for = of.attachment(&other.node).is_some_and(|it| it.serial == serial);
+            claim.movable && other.movable && other.intent != Intent::Release && is_vouched_for && is_later(&other.node)
+        })
+    };
+    let mut outdated = Vec::from_iter(claims.iter_mut().filter(|claim| is_overtaken || has_moved_on(claim)));
+    outdated.iter_mut().for_each(|claim| claims::release(journal, claim));
+    // A consumer that is being evicted has not let go yet, and the backup may not know the reason for its eviction.
+    let held: Vec<Claim> = claims.iter().filter(|claim| claim.intent != Intent::Release).cloned().collect();
     if is_single && !held.is_empty() {
         volume.claims.iter_mut().for_each(|claim| claims::release(journal, claim));
     }
@@ -114,10 +121,19 @@ pub(super) fn adopt(journal: &mut Journal, node: &NodeName, mut copy: Volume) {
     for claim in &held {
         end_earlier_places(journal, claim, serial);
     }
-    let closed = journal.catalog().node(node).filter(|it| it.standing != Standing::Active && !held.is_empty());
-    if let Some(record) = closed.map(|record| NodeRecord::clone(record)) {
-        journal.put(Record::Node(Arc::new(record.activated())));
-    }
+    reopen(journal, node, held.iter().any(|claim| claim.intent == Intent::Hold));
+}
+
+/// The backup may have a fence or a drain that has ended since. A node that has a volume up is not off, in any case.
+fn reopen(journal: &mut Journal, node: &NodeName, is_serving: bool) {
+    let record = match journal.catalog().node(node).map(|record| NodeRecord::clone(record)) {
+        Some(record) if record.standing != Standing::Active && is_serving => record.activated(),
+        Some(record) if record.is_shut_out() => {
+            NodeRecord { standing: Standing::Fenced, awaits_teardown: true, ..record }
+        }
+        _ => return,
+    };
+    journal.put(Record::Node(Arc::new(record)));
 }
 
 /// A movable consumer that has lost its claim by an adoption may have been waiting in line, which no node has a copy of.

@@ -223,10 +223,14 @@ struct Trial<'a, 'b> {
 
 impl<'a> Trial<'a, '_> {
     fn keep(&self, volume: &Arc<Volume>, claim: &Claim) -> Result<(), Obstacle> {
+        let is_rival = |other: &&Claim| other.node != *self.node && other.intent != Intent::Release;
         let verdict = if !same_terms(&claim.mount_spec, self.wanted) {
             Err(Rule::OtherTerms)
         } else if claim.intent == Intent::Hold {
             Ok(())
+        } else if let Some(rival) = volume.claims.iter().find(is_rival).filter(|_| !volume.spec.spans_nodes()) {
+            // After a restore of etcd, a claim can still be releasing here while the volume is in use elsewhere.
+            Err(Rule::OnOtherNode(rival.node.clone()))
         } else {
             self.check_open(volume)
         };

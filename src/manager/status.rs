@@ -7,8 +7,8 @@ use super::obstacle::Obstacle;
 use super::reasons::Waiting;
 use super::{capabilities, lifecycle, quiescing, scheduler};
 use crate::model::{
-    AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerName, Intent, Lifecycle, NodeName, Op,
-    OpKind, OpProgress, Phase, PluginName, Queued, RecordId, Report, RetryStatus, Snapshot, Volume, printable,
+    AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerName, Feature, Intent, Lifecycle, NodeName,
+    Op, OpKind, OpProgress, Phase, PluginName, Queued, RecordId, Report, RetryStatus, Snapshot, Volume, printable,
 };
 
 /// What the claim's node says of its present intent. What an agent said before it died counts only if it is final.
@@ -143,9 +143,15 @@ pub fn volume_waiting(catalog: &Catalog, volume: &Volume) -> Option<Waiting> {
         return Some(Waiting::Eviction(evicted));
     }
     let source = volume.parent.filter(|_| volume.mode.is_none() && volume.lifecycle.phase == Phase::Creating);
+    let cannot_delete = || {
+        let profile = capabilities::profile_for(catalog, &volume.spec.plugin, &volume.lifecycle);
+        let is_down = volume.claims.is_empty() && volume.attachments.is_empty();
+        let is_next = volume.lifecycle.phase == Phase::Deleting && !volume.lifecycle.forget && is_down;
+        is_next && profile.is_some_and(|profile| !profile.controls(Feature::CreateVolume))
+    };
     Some(match unavailable(catalog, &volume.spec.plugin, &volume.lifecycle, nodes_of(volume)) {
         Some(waiting) => waiting,
-        None if volume.lifecycle.maybe_deleted && volume.lifecycle.controller_ops.is_empty() => {
+        None if (volume.lifecycle.maybe_deleted || cannot_delete()) && volume.lifecycle.controller_ops.is_empty() => {
             Waiting::DeleteCapability(volume.spec.plugin.clone())
         }
         None => present_step(catalog, volume.id, source),

@@ -1,5 +1,6 @@
 //! Moves one volume toward what its record wants: created, then in use, then deleted.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::capabilities::{self, Profile};
@@ -109,7 +110,7 @@ fn reconcile_creation(
         }
     }
     if !volume.spec.is_registered() {
-        wanted.push((OpKind::Create, Some(Feature::CreateVolume)));
+        wanted.push((OpKind::Create, Some(feature_to_create(journal.catalog(), volume))));
     } else if profile.is_some_and(|profile| profile.controller.is_none()) {
         adopt(volume, None, false);
     } else {
@@ -181,6 +182,23 @@ fn reconcile_deletion(
         if volume.provision.is_none() {
             lifecycle::fail(&mut volume.lifecycle, lifecycle::refused_locally(Op::CreateVolume, &refusal));
         }
+    }
+}
+
+/// What the sender of the create must offer. While a plugin is being upgraded, only some controllers may make copies.
+fn feature_to_create(catalog: &Catalog, volume: &Volume) -> Feature {
+    let to_copy = match volume.source {
+        Some(ContentSource::Snapshot(_)) => Feature::CreateSnapshot,
+        Some(ContentSource::Volume(_)) => Feature::Clone,
+        None => return Feature::CreateVolume,
+    };
+    let (plugin, home) = (&volume.spec.plugin, volume.lifecycle.home.as_ref());
+    let offering = |feature| BTreeSet::from_iter(capabilities::controllers(catalog, plugin, home, Some(feature)));
+    let copiers = offering(to_copy);
+    if !copiers.is_empty() && copiers.is_subset(&offering(Feature::CreateVolume)) {
+        to_copy
+    } else {
+        Feature::CreateVolume
     }
 }
 

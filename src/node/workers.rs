@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use super::volume::VolumeMounts;
 use super::worker::{Persist, Worker};
-use crate::model::{Change, ExternalId, Key, NodeName, Record, RecordId, Volume, VolumeId};
+use crate::model::{Change, ExternalId, Key, NodeName, Record, RecordId, Volume, VolumeId, VolumeName};
 use crate::timer::Wheel;
 
 #[derive(Default)]
@@ -23,6 +23,8 @@ pub struct Workers {
     unsaved: BTreeMap<VolumeId, Persist>,
     /// They still have a volume up whose record has gone, by the plugin's id for it.
     leftovers: BTreeSet<(ExternalId, RecordId)>,
+    /// They still have binds of a volume whose record has gone, by the name that is in the paths of those binds.
+    leftover_binds: BTreeSet<(VolumeName, RecordId)>,
 }
 
 impl Workers {
@@ -66,11 +68,25 @@ impl Workers {
                 self.release_held_back();
             }
         }
+        if let Some(mounts) = worker.mounts() {
+            let entry = (mounts.name().clone(), id);
+            if !worker.is_assigned() && mounts.claims().next().is_some() {
+                self.leftover_binds.insert(entry);
+            } else if self.leftover_binds.remove(&entry) {
+                self.release_held_back();
+            }
+        }
         self.all.insert(id, worker);
     }
 
-    /// Whether this volume is still up under an earlier record, as when it was registered anew while the node was away.
+    /// Whether this volume is still up under an earlier record, as when it was registered anew while the node was away,
+    /// or an earlier volume of its name has yet to be unmounted from its paths.
     pub fn has_leftover_of(&self, volume: &Volume) -> bool {
+        let same_name = (volume.name.clone(), RecordId::MIN)..=(volume.name.clone(), RecordId::MAX);
+        let has_binds = |id| self.mounts(id).is_some_and(|it| it.claims().next().is_some());
+        if self.leftover_binds.range(same_name).any(|(_, id)| *id != volume.id && has_binds(*id)) {
+            return true;
+        }
         let Some(external_id) = volume.external_id() else { return false };
         let mut same_id =
             self.leftovers.range((external_id.clone(), RecordId::MIN)..=(external_id.clone(), RecordId::MAX));

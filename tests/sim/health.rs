@@ -102,7 +102,10 @@ impl World {
         let is_recent =
             |it: &&Repair| (&it.consumer, it.start) == (&consumer, start) && self.now < it.time + REPAIR_WINDOW;
         require!(self.machines[node].repairs.iter().filter(is_recent).count() < REPAIRS, "a repair beyond its bound");
-        let repair = Repair { consumer, start, time: self.now, informed: self.informed(node) };
+        // A new leader that lags sets `informed` back, and the repair is still about the binds that are there.
+        let binds = (0..self.array.luns.len()).flat_map(|lun| self.mounts.on(lun, node));
+        let informed = binds.filter(|it| it.is_for(&consumer)).map(|it| it.since).fold(self.informed(node), u64::max);
+        let repair = Repair { consumer, start, time: self.now, informed };
         self.machines[node].repairs.push(repair);
     }
 

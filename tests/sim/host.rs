@@ -112,11 +112,9 @@ impl World {
             if let Some((of, earlier)) = self.mounts.at(node, &mount.path) {
                 let ours = matches!(&earlier.kind, Kind::Bind { volume: other, .. } if *other == volume);
                 require!(ours || self.is_moot(of), "a bind replaces another volume's: {earlier:?}");
-                if earlier.hidden {
+                // The host unmounts nothing but this volume's own bind.
+                if earlier.hidden || !ours {
                     return passing(Op::Bind, HIDDEN);
-                }
-                if earlier.busy && !ours {
-                    return passing(Op::Bind, "files are open");
                 }
                 mount.busy = earlier.busy;
                 self.mounts.remove(node, &mount.path);

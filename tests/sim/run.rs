@@ -230,13 +230,16 @@ impl World {
     /// What the manual tells an operator to do about a volume that shows a failure, and nothing else.
     fn take_ways_out(&mut self) {
         note!(self, 0, "=== the operator takes the ways out");
-        let mut requests = Vec::new();
-        for volume in self.stored_volumes() {
-            if self.is_destroyed(&volume) || lun_of(&volume).is_some_and(|lun| self.is_moot(lun)) {
-                requests.extend(self.unmounts(&volume, true));
+        // An unmount can let a request in line have the volume, which is then unmounted in its turn.
+        for _ in 0..2 {
+            let mut requests = Vec::new();
+            for volume in self.stored_volumes() {
+                if self.is_destroyed(&volume) || lun_of(&volume).is_some_and(|lun| self.is_moot(lun)) {
+                    requests.extend(self.unmounts(&volume, true));
+                }
             }
+            self.command_all(requests);
         }
-        self.command_all(requests);
         let view = self.view(0);
         for retry_status in view.volumes("").filter_map(|volume| view.volume_activity(volume).retry_status) {
             let passes =

@@ -231,6 +231,15 @@ mod tests {
         assert!(tally.elections > 400 && tally.stale_writes > 0, "too few leaders are deposed: {tally}");
     }
 
+    /// In each, a plugin comes back with other capabilities, or a new volume takes the name of a leftover.
+    #[cfg(feature = "cluster")]
+    #[test]
+    fn a_cluster_lives_through_rare_seeds() {
+        for seed in [958, 1797, 4039] {
+            assert!(run_seed(Kind::Cluster, seed, false).1.is_ok(), "{}", story(Kind::Cluster, seed));
+        }
+    }
+
     #[cfg(feature = "cluster")]
     #[test]
     fn a_pair_lives_through_the_first_seeds() {
@@ -239,6 +248,15 @@ mod tests {
             tally.resets > 50 && tally.fences > 100 && tally.etcd_restores > 20,
             "the seeds exercise too little: {tally}"
         );
+    }
+
+    /// Each has a restore of etcd that met a move, a fence or another restore at a rare moment.
+    #[cfg(feature = "cluster")]
+    #[test]
+    fn a_pair_lives_through_rare_restores() {
+        for seed in [3548, 4234, 8035, 9433, 14702] {
+            assert!(run_seed(Kind::Pair, seed, false).1.is_ok(), "{}", story(Kind::Pair, seed));
+        }
     }
 
     #[cfg(feature = "cluster")]

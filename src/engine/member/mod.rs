@@ -295,7 +295,8 @@ impl Member {
             importing: self.own_requests.is_importing() && self.own_requests.obstacle(self.replica.catalog()).is_none(),
         };
         let alarm = self.history.alarm(&self.replica, &mut self.random);
-        Statement { agent, alarm, may_report: !self.history.is_in_doubt(&self.replica) }
+        let may_report = !self.history.is_in_doubt(&self.replica);
+        Statement { agent, alarm, may_report, is_behind: self.history.is_alarmed() }
     }
 
     /// These go with any commit of the node's, and are worth one of their own only after a pause.

@@ -23,6 +23,8 @@ pub struct Statement {
     pub alarm: Option<EtcdRestore>,
     /// Reports about the records that the node last had would mislead a manager that has others.
     pub may_report: bool,
+    /// The agent record is to be written even if it is the same, since its sequence is behind.
+    pub is_behind: bool,
 }
 
 #[derive(Default)]
@@ -166,7 +168,7 @@ impl NodeWriter {
             batch.guard(Key::Cluster, None);
             batch.write(Change::Put(Record::Cluster(context.random.id())), None);
         }
-        let Statement { agent, alarm, may_report } = statement;
+        let Statement { agent, alarm, may_report, is_behind } = statement;
         if let Some(restore) = alarm {
             batch.write(Change::Put(Record::EtcdRestore(Arc::new(restore))), None);
         }
@@ -179,7 +181,7 @@ impl NodeWriter {
         }
         let is_as_written =
             |written: &Arc<AgentRecord>| AgentRecord { sequence: written.sequence, ..agent.clone() } == **written;
-        if batch.is_empty() && replica.own_agent().is_some_and(is_as_written) {
+        if batch.is_empty() && !is_behind && replica.own_agent().is_some_and(is_as_written) {
             return None;
         }
         // These also void a transaction that was made for a later history than etcd has when it arrives.
