@@ -171,6 +171,9 @@ impl World {
         let unprotect = |it: &Arc<Snapshot>| Request::ProtectSnapshot { name: it.name.to_string(), protected: false };
         let mut requests: Vec<_> = self.stored_snapshots().filter(|it| it.protected).map(unprotect).collect();
         requests.push(Request::DeleteSchedule { name: named(SCHEDULE), declarer: None });
+        // A restore waits for a snapshot of its volume that was refused, and that snapshot's problem says to remove it.
+        let refused = self.stored_snapshots().filter(|it| it.lifecycle.phase == Phase::Failed);
+        requests.extend(refused.map(|it| Request::DeleteSnapshot { name: it.name.to_string(), forget: false }));
         self.command_all(requests);
         self.run_for(LULL);
         self.check_everybody_is_resumed();
