@@ -106,7 +106,12 @@ pub fn displace(journal: &mut Journal, volume: &Volume, claim: &Claim) {
         queued.mount_request.node == node
             && queued.mount_request.mount_specs.iter().any(|mount_spec| mount_spec.source == claim.mount_spec.source)
     };
-    if journal.catalog().queued_for(&claim.consumer).any(covers) {
+    let covering = journal.catalog().queued_for(&claim.consumer).find(|queued| covers(queued)).cloned();
+    if let Some(queued) = covering {
+        // That request now stands for a claim that the consumer had, which must outlast an unmount of its other volumes.
+        if claim.proven && !queued.proven {
+            journal.put(Record::Queued(Arc::new(Queued { proven: true, ..Queued::clone(&queued) })));
+        }
         return;
     }
     // A group may give another member in place of a drained one. A consumer that only moves keeps its data.

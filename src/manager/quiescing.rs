@@ -1,8 +1,9 @@
 //! Has a snapshot cut only while the consumers that write its volumes are paused.
 //!
 //! The record names the consumers, their nodes run `before` and report, and only then is the call ordered. The nodes run
-//! `after` once the record says that it is cut, and confirm that the pause lasted until then. No consumer stays paused for a second try of the call. If the first
-//! leaves its outcome open, whatever it has cut is deleted, and the snapshot is taken again under a new pause.
+//! `after` once the record says that it is cut, and confirm that the pause lasted until then. No consumer stays paused
+//! for a second try of the call. If the first leaves its outcome open, whatever it has cut is deleted, and the snapshot
+//! is taken again under a new pause.
 
 use super::catalog::Catalog;
 use super::journal::Journal;

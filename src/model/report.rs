@@ -83,7 +83,7 @@ pub struct Report {
     /// Of a snapshot: how far the node is with the pause that has this serial.
     #[serde(default, skip_serializing_if = "is_default")]
     pub pause: Option<(Serial, PauseProgress)>,
-    /// Of a volume, in a cluster: a consumer that writes it here has a snapshot hook.
+    /// Of a volume, in a cluster: a consumer that writes it here has a snapshot hook, or is not known to lack one.
     #[serde(default, skip_serializing_if = "is_default")]
     pub has_snapshot_hook: bool,
 }

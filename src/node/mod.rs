@@ -522,7 +522,7 @@ impl Node {
     fn finish_hook(&mut self, consumer: ConsumerName, op: Op, volumes: Vec<VolumeId>, outcome: Outcome) {
         self.workers.mark_stale(self.consumers.get(&consumer).into_iter().flat_map(|consumer| consumer.volumes()));
         if op == Op::StartHook {
-            self.pauses.look_for_hook(&consumer, &self.machine);
+            self.pauses.presume_hook(&consumer, &self.machine);
         }
         let told = Started { consumer, volumes, boot: Some(self.machine.boot.clone()), unknown: Unknown::new() };
         self.out.events.extend(self.consumers.finish_hook(op, told, outcome, self.now, &mut self.random));

@@ -192,6 +192,12 @@ impl Pauses {
         self.to_look_for.extend(machine.in_cluster.then(|| consumer.clone()));
     }
 
+    /// A consumer that has just started counts as having the hook, until it has been looked for.
+    pub fn presume_hook(&mut self, consumer: &ConsumerName, machine: &Machine) {
+        self.with_hook.extend(machine.in_cluster.then(|| consumer.clone()));
+        self.look_for_hook(consumer, machine);
+    }
+
     pub fn has_hook(&self, consumer: &ConsumerName) -> bool {
         self.with_hook.contains(consumer)
     }

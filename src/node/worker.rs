@@ -411,7 +411,13 @@ impl Worker {
         let cannot_expand = view.node_has(Feature::Expand) == Some(false);
         let owed = self.volume().and_then(|volume| volume.node_expansion.as_ref()).map(|owed| owed.serial);
         let ops = self.subject.as_ref().map(|subject| self.ops.report(subject, node, &self.retries, in_flight));
-        let can_be_paused = |claim: &Claim| !claim.mount_spec.read_only && pauses.has_hook(&claim.consumer);
+        // The hook is looked for after the start, and this node may fall silent before it can say what it has found.
+        let is_starting = |claim: &Claim| {
+            let is_started = view.consumers.get(&claim.consumer).is_some_and(|consumer| consumer.is_started());
+            claim.intent == Intent::Hold && !is_started
+        };
+        let can_be_paused =
+            |claim: &Claim| !claim.mount_spec.read_only && (pauses.has_hook(&claim.consumer) || is_starting(claim));
         Report {
             node: node.clone(),
             subject: self.id,

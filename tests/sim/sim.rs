@@ -231,11 +231,11 @@ mod tests {
         assert!(tally.elections > 400 && tally.stale_writes > 0, "too few leaders are deposed: {tally}");
     }
 
-    /// In each, a plugin comes back with other capabilities, or a new volume takes the name of a leftover.
+    /// Each has met a fault that only one seed in thousands meets.
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_rare_seeds() {
-        for seed in [958, 1797, 4039] {
+        for seed in [958, 1797, 4039, 10502, 11239] {
             assert!(run_seed(Kind::Cluster, seed, false).1.is_ok(), "{}", story(Kind::Cluster, seed));
         }
     }
