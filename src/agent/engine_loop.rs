@@ -50,6 +50,7 @@ impl Agent {
     /// Returns after a signal to stop or a finished shutdown.
     pub fn run(mut self, messages: &Receiver<Message>, servers: Vec<api::Server>) {
         self.notifier.ready();
+        process::start_up_pages::unmap();
         let mut feeding = self.notifier.feeding_interval.map(|_| Now::ZERO);
         // Loading the state was a burst too.
         let mut since_trim = TRIM_AFTER_MESSAGES;

@@ -1,6 +1,7 @@
 //! The process as a whole: its settings, what it learns from the kernel, and its end.
 
 mod grpc_clock;
+pub mod start_up_pages;
 
 use std::ffi::c_uint;
 use std::sync::Arc;

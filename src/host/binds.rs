@@ -78,6 +78,10 @@ impl Binds {
         looks::at_target(&self.filesystems, &self.watcher, target, writable)
     }
 
+    pub fn look_at_pool(&self, dir: &Path) -> Tried<Finding> {
+        looks::at_pool(&self.filesystems, &self.watcher, dir)
+    }
+
     fn make(&self, volume: VolumeId, bind: &Bind, target: &Path, access: AccessType) -> Tried {
         let path = place(bind);
         let is_taken = match bind.covered {

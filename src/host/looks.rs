@@ -39,7 +39,15 @@ pub fn at_target(filesystems: &Filesystems, watcher: &Watcher, target: &Path, wr
     }
 }
 
-pub fn measure(dir: &Path) -> Tried<Finding> {
+/// The data directory of one of the built-in plugin's pools.
+pub fn at_pool(filesystems: &Filesystems, watcher: &Watcher, dir: &Path) -> Tried<Finding> {
+    match filesystems.fault(dir, presumably_served(watcher, dir), true) {
+        Some(fault) => Ok(finding(None, Some(fault.to_string()))),
+        None => measure(dir),
+    }
+}
+
+fn measure(dir: &Path) -> Tried<Finding> {
     let found =
         statvfs(dir).map_err(|error| HostError::Passing(format!("cannot measure {}: {error}", dir.display())))?;
     Ok(finding(Some(Figures::of(&found)), None))

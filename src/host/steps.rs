@@ -9,7 +9,7 @@ use super::binds::Binds;
 use super::covers::{self, Covers};
 use super::fault::{HostError, Tried};
 use super::watcher::Watcher;
-use super::{HostOptions, Pool, Sink, hooks, looks, mount_group, mount_table, mounts, paths, process, targets, users};
+use super::{HostOptions, Pool, Sink, hooks, mount_group, mount_table, mounts, paths, process, targets, users};
 use crate::limits;
 use crate::model::{Bind, HostWork, MountRecord, Op, Reply, Survey, Task, Work, WorkEvent, clip, printable};
 
@@ -149,7 +149,7 @@ fn perform(options: &HostOptions, binds: &Binds, step: &HostWork) -> Tried<Reply
         HostWork::RemoveDir { path, after } => targets::sweep(path, *after)?,
         HostWork::Verify { volume, binds: all } => return binds.verify(*volume, all).map(Reply::Lost),
         HostWork::Look { target, writable } => return Ok(Reply::Found(Box::new(binds.look(target, *writable)?))),
-        HostWork::Measure { dir } => return Ok(Reply::Found(Box::new(looks::measure(dir)?))),
+        HostWork::Measure { dir } => return Ok(Reply::Found(Box::new(binds.look_at_pool(dir)?))),
         HostWork::FindChecks => return hooks::find_checks(options).map(Reply::Checks),
         HostWork::CheckProcess { process, terminate } => {
             if !process::check(process, *terminate).map_err(HostError::Passing)? {

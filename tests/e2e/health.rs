@@ -192,6 +192,19 @@ fn a_filesystem_that_shuts_down_is_reported_or_repaired_as_its_consumer_has_aske
 }
 
 #[test]
+fn a_data_disk_that_shuts_down_is_named_although_no_volume_is_mounted() {
+    isolated(|rig| {
+        let Some(outer) = start_local(rig) else { return };
+        outer.ok("volume create disk --size 64MiB --fs-type ext4");
+        let disk = outer.mount("disk --for inner");
+        let berth = watchful(rig.agent("n2").with("local", "dir", disk.join("pool"))).started();
+        berth.ok("volume create db --size 8MiB");
+        shut_down(rig, &disk);
+        assert_has(&berth.await_problem("its data directory cannot be used"), "has shut down");
+    });
+}
+
+#[test]
 fn a_pool_shows_what_it_has_promised_and_is_a_problem_when_full() {
     isolated(|rig| {
         let Some(berth) = start_local(rig) else { return };

@@ -43,6 +43,7 @@ mod tests {
     use crate::plugin::Fate;
     use crate::scenarios::{db, plan, tell};
     use crate::stage::{SECOND, mount};
+    use crate::user::unmount_all;
     use crate::world::World;
 
     fn has_taken(world: &World, line: &str) -> bool {
@@ -65,6 +66,8 @@ mod tests {
             world.fail_from_now_on(Op::Stage, Code::NotFound);
             world.begin(mount("db", "pg", "n0", false));
             world.run_for(SECOND * 10);
+            world.begin(unmount_all(named("pg"), named("n0")));
+            world.run_for(SECOND);
             world.succeed(Request::Deregister { name: db(), force: true });
             assert!(has_taken(world, "mount point Refused --> Unmounted: Abandoned"));
         });
@@ -77,6 +80,8 @@ mod tests {
                 vec![(Op::Publish, Fate::OkWithoutEffect, 1), (Op::Unpublish, Fate::Fails(Code::Internal), u64::MAX)];
             world.begin(mount("db", "pg", "n0", false));
             world.run_for(SECOND * 10);
+            world.begin(unmount_all(named("pg"), named("n0")));
+            world.run_for(SECOND);
             world.succeed(Request::Deregister { name: db(), force: true });
             assert!(has_taken(world, "mount point ReportedOnly --> Unmounted: Abandoned"));
         });

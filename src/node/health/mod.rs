@@ -23,8 +23,8 @@ use super::work_queue::{Lane, WorkQueue};
 use super::workers::Workers;
 use crate::limits;
 use crate::model::{
-    Call, Feature, Finding, HealthConfig, HostWork, Map, Outcome, PluginCall, PluginName, PoolConcern, Random, Reply,
-    Task, VolumeHealth, VolumeId, Work,
+    Call, Feature, Finding, HealthConfig, HostWork, Map, Outcome, PluginCall, PluginName, PluginState, PoolConcern,
+    Random, Reply, Task, VolumeHealth, VolumeId, Work,
 };
 use crate::timer::Wheel;
 
@@ -294,7 +294,11 @@ fn work(look: &Look, parts: &mut Parts) -> Option<Work> {
             };
             Some(Work::Call(Box::new(PluginCall::about(name, None, call))))
         }
-        Look::PoolDisk(name) => Some(Work::Host(HostWork::Measure { dir: ready(name)?.config().local_dir.clone()? })),
+        Look::PoolDisk(name) => {
+            // A disk that has died makes its plugin unhealthy, and the look says why.
+            let unhealthy = || parts.plugins.get(name).filter(|it| it.status().state == PluginState::Unhealthy);
+            Some(Work::Host(HostWork::Measure { dir: ready(name).or_else(unhealthy)?.config().local_dir.clone()? }))
+        }
         Look::FindChecks => (!parts.consumers.is_empty()).then_some(Work::Host(HostWork::FindChecks)),
         Look::Check(consumer) => parts.consumers.begin_check(consumer).map(Work::Hook),
     }
