@@ -134,16 +134,18 @@ fn write_stubs(inputs: &[PathBuf], generated: &Path) -> Result<()> {
     Ok(())
 }
 
-/// Sends the blocking CSI stubs through `proto/unary.rs`, so that no reply from a plugin can cause a panic.
+/// Sends the blocking stubs through `proto/unary.rs`, so that no reply from a plugin or etcd can cause a panic.
 fn guard_stubs(generated: &Path) -> Result<()> {
     const CALL: &str = "self.client.unary_call(";
-    let file = generated.join("csi_grpc.rs");
-    let source = fs::read_to_string(&file)?;
-    if !source.contains(CALL) {
-        return Err("grpcio-compiler changed its stubs; adapt build.rs".into());
+    for file in ["csi_grpc.rs", "etcd_grpc.rs"].map(|name| generated.join(name)) {
+        let source = fs::read_to_string(&file)?;
+        if !source.contains(CALL) {
+            return Err("grpcio-compiler changed its stubs; adapt build.rs".into());
+        }
+        fs::write(file, source.replace(CALL, "super::unary::call(&self.client, "))?;
     }
     fs::copy(Path::new(PROTO_DIR).join("unary.rs"), generated.join("unary.rs"))?;
-    Ok(fs::write(file, source.replace(CALL, "super::unary::call(&self.client, "))?)
+    Ok(())
 }
 
 /// CSI requests carry secrets. Without `Debug`, printing one is a compile error.

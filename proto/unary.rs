@@ -1,4 +1,4 @@
-//! The body of each blocking CSI stub. grpcio's own panics on a status of OK that comes with no message.
+//! The body of each blocking stub for CSI and etcd. grpcio's own panics on a status of OK that comes with no message.
 
 use std::io::Read;
 

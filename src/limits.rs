@@ -370,6 +370,8 @@ pub const GRPC_CORES: u32 = 2;
 pub const TRIM_AFTER_MESSAGES: usize = 256;
 /// ...and then this much quiet.
 pub const TRIM_AFTER_QUIET: Duration = Duration::from_millis(500);
+/// After this many messages, most code that is ever used has run once.
+pub const START_UP_MESSAGES: usize = 256;
 /// How long the API is held back for `volumes_dir` to be read.
 pub const FIRST_READ_WAIT: Duration = Duration::from_secs(2);
 /// From a signal to the exit, at most: time to thaw a volume, and less than any init allows.

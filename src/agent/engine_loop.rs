@@ -50,7 +50,7 @@ impl Agent {
     /// Returns after a signal to stop or a finished shutdown.
     pub fn run(mut self, messages: &Receiver<Message>, servers: Vec<api::Server>) {
         self.notifier.ready();
-        process::start_up_pages::unmap();
+        let mut start_up_pages = process::StartUpPages::unmap();
         let mut feeding = self.notifier.feeding_interval.map(|_| Now::ZERO);
         // Loading the state was a burst too.
         let mut since_trim = TRIM_AFTER_MESSAGES;
@@ -59,6 +59,7 @@ impl Agent {
         loop {
             for message in first.into_iter().chain(messages.try_iter()).take(TURN_MESSAGES) {
                 since_trim += 1;
+                start_up_pages.count_message();
                 self.receive(message);
             }
             if self.turn() {

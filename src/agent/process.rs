@@ -1,7 +1,7 @@
 //! The process as a whole: its settings, what it learns from the kernel, and its end.
 
 mod grpc_clock;
-pub mod start_up_pages;
+mod start_up_pages;
 
 use std::ffi::c_uint;
 use std::sync::Arc;
@@ -12,6 +12,7 @@ use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
+pub use self::start_up_pages::StartUpPages;
 use super::logging::Log;
 use crate::limits::{GRPC_CORES, MALLOC_ARENAS, OPEN_FILES, STOP_WAIT};
 use crate::model::{Invalid, NodeName};

@@ -64,6 +64,7 @@ mod tests {
         });
         tell(self::plan(1), |world| {
             world.fail_from_now_on(Op::Stage, Code::NotFound);
+            world.script.push((Op::Unstage, Fate::Fails(Code::Internal), u64::MAX));
             world.begin(mount("db", "pg", "n0", false));
             world.run_for(SECOND * 10);
             world.begin(unmount_all(named("pg"), named("n0")));

@@ -5,8 +5,29 @@
 
 use std::ffi::{c_int, c_void};
 
+use crate::limits;
+
+/// Unmaps them a second time after the first messages, whose work makes the libraries look up their symbols.
+pub struct StartUpPages {
+    messages: usize,
+}
+
+impl StartUpPages {
+    pub fn unmap() -> Self {
+        unmap_all();
+        Self { messages: 0 }
+    }
+
+    pub fn count_message(&mut self) {
+        self.messages = self.messages.saturating_add(1);
+        if self.messages == limits::START_UP_MESSAGES {
+            unmap_all();
+        }
+    }
+}
+
 /// A debug build keeps them, since a debugger's breakpoints would go with them.
-pub fn unmap() {
+fn unmap_all() {
     if !cfg!(debug_assertions) {
         // SAFETY: the callback only reads the headers that it is given.
         unsafe { libc::dl_iterate_phdr(Some(unmap_read_only_segments), std::ptr::null_mut()) };
