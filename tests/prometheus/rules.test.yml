@@ -2,6 +2,7 @@ rule_files: [../../packaging/prometheus/berth.rules.yml]
 
 tests:
   - name: a sound appliance raises nothing, also where a plugin gives no size
+    interval: 1m
     input_series:
       - { series: 'berth_build_info{instance="nas"}', values: 1x180 }
       - { series: 'berth_problems{instance="nas"}', values: 0x180 }
@@ -15,6 +16,7 @@ tests:
       - { expr: ALERTS, eval_time: 3h, exp_samples: [] }
 
   - name: each fault fires its alert
+    interval: 1m
     input_series:
       - { series: 'berth_build_info{instance="gone"}', values: 1x150 }
       - { series: 'berth_problems{instance="nas"}', values: 1x180 }
