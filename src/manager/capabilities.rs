@@ -6,7 +6,7 @@ use super::catalog::Catalog;
 use super::reasons::{Purpose, Refusal};
 use crate::model::{
     ContentSource, Feature, Features, Lifecycle, NodeName, NodeRecord, NodeService, Origin, PluginInfo, PluginName,
-    PluginStatus, VolumeSpec,
+    PluginStatus, Volume, VolumeSpec,
 };
 
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +35,11 @@ impl Profile {
 
     pub fn require(&self, plugin: &PluginName, feature: Feature, purpose: Purpose) -> Result<(), Refusal> {
         if self.controls(feature) { Ok(()) } else { Err(Refusal::PluginLacks(plugin.clone(), feature, purpose)) }
+    }
+
+    /// A volume whose create may have landed is removed by first sending that create again.
+    pub fn can_remove(&self, volume: &Volume) -> bool {
+        self.controls(Feature::CreateVolume) && create_options(volume).iter().all(|option| self.controls(option))
     }
 
     /// Where the plugin leaves the group to berth, it must be a number.
@@ -93,6 +98,16 @@ pub fn node_service<'a>(catalog: &'a Catalog, node: &NodeName, plugin: &PluginNa
 /// Whether some node's config has `extra_create_metadata` for the plugin.
 pub fn wants_metadata(catalog: &Catalog, plugin: &PluginName) -> bool {
     catalog.presences().filter_map(|presence| presence.plugins.get(plugin)).any(|status| status.extra_create_metadata)
+}
+
+/// What its create asks for besides a volume.
+pub fn create_options(volume: &Volume) -> Features {
+    let to_copy = volume.source.as_ref().map(|source| match source {
+        ContentSource::Snapshot(_) => Feature::CreateSnapshot,
+        ContentSource::Volume(_) => Feature::Clone,
+    });
+    let to_modify = (!volume.spec_at_creation().mutable_params.is_empty()).then_some(Feature::Modify);
+    to_copy.into_iter().chain(to_modify).filter(|_| volume.provision.is_none()).collect()
 }
 
 /// The ready instances that can reach a record's data, and their nodes.

@@ -8,8 +8,8 @@ use super::journal::Journal;
 use super::senders::{Senders, Subject};
 use super::silent_nodes::SilentNodes;
 use crate::model::{
-    ControllerOp, Effect, Feature, Lifecycle, NodeName, OpKind, OpProgress, PluginName, RecordId, Reply, RetryStatus,
-    Unknown,
+    ControllerOp, Effect, Feature, Features, Lifecycle, NodeName, OpKind, OpProgress, PluginName, RecordId, Reply,
+    RetryStatus, Unknown,
 };
 
 /// What a sender has reported about an op, or what must be assumed of one that has fallen silent.
@@ -73,11 +73,12 @@ pub fn reconcile(
     plugin: &PluginName,
     lifecycle: &mut Lifecycle,
     wanted: &[WantedOp],
+    options: Features,
 ) {
     if wanted.is_empty() {
         senders.forget(id);
     }
-    let subject = Subject { id, plugin, home: lifecycle.home.as_ref() };
+    let subject = Subject { id, plugin, home: lifecycle.home.as_ref(), options };
     for op in lifecycle.controller_ops.iter_mut().filter(|op| !op.withdrawn) {
         op.withdrawn = match wanted.iter().find(|(kind, _)| *kind == op.op_kind) {
             Some((_, feature)) => senders.should_replace(journal.catalog(), subject, op, *feature),

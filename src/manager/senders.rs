@@ -6,7 +6,7 @@ use std::time::Duration;
 use super::catalog::Catalog;
 use super::{capabilities, scheduler};
 use crate::limits;
-use crate::model::{Code, ControllerOp, Feature, NodeName, Op, OpKind, PluginName, RecordId};
+use crate::model::{Code, ControllerOp, Feature, Features, NodeName, Op, OpKind, PluginName, RecordId};
 use crate::timer::Wheel;
 
 pub struct Senders {
@@ -27,6 +27,21 @@ pub struct Subject<'a> {
     pub id: RecordId,
     pub plugin: &'a PluginName,
     pub home: Option<&'a NodeName>,
+    /// What its call uses besides the call itself.
+    pub options: Features,
+}
+
+impl<'a> Subject<'a> {
+    /// While a plugin is being upgraded, only some controllers may offer the options. If none does, any may refuse them.
+    fn controllers(self, catalog: &'a Catalog, feature: Option<Feature>) -> impl Iterator<Item = &'a NodeName> {
+        let all = move || capabilities::controllers(catalog, self.plugin, self.home, feature);
+        let has_options = move |node: &&NodeName| {
+            let offered = capabilities::plugin_info(catalog, node, self.plugin).and_then(|info| info.controller);
+            self.options.iter().all(|option| offered.is_some_and(|offered| offered.has(option)))
+        };
+        let none_has = !all().any(|node| has_options(&node));
+        all().filter(move |node| none_has || has_options(node))
+    }
 }
 
 impl Senders {
@@ -46,7 +61,7 @@ impl Senders {
     }
 
     pub fn choose(&self, catalog: &Catalog, subject: Subject, feature: Option<Feature>) -> Option<NodeName> {
-        let able = capabilities::controllers(catalog, subject.plugin, subject.home, feature);
+        let able = subject.controllers(catalog, feature);
         let rank =
             |node: &&NodeName| (self.failure(subject, node), !is_near(catalog, subject.id, node), **node != self.here);
         able.min_by_key(rank).cloned()
@@ -60,7 +75,7 @@ impl Senders {
         op: &ControllerOp,
         feature: Option<Feature>,
     ) -> bool {
-        let able = || capabilities::controllers(catalog, subject.plugin, subject.home, feature);
+        let able = || subject.controllers(catalog, feature);
         if able().all(|node| *node == op.sender) {
             return false;
         }

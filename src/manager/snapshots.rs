@@ -11,8 +11,8 @@ use super::silent_nodes::SilentNodes;
 use super::{capabilities, csi_names, lifecycle, quiescing};
 use crate::limits;
 use crate::model::{
-    Accepted, DEFAULT_NAMESPACE, Feature, Goal, KEEP_RESERVE_PARAM, Key, Lifecycle, NewSnapshot, Op, OpKind, Phase,
-    RecordId, Reply, Snapshot, SnapshotMember, SnapshotName, Unknown, Volume, VolumeName, WallTime,
+    Accepted, DEFAULT_NAMESPACE, Feature, Features, Goal, KEEP_RESERVE_PARAM, Key, Lifecycle, NewSnapshot, Op, OpKind,
+    Phase, RecordId, Reply, Snapshot, SnapshotMember, SnapshotName, Unknown, Volume, VolumeName, WallTime,
 };
 
 pub fn create(
@@ -243,7 +243,15 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, senders: &mut 
     };
     quiescing::end_if_over(&mut snapshot, op_kind.as_ref());
     let wanted: Vec<WantedOp> = op_kind.into_iter().map(|op_kind| (op_kind, Some(snapshot.feature()))).collect();
-    controller_ops::reconcile(journal, senders, id, &snapshot.plugin, &mut snapshot.lifecycle, &wanted);
+    controller_ops::reconcile(
+        journal,
+        senders,
+        id,
+        &snapshot.plugin,
+        &mut snapshot.lifecycle,
+        &wanted,
+        Features::default(),
+    );
     if snapshot != *old {
         journal.put_snapshot(snapshot);
     }

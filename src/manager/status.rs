@@ -7,8 +7,8 @@ use super::obstacle::Obstacle;
 use super::reasons::Waiting;
 use super::{capabilities, lifecycle, quiescing, scheduler};
 use crate::model::{
-    AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerName, Feature, Intent, Lifecycle, NodeName,
-    Op, OpKind, OpProgress, Phase, PluginName, Queued, RecordId, Report, RetryStatus, Snapshot, Volume, printable,
+    AttachmentState, Claim, ClaimProgress, ClaimState, ClaimStatus, ConsumerName, Intent, Lifecycle, NodeName, Op,
+    OpKind, OpProgress, Phase, PluginName, Queued, RecordId, Report, RetryStatus, Snapshot, Volume, printable,
 };
 
 /// What the claim's node says of its present intent. What an agent said before it died counts only if it is final.
@@ -147,7 +147,7 @@ pub fn volume_waiting(catalog: &Catalog, volume: &Volume) -> Option<Waiting> {
         let profile = capabilities::profile_for(catalog, &volume.spec.plugin, &volume.lifecycle);
         let is_down = volume.claims.is_empty() && volume.attachments.is_empty();
         let is_next = volume.lifecycle.phase == Phase::Deleting && !volume.lifecycle.forget && is_down;
-        is_next && profile.is_some_and(|profile| !profile.controls(Feature::CreateVolume))
+        is_next && profile.is_some_and(|profile| !profile.can_remove(volume))
     };
     Some(match unavailable(catalog, &volume.spec.plugin, &volume.lifecycle, nodes_of(volume)) {
         Some(waiting) => waiting,

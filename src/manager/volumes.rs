@@ -1,6 +1,5 @@
 //! Moves one volume toward what its record wants: created, then in use, then deleted.
 
-use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use super::capabilities::{self, Profile};
@@ -35,7 +34,8 @@ pub fn reconcile(journal: &mut Journal, silent: &mut SilentNodes, senders: &mut 
         Phase::Failed => drop_if_never_shown(journal, &mut volume),
         Phase::Ready => {}
     }
-    controller_ops::reconcile(journal, senders, id, &volume.spec.plugin, &mut volume.lifecycle, &wanted);
+    let options = capabilities::create_options(&volume);
+    controller_ops::reconcile(journal, senders, id, &volume.spec.plugin, &mut volume.lifecycle, &wanted, options);
     if volume != *old {
         journal.put_volume(volume);
     }
@@ -110,7 +110,7 @@ fn reconcile_creation(
         }
     }
     if !volume.spec.is_registered() {
-        wanted.push((OpKind::Create, Some(feature_to_create(journal.catalog(), volume))));
+        wanted.push((OpKind::Create, Some(Feature::CreateVolume)));
     } else if profile.is_some_and(|profile| profile.controller.is_none()) {
         adopt(volume, None, false);
     } else {
@@ -173,7 +173,7 @@ fn reconcile_deletion(
     };
     // Such a volume has nobody to refuse, and would be removed again at once. It waits, and is listed as a problem.
     let is_removed_unasked = volume.temporary.is_some() || (volume.is_owned_by_engine() && volume.provision.is_none());
-    if profile.is_none_or(|profile| profile.controls(Feature::CreateVolume)) {
+    if profile.is_none_or(|profile| profile.can_remove(volume)) {
         wanted.push((op_kind, Some(Feature::CreateVolume)));
     } else if volume.lifecycle.controller_ops.is_empty() && !volume.lifecycle.maybe_deleted && !is_removed_unasked {
         let refusal = cannot_delete(volume);
@@ -182,23 +182,6 @@ fn reconcile_deletion(
         if volume.provision.is_none() {
             lifecycle::fail(&mut volume.lifecycle, lifecycle::refused_locally(Op::CreateVolume, &refusal));
         }
-    }
-}
-
-/// What the sender of the create must offer. While a plugin is being upgraded, only some controllers may make copies.
-fn feature_to_create(catalog: &Catalog, volume: &Volume) -> Feature {
-    let to_copy = match volume.source {
-        Some(ContentSource::Snapshot(_)) => Feature::CreateSnapshot,
-        Some(ContentSource::Volume(_)) => Feature::Clone,
-        None => return Feature::CreateVolume,
-    };
-    let (plugin, home) = (&volume.spec.plugin, volume.lifecycle.home.as_ref());
-    let offering = |feature| BTreeSet::from_iter(capabilities::controllers(catalog, plugin, home, Some(feature)));
-    let copiers = offering(to_copy);
-    if !copiers.is_empty() && copiers.is_subset(&offering(Feature::CreateVolume)) {
-        to_copy
-    } else {
-        Feature::CreateVolume
     }
 }
 

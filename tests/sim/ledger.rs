@@ -17,8 +17,14 @@ use crate::protection::SnapshotHistory;
 use crate::world::{Caller, World};
 
 /// Refusals of requests that had been accepted.
-const OVERTAKEN: [&str; 5] =
-    ["meanwhile", "cannot delete volumes", "is not mounted for", "has not grown", "it stays as it is until"];
+const OVERTAKEN: [&str; 6] = [
+    "meanwhile",
+    "cannot delete volumes",
+    "is not mounted for",
+    "has not grown",
+    "it stays as it is until",
+    "before it was mounted",
+];
 /// In the refusal of a request whose commit has failed, and may yet be found by the next start.
 const IN_DOUBT: &str = "may still be carried out";
 const UNSETTLED: u64 = u64::MAX;

@@ -235,7 +235,7 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_rare_seeds() {
-        for seed in [958, 1797, 4039, 10502, 11239] {
+        for seed in [958, 1797, 4039, 10502, 11239, 15189, 17119] {
             assert!(run_seed(Kind::Cluster, seed, false).1.is_ok(), "{}", story(Kind::Cluster, seed));
         }
     }
