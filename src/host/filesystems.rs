@@ -63,17 +63,28 @@ impl Filesystems {
             Ok(disk) => disk,
             Err(gone) => return Some(gone),
         };
+        if let Some(fault) = disk.as_deref().and_then(|disk| self.fault_under_loop(disk, writable)) {
+            return Some(fault);
+        }
         if kind != FileType::Directory || served == Served::ByServer {
             return None;
         }
-        // ext4 still answers `stat` and `statfs`, but checks for a shutdown before it looks for an attribute.
-        if getxattr(path, "user.berth", &mut [0_u8; 0]) == Err(Errno::IO) {
-            return Some(Fault::ShutDown);
+        fault_of_directory(path, disk.as_deref(), writable)
+    }
+
+    /// A loop device outlives the disk of its image, and the filesystem on it may learn of that only much later.
+    fn fault_under_loop(&self, disk: &Path, writable: bool) -> Option<Fault> {
+        let name = disk.to_str().filter(|name| name.starts_with("loop"))?;
+        let image = fs::read_to_string(format!("/sys/block/{name}/loop/backing_file")).ok()?;
+        let dir = Path::new(image.trim_end()).parent()?;
+        let found = statx(CWD, image.trim_end(), AtFlags::NO_AUTOMOUNT | AtFlags::STATX_DONT_SYNC, StatxFlags::TYPE);
+        match found.map(|found| (found.stx_dev_major, found.stx_dev_minor)) {
+            Err(error) => (error == Errno::IO).then_some(Fault::ShutDown),
+            Ok(device) => match self.disk_name(device) {
+                Err(gone) => Some(gone),
+                Ok(under) => under.and_then(|under| fault_of_directory(dir, Some(&under), writable)),
+            },
         }
-        let says_read_only = || statvfs(path).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
-        let has_turned =
-            || disk.is_some_and(|disk| ext4_refuses_writes(&disk)) || (says_read_only() && has_turned_read_only(path));
-        (writable && has_turned()).then_some(Fault::TurnedReadOnly)
     }
 
     /// The kernel's name for a disk, such as `sda1`. `None` for a filesystem that has none.
@@ -90,6 +101,16 @@ impl Filesystems {
             Err(_) => Ok(None),
         }
     }
+}
+
+fn fault_of_directory(path: &Path, disk: Option<&Path>, writable: bool) -> Option<Fault> {
+    // ext4 still answers `stat` and `statfs`, but checks for a shutdown before it looks for an attribute.
+    if getxattr(path, "user.berth", &mut [0_u8; 0]) == Err(Errno::IO) {
+        return Some(Fault::ShutDown);
+    }
+    let says_read_only = || statvfs(path).is_ok_and(|found| found.f_flag.contains(StatVfsMountFlags::RDONLY));
+    let has_turned = || disk.is_some_and(ext4_refuses_writes) || (says_read_only() && has_turned_read_only(path));
+    (writable && has_turned()).then_some(Fault::TurnedReadOnly)
 }
 
 /// Newer kernels leave ext4 mounted `rw` after an error, and show only this option.

@@ -192,14 +192,16 @@ fn a_filesystem_that_shuts_down_is_reported_or_repaired_as_its_consumer_has_aske
 }
 
 #[test]
-fn a_data_disk_that_shuts_down_is_named_although_no_volume_is_mounted() {
+fn a_data_disk_that_shuts_down_is_named_and_fails_a_claim_that_nobody_touches() {
     isolated(|rig| {
         let Some(outer) = start_local(rig) else { return };
         outer.ok("volume create disk --size 64MiB --fs-type ext4");
         let disk = outer.mount("disk --for inner");
         let berth = watchful(rig.agent("n2").with("local", "dir", disk.join("pool"))).started();
         berth.ok("volume create db --size 8MiB");
+        berth.mount("db --for app");
         shut_down(rig, &disk);
+        berth.await_claims("db", "app:failed");
         assert_has(&berth.await_problem("its data directory cannot be used"), "has shut down");
     });
 }
