@@ -4,7 +4,9 @@
 
 use crate::array::{number, volume_of};
 use crate::ledger::{lun_of, position};
-use crate::model::{ConsumerName, Intent, Phase, Record, Request, View, Volume, VolumeName};
+use crate::model::{
+    Attachment, ConsumerName, Intent, Phase, Record, Request, TeardownPolicy, View, Volume, VolumeName,
+};
 use crate::world::World;
 
 impl World {
@@ -69,7 +71,14 @@ impl World {
             let mut released = volume.claims.iter().filter(|claim| claim.intent == Intent::Release);
             released.any(|claim| vouches(Some(&claim.consumer), self.ledger.released(claim.serial)))
         };
-        let is_stored = self.stored_volumes().iter().any(|volume| volume.name == *ours && has_such_claim(volume));
+        // A fence drops the claim at once, and leaves the detach of the same teardown to be done.
+        let has_such_detach = |volume: &Volume| {
+            let is_left = |it: &&Attachment| volume.claims_on(&it.node).next().is_none();
+            let mut left = volume.attachments.iter().filter(is_left);
+            left.any(|it| it.teardown_policy == TeardownPolicy::AssumeGone) && vouches(None, 0)
+        };
+        let is_covered = |volume: &Volume| has_such_claim(volume) || has_such_detach(volume);
+        let is_stored = self.stored_volumes().iter().any(|volume| volume.name == *ours && is_covered(volume));
         let is_known = self.machines[node].agent.is_some()
             && self.view(node).volume(ours).is_some_and(|volume| has_such_claim(volume));
         is_stored || is_known || vouches(None, self.informed(node))
