@@ -11,6 +11,7 @@ use std::sync::LazyLock;
 use rustix::event::{PollFd, PollFlags, Timespec, poll};
 use rustix::fs::{AtFlags, CWD, StatxAttributes, StatxFlags, statx};
 use rustix::io::Errno;
+use rustix::mount::MountFlags;
 use rustix::thread::{CapabilitySet, capabilities};
 
 use crate::limits;
@@ -31,6 +32,30 @@ pub struct Mount {
     pub read_only: bool,
     /// Whether this mount would take writes, if the filesystem under it did.
     pub mounted_writable: bool,
+    /// Those of the mount's own flags that forbid something other than writing.
+    pub restrictions: Restrictions,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Restrictions(pub MountFlags);
+
+impl Default for Restrictions {
+    fn default() -> Self {
+        Self(MountFlags::empty())
+    }
+}
+
+impl Restrictions {
+    fn of(options: &[u8]) -> Self {
+        let flag = |option: &[u8]| match option {
+            b"nosuid" => MountFlags::NOSUID,
+            b"nodev" => MountFlags::NODEV,
+            b"noexec" => MountFlags::NOEXEC,
+            b"nosymfollow" => MountFlags::NOSYMFOLLOW,
+            _ => MountFlags::empty(),
+        };
+        Self(options.split(|byte| *byte == b',').map(flag).collect())
+    }
 }
 
 /// Calls `each` for every mount of this namespace, in the table's order. One `Mount` is reused throughout.
@@ -138,6 +163,7 @@ fn parse(line: &[u8], mount: &mut Mount) -> Option<()> {
     let says_read_only = |options: &[u8]| options.split(|&byte| byte == b',').next() == Some(b"ro");
     let filesystem_options = fields.next()?;
     mount.mounted_writable = !says_read_only(mount_options);
+    mount.restrictions = Restrictions::of(mount_options);
     mount.read_only = says_read_only(mount_options) || says_read_only(filesystem_options);
     Some(())
 }

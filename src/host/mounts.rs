@@ -4,7 +4,7 @@ use std::io;
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::Path;
 
-use rustix::fs::{CWD, StatVfsMountFlags, statvfs};
+use rustix::fs::CWD;
 use rustix::io::Errno;
 use rustix::mount::{self, MountFlags, MountPropagationFlags, MoveMountFlags, OpenTreeFlags, UnmountFlags};
 
@@ -84,19 +84,11 @@ fn bind_privately(source: &Path, path: &Path) -> Result<(), Errno> {
 
 /// A remount clears each flag that it is not given, except those about access times, which it keeps if given none.
 fn make_read_only(path: &Path) -> Result<(), Errno> {
-    const ST_NOSYMFOLLOW: StatVfsMountFlags = StatVfsMountFlags::from_bits_retain(0x2000);
-    let kept = [
-        (StatVfsMountFlags::NOSUID, MountFlags::NOSUID),
-        (StatVfsMountFlags::NODEV, MountFlags::NODEV),
-        (StatVfsMountFlags::NOEXEC, MountFlags::NOEXEC),
-        (ST_NOSYMFOLLOW, MountFlags::NOSYMFOLLOW),
-    ];
-    let present = statvfs(path)?.f_flag;
-    let mut flags = MountFlags::BIND | MountFlags::RDONLY;
-    for (shown, flag) in kept {
-        flags.set(flag, present.contains(shown));
-    }
-    mount::mount_remount(path, flags, "")
+    // `statvfs` would tell them too, but waits for the server of a FUSE or network filesystem.
+    let (point, mut kept) = (paths::resolve_parent(path), None);
+    mount_table::visit(&mut |mount| kept = (mount.point == point).then_some(mount.restrictions.0).or(kept))
+        .map_err(|error| Errno::from_io_error(&error).unwrap_or(Errno::IO))?;
+    mount::mount_remount(path, kept.ok_or(Errno::NOENT)? | MountFlags::BIND | MountFlags::RDONLY, "")
 }
 
 /// Never lazily: a file that is open must keep its volume.
