@@ -68,8 +68,8 @@ pub fn of_pool(config: &PluginConfig, concern: &PoolConcern) -> Problem {
             "add to its storage, or free some with `berth snapshot rm` or `berth volume rm`".to_owned()
         }
         (PoolConcern::Broken(_), Some(dir)) => format!(
-            "once the disk is sound, `berth shutdown`, unmount the disk of {} and mount it again, and start the agent; \
-             or `reboot`",
+            "if the disk of {} has come back as another device, `umount -l` the old one, mount the new one, and \
+             `berth volume remount` each failed volume; otherwise `reboot` once it is sound",
             dir.display()
         ),
         _ => format!("see that its storage answers; `berth plugin capacity {name}` asks again"),
