@@ -7,7 +7,7 @@ use std::sync::Arc;
 use super::catalog::Catalog;
 use super::reasons::Dropped;
 use crate::model::{
-    Change, Id, Key, Notice, Random, Record, RecordId, ScheduleName, Snapshot, Source, Temporary, Volume,
+    Change, Id, Intent, Key, Notice, Random, Record, RecordId, ScheduleName, Snapshot, Source, Temporary, Volume,
 };
 
 pub struct Journal {
@@ -205,7 +205,12 @@ fn change_to(key: &Key, record: Option<Record>) -> Change {
 fn frees_something(old: Option<&Record>, new: Option<&Record>) -> bool {
     match (old, new) {
         (Some(Record::Volume(old)), Some(Record::Volume(new))) => {
+            // Those who could not come back to a node while all its claims were leaving can once one stays.
+            let leaving = |volume: &Volume| {
+                volume.claims.iter().filter(|claim| claim.intent != Intent::Hold || claim.moving_to.is_some()).count()
+            };
             new.claims.len() < old.claims.len()
+                || leaving(new) < leaving(old)
                 || new.attachments.len() < old.attachments.len()
                 || new.availability != old.availability
                 || new.lifecycle.phase != old.lifecycle.phase

@@ -197,6 +197,8 @@ pub fn protect(journal: &mut Journal, name: String, protected: bool) -> Result<A
 
 /// Removes a failed snapshot, and tells whoever waits for it, by the name that they know, why it has failed.
 pub fn discard_failed(journal: &mut Journal, mut snapshot: Snapshot, name: SnapshotName) {
+    // It has never been ready, so there is nothing to protect.
+    snapshot.protected = false;
     if let Some(retry_status) = &snapshot.lifecycle.failure {
         let refusal = Refusal::CallFailed(retry_status.failure.clone());
         journal.notify(snapshot.id, &Dropped::NotCreated(Title::Snapshot(name), refusal));

@@ -99,7 +99,17 @@ fn adoptions(replica: &Replica, node: &Node, kept: &KeptVolumes) -> Vec<Request>
     let is_adopted = |volume: &Volume| {
         catalog.volume(volume.id).and_then(|it| it.attachment(here)).is_some_and(|it| it.serial == restore.serial)
     };
-    let missing = kept.up(node, catalog).filter(|volume| knows_better && !is_adopted(volume));
+    // A node can have staged a volume just after the backup, and find etcd past that revision again.
+    let is_unrecorded = |volume: &Volume| {
+        let id = |volume: &Volume| volume.attachment(here).map(|attachment| attachment.id);
+        node.attachment(volume.id).is_some() && catalog.volume(volume.id).is_some_and(|it| id(it) != id(volume))
+    };
+    let to_adopt = |volume: Volume| match lost {
+        _ if is_adopted(&volume) => None,
+        Some(_) => knows_better.then_some(volume),
+        None => is_unrecorded(&volume).then_some(Volume { claims: Vec::new(), ..volume }),
+    };
+    let missing = kept.up(node, catalog).filter_map(to_adopt);
     let requests: Vec<Request> = missing.map(|volume| Request::Adopt(Box::new(volume))).collect();
     if requests.is_empty() { vec![Request::AllAdopted] } else { requests }
 }
