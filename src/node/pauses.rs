@@ -173,7 +173,8 @@ impl Pauses {
     fn release_unneeded(&mut self, consumers: &Consumers, machine: &Machine) {
         self.paused.retain(|name, paused| {
             let is_needed = self.rounds.values().any(|round| round.joined.contains(name));
-            let is_up_or_gone = || machine.synced && consumers.get(name).is_none_or(Consumer::may_write);
+            let is_up_or_gone =
+                || machine.synced && consumers.get(name).is_none_or(|it| it.may_write() || it.is_finished());
             match paused.state {
                 State::BeforeIsDue if !is_needed && paused.retry.retry_status().is_none() => {
                     self.unsaved.insert(name.clone());

@@ -166,6 +166,7 @@ impl World {
         (0..self.plan.nodes).for_each(|node| self.step_wall_clock(node, EPOCH + self.now));
         let readers = self.machines.iter().map(|machine| unmount_all(named(READER), machine.name.clone()));
         self.command_all(readers.collect());
+        self.retry_what_was_unimplemented();
         self.check_schedule_runs();
         self.check_no_snapshot_is_torn();
         let unprotect = |it: &Arc<Snapshot>| Request::ProtectSnapshot { name: it.name.to_string(), protected: false };
@@ -192,6 +193,18 @@ impl World {
             // It may have another name by now, under which the teardown deletes it.
             lun.promised = None;
         }
+    }
+
+    /// Such a call is given up until the operator asks again, and a restore or a schedule may wait behind it.
+    fn retry_what_was_unimplemented(&mut self) {
+        let view = self.view(0);
+        let is_meant = |status: Option<RetryStatus>| status.is_some_and(|it| it.failure.is_unimplemented());
+        let volumes = view.volumes("").filter(|it| is_meant(view.volume_activity(it).retry_status));
+        let mut requests: Vec<_> = volumes.map(|it| Request::Retry { name: it.name.clone() }).collect();
+        drop(view);
+        let deleting = self.stored_snapshots().filter(|it| it.lifecycle.phase == Phase::Deleting);
+        requests.extend(deleting.map(|it| Request::DeleteSnapshot { name: it.name.to_string(), forget: false }));
+        self.command_all(requests);
     }
 
     /// Its latest run is recent and good, and it has pruned all that its rules do not keep.

@@ -219,6 +219,14 @@ mod tests {
         assert!(tally.pauses > 100 && tally.restores > 20, "the seeds protect too little: {tally}");
     }
 
+    /// In these, a snapshot fails after it was protected, or a paused consumer is released across a reboot.
+    #[test]
+    fn one_machine_lives_through_rare_seeds() {
+        for seed in [20049, 54105] {
+            assert!(run_seed(Kind::Single, seed, false).1.is_ok(), "{}", story(Kind::Single, seed));
+        }
+    }
+
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_the_first_seeds() {
