@@ -6,8 +6,8 @@ use std::time::Duration;
 
 use crate::ledger::{lun_of, position};
 use crate::model::{
-    Ask, Call, Change, Keep, Map, MountSpec, NewSnapshot, Phase, Record, Request, RestoreRequest, ScheduleSpec,
-    ScheduledRun, SecretRefs, Snapshot, View, VolumeName,
+    Ask, Call, Change, Keep, Map, MountSpec, NewSnapshot, Phase, Record, Request, RestoreRequest, RetryStatus,
+    ScheduleSpec, ScheduledRun, SecretRefs, Snapshot, View, VolumeName,
 };
 use crate::plan::{Consumer, Dice, Mishap, Plan, Product, named};
 use crate::run::LULL;
