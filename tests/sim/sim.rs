@@ -262,7 +262,7 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_pair_lives_through_rare_restores() {
-        for seed in [3548, 4234, 8035, 9433, 14702, 31146, 73100, 96644] {
+        for seed in [3548, 4234, 8035, 9433, 14702, 31146, 73100, 96644, 145518] {
             assert!(run_seed(Kind::Pair, seed, false).1.is_ok(), "{}", story(Kind::Pair, seed));
         }
     }

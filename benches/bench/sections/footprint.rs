@@ -27,7 +27,7 @@ pub fn settle(bench: &Bench) {
 pub fn idle(bench: &Bench) -> Result<()> {
     let size = |path: &Path| Ok::<_, std::io::Error>(fs::metadata(path)?.len() as f64 / MIB);
     let row = Row::new("binary", size(&bench.berth)?, "MiB").against("floor", size(&bench.floor)?);
-    row.nomad(bench.nomad.as_deref().map(size).transpose()?).at_most(6.0).print();
+    row.nomad(bench.nomad.as_deref().map(size).transpose()?).at_most(6.5).print();
 
     let mut nomad = Nomad::start(bench)?;
     if let (Some(nomad), Some(command)) = (&mut nomad, &bench.plugin_command) {

@@ -517,7 +517,13 @@ impl Role for Member {
                     }
                 }
             }
-            FromEtcd::Leased { lease, until } => self.lease = Some((lease, until)),
+            FromEtcd::Leased { lease, until } => {
+                // A restore of etcd can bring back a lease that had lapsed, before the watch has shown what else it did.
+                if self.lease.replace((lease, until)).is_some_and(|(_, until)| until <= self.now) {
+                    self.node_writer.register_again();
+                    self.presence_lease = None;
+                }
+            }
             FromEtcd::Committed { id, outcome } => {
                 self.node_writer.handle(id, &outcome, self.now, &mut self.random);
                 self.leader_writer.handle(id, &outcome, self.now, &mut self.random);

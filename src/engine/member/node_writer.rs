@@ -122,6 +122,10 @@ impl NodeWriter {
         self.was_registered = false;
     }
 
+    pub fn register_again(&mut self) {
+        (self.registration, self.registering) = (None, None);
+    }
+
     pub fn review(&mut self, subject: RecordId) {
         self.unreported.insert(subject);
     }
