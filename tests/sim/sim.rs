@@ -219,12 +219,16 @@ mod tests {
         assert!(tally.pauses > 100 && tally.restores > 20, "the seeds protect too little: {tally}");
     }
 
+    fn assert_pass(kind: Kind, seeds: &[u64]) {
+        for &seed in seeds {
+            run_seeds(kind, seed..seed + 1, false).unwrap_or_else(|story| panic!("{story}"));
+        }
+    }
+
     /// In these, a snapshot fails after it was protected, or a paused consumer is released across a reboot.
     #[test]
     fn one_machine_lives_through_rare_seeds() {
-        for seed in [20049, 54105] {
-            assert!(run_seed(Kind::Single, seed, false).1.is_ok(), "{}", story(Kind::Single, seed));
-        }
+        assert_pass(Kind::Single, &[20049, 54105]);
     }
 
     #[cfg(feature = "cluster")]
@@ -243,9 +247,7 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_rare_seeds() {
-        for seed in [958, 1797, 4039, 10502, 11239, 15189, 17119] {
-            assert!(run_seed(Kind::Cluster, seed, false).1.is_ok(), "{}", story(Kind::Cluster, seed));
-        }
+        assert_pass(Kind::Cluster, &[958, 1797, 4039, 10502, 11239, 15189, 17119]);
     }
 
     #[cfg(feature = "cluster")]
@@ -262,9 +264,7 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_pair_lives_through_rare_restores() {
-        for seed in [3548, 4234, 8035, 9433, 14702, 31146, 73100, 96644, 145518] {
-            assert!(run_seed(Kind::Pair, seed, false).1.is_ok(), "{}", story(Kind::Pair, seed));
-        }
+        assert_pass(Kind::Pair, &[3548, 4234, 8035, 9433, 14702, 31146, 73100, 96644, 145518]);
     }
 
     #[cfg(feature = "cluster")]

@@ -11,6 +11,14 @@ use crate::harness::*;
 
 const MANIFEST: &str = "[volumes.share]\nplugin = \"san\"\n[consumers.nfs]\nany_node = true\nmounts = [\"share\"]\n";
 
+/// The service runs on the first head.
+fn serving_from_both_manifests(pair: Pair) -> Pair {
+    pair.heads.iter().for_each(|head| head.agent.declare("nas.toml", MANIFEST));
+    let pair = pair.started();
+    pair.await_writer(0);
+    pair
+}
+
 #[test]
 fn a_restored_etcd_is_not_followed_until_it_is_accepted_and_then_keeps_what_is_up() {
     isolated(|rig| {
@@ -71,10 +79,7 @@ fn a_machine_joins_with_its_volumes_snapshots_and_schedules_while_its_service_ru
 fn a_consumer_lasts_while_either_head_declares_it() {
     isolated(|rig| {
         with_etcd(|etcd| {
-            let pair = Pair::new(rig, etcd);
-            pair.heads.iter().for_each(|head| head.agent.declare("nas.toml", MANIFEST));
-            let mut pair = pair.started();
-            pair.await_writer(0);
+            let mut pair = serving_from_both_manifests(Pair::new(rig, etcd));
             pair.heads[0].agent.ok("move --for nfs");
             pair.await_writer(1);
             pair.heads[0].agent.declare("nas.toml", "");
@@ -111,10 +116,7 @@ fn a_pair_logs_in_to_etcd_and_again_when_its_tokens_have_ended() {
 fn a_standby_does_not_start_afresh_on_an_emptied_etcd_while_the_other_head_may_be_serving() {
     isolated(|rig| {
         with_etcd(|etcd| {
-            let pair = Pair::new(rig, etcd);
-            pair.heads.iter().for_each(|head| head.agent.declare("nas.toml", MANIFEST));
-            let mut pair = pair.started();
-            pair.await_writer(0);
+            let mut pair = serving_from_both_manifests(Pair::new(rig, etcd));
             etcd.empty();
             pair.heads[1].agent.await_problem("start n1");
             pair.heads[1].restart(Signal::TERM);
