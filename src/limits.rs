@@ -362,6 +362,14 @@ pub const READ_ONLY_REQUEST_BYTES: usize = 256 << 10;
 pub const TURN_MESSAGES: usize = 256;
 /// A socket for each client, and a few descriptors for each call in flight.
 pub const OPEN_FILES: u64 = 8192;
+/// The agent holds 22 at rest, and needs some more to make one volume.
+pub const OWN_OPEN_FILES: u64 = 40;
+/// Enough for that, and for a few clients.
+pub const LEAST_OPEN_FILES: u64 = 64;
+/// The program, the stacks of all the threads that mounts and hooks may have, and a full house of clients.
+pub const LEAST_ADDRESS_SPACE: u64 = 128 << 20;
+/// For the threads that stay, and for gRPC's own, which would each reserve as much as `ulimit -s` allows.
+pub const THREAD_STACK_BYTES: usize = 512 << 10;
 /// glibc would make eight for each core, and each keeps what is freed in it.
 pub const MALLOC_ARENAS: i32 = 1;
 /// The cores that gRPC sizes itself for. It has one completion queue to serve.

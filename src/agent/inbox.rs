@@ -4,7 +4,7 @@ use crossbeam_channel::{Receiver, Sender, unbounded};
 
 use crate::api::{Gateway, Overloaded, Place, Places, Reloaded, Responder};
 use crate::engine::Input;
-use crate::limits::{OPERATOR_CLIENTS, WAITING_CLIENTS};
+use crate::limits::OPERATOR_CLIENTS;
 use crate::local;
 use crate::model::{Ask, PluginConfig, PluginName, Task, WaitOptions};
 
@@ -30,12 +30,13 @@ pub struct Client {
 pub struct Inbox {
     sender: Sender<Message>,
     clients: Places,
+    most_clients: usize,
 }
 
 impl Inbox {
-    pub fn new() -> (Self, Receiver<Message>) {
+    pub fn new(most_clients: usize) -> (Self, Receiver<Message>) {
         let (sender, receiver) = unbounded();
-        (Self { sender, clients: Places::default() }, receiver)
+        (Self { sender, clients: Places::default(), most_clients }, receiver)
     }
 
     pub fn send(&self, message: Message) {
@@ -55,13 +56,13 @@ impl Gateway for Inbox {
         } else {
             0
         };
-        let place = self.clients.take(WAITING_CLIENTS + extra)?;
+        let place = self.clients.take(self.most_clients + extra)?;
         self.send(Message::Ask(ask, wait_options, Client { respond, _place: place }));
         Ok(())
     }
 
     fn reload(&self, then: Reloaded) -> Result<(), Overloaded> {
-        let place = self.clients.take(WAITING_CLIENTS)?;
+        let place = self.clients.take(self.most_clients)?;
         self.send(Message::Reload(Box::new(move |read| {
             drop(place);
             then(read);
@@ -79,10 +80,11 @@ mod tests {
     use std::time::Duration;
 
     use super::*;
+    use crate::limits::WAITING_CLIENTS;
 
     #[test]
     fn a_full_house_refuses_work_but_still_shows_its_status() {
-        let (inbox, messages) = Inbox::new();
+        let (inbox, messages) = Inbox::new(WAITING_CLIENTS);
         let submit =
             |ask| inbox.submit(ask, WaitOptions { timeout: Duration::ZERO, until_done: true }, Box::new(|_, _| ()));
         let admitted = (0..WAITING_CLIENTS + 500).filter(|_| submit(Ask::Await(Vec::new())).is_ok()).count();

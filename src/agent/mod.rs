@@ -22,6 +22,6 @@ pub use accept::{Acceptance, accept_state};
 pub use built_in::serve_local;
 pub use etcd::check_cluster;
 pub use opening::check_state;
-pub use process::limit_arenas;
+pub use process::make_threads_small;
 pub use start::run;
 use threads::spawn;

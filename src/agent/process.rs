@@ -7,20 +7,20 @@ use std::ffi::c_uint;
 use std::sync::Arc;
 
 use grpcio::{EnvBuilder, Environment};
-use rustix::process::{Resource, getrlimit, setrlimit};
 use rustix::rand::{GetRandomFlags, getrandom};
 use signal_hook::consts::{SIGHUP, SIGINT, SIGTERM, SIGXFSZ};
 use signal_hook::iterator::Signals;
 
 pub use self::start_up_pages::StartUpPages;
 use super::logging::Log;
-use crate::limits::{GRPC_CORES, MALLOC_ARENAS, OPEN_FILES, STOP_WAIT};
+use crate::host::ResourceLimits;
+use crate::limits::{self, GRPC_CORES, STOP_WAIT};
 use crate::model::{Invalid, NodeName};
 
 /// Runs `job` as the whole of this process, which ends with status 0 unless `job` fails.
 pub fn run(job: Box<dyn FnOnce(Signals) -> Result<(), String>>) -> Result<(), String> {
     crate::csi::start_of_time();
-    allow_more_files();
+    ResourceLimits::raised().check()?;
     // With SIGXFSZ caught, a limit on file size is a failed write like any other.
     let signals =
         Signals::new([SIGTERM, SIGINT, SIGHUP, SIGXFSZ]).map_err(|error| format!("cannot catch signals: {error}"))?;
@@ -31,19 +31,20 @@ pub fn run(job: Box<dyn FnOnce(Signals) -> Result<(), String>>) -> Result<(), St
 }
 
 /// Must come before the first thread, which reading a config starts already.
-pub fn limit_arenas() {
+pub fn make_threads_small() {
     #[cfg(target_env = "gnu")]
-    // SAFETY: `mallopt` takes two integers and only changes the allocator's settings.
+    // SAFETY: `mallopt` takes two integers. The attributes are initialised before they are read, and glibc copies them.
     unsafe {
-        libc::mallopt(libc::M_ARENA_MAX, MALLOC_ARENAS);
-    }
-}
-
-fn allow_more_files() {
-    let mut files = getrlimit(Resource::Nofile);
-    if files.current.is_some_and(|current| current < OPEN_FILES) {
-        files.current = Some(files.maximum.map_or(OPEN_FILES, |maximum| maximum.min(OPEN_FILES)));
-        let _ = setrlimit(Resource::Nofile, files);
+        unsafe extern "C" {
+            fn pthread_setattr_default_np(attributes: *const libc::pthread_attr_t) -> libc::c_int;
+        }
+        libc::mallopt(libc::M_ARENA_MAX, limits::MALLOC_ARENAS);
+        let mut attributes = std::mem::MaybeUninit::uninit();
+        if libc::pthread_attr_init(attributes.as_mut_ptr()) == 0 {
+            libc::pthread_attr_setstacksize(attributes.as_mut_ptr(), limits::THREAD_STACK_BYTES);
+            pthread_setattr_default_np(attributes.as_ptr());
+            libc::pthread_attr_destroy(attributes.as_mut_ptr());
+        }
     }
 }
 

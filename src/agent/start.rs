@@ -18,7 +18,7 @@ use crate::api::{self, Backend, EventLog};
 use crate::config::Config;
 use crate::csi::{self, CallMetrics, Plugins};
 use crate::engine::{ClusterSetup, Engine, Input, Setup};
-use crate::host::{Host, HostOptions, Secrets, Sink};
+use crate::host::{Host, HostOptions, ResourceLimits, Secrets, Sink};
 use crate::model::Record;
 
 /// Runs the agent. It returns only if it cannot start; a stop ends the process with status 0.
@@ -28,7 +28,9 @@ pub fn run(config: Config) -> Result<(), String> {
 
 fn serve(config: Config, signals: Signals) -> Result<(), String> {
     let started = csi::start_of_time();
-    let (inbox, messages) = Inbox::new();
+    let resources = ResourceLimits::current();
+    resources.shortage().inspect(|shortage| log::warn!("{shortage}"));
+    let (inbox, messages) = Inbox::new(resources.waiting_clients());
     let notifier = Arc::new(Notifier::from_environment());
     let (inputs, reader) = Inputs::new();
     let (to_engine, to_reader) = (inbox.clone(), inputs.clone());

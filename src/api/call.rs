@@ -16,7 +16,7 @@ use super::page_tokens::PageTokens;
 use super::replies;
 use super::rpc::{self, Bytes};
 use crate::csi::Scrubber;
-use crate::host::Pool;
+use crate::host::{Pool, ResourceLimits};
 use crate::limits;
 use crate::model::{Answer, Ask, Finding, Invalid, Query, View, WaitOptions, clip};
 use crate::proto::berth as pb;
@@ -51,7 +51,8 @@ impl From<Invalid> for RpcError {
 impl From<Overloaded> for RpcError {
     fn from(_: Overloaded) -> Self {
         let reason = "the agent is overloaded: it has too many requests in hand and did not take this one; try again";
-        Self(RpcStatusCode::RESOURCE_EXHAUSTED, reason.into())
+        let shortage = ResourceLimits::current().shortage().map(|shortage| format!(" ({shortage})"));
+        Self(RpcStatusCode::RESOURCE_EXHAUSTED, format!("{reason}{}", shortage.unwrap_or_default()))
     }
 }
 

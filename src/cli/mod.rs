@@ -93,7 +93,7 @@ pub fn command_line() -> clap::Command {
 
 /// Runs the `berth` program with this process's arguments.
 pub fn main() -> ExitCode {
-    crate::agent::limit_arenas();
+    crate::agent::make_threads_small();
     match exec::gate().unwrap_or_else(dispatch) {
         Ok(()) => ExitCode::SUCCESS,
         Err(Stop::Status(status)) => status.into(),

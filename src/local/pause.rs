@@ -25,11 +25,14 @@ impl Pause {
         let deadline = *self.began.get_or_init(Instant::now) + limit;
         let (working, ended) = crossbeam_channel::bounded::<()>(0);
         thread::scope(|scope| {
-            let timer = thread::Builder::new().name("local".into()).spawn_scoped(scope, move || {
-                if ended.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout) {
-                    thaw();
-                }
-            });
+            let timer = thread::Builder::new()
+                .name("local".into())
+                .stack_size(crate::limits::WORKER_STACK_BYTES)
+                .spawn_scoped(scope, move || {
+                    if ended.recv_deadline(deadline) == Err(RecvTimeoutError::Timeout) {
+                        thaw();
+                    }
+                });
             timer.map_err(|error| fault!(UNAVAILABLE, "cannot start the timer for max_pause: {error}"))?;
             let outcome = work();
             drop(working);

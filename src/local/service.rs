@@ -15,7 +15,7 @@ use protobuf::Message;
 use super::fault::{PluginError, Result, fault};
 use super::plugin::Plugin;
 use super::{about, growth, health, listing, publish, snapshots, stage, teardown, volumes};
-use crate::limits::{LOCAL_CALLS, MESSAGE_BYTES};
+use crate::limits::{LOCAL_CALLS, MESSAGE_BYTES, WORKER_STACK_BYTES};
 use crate::model::clip;
 
 type Handler = fn(&Plugin, &[u8]) -> Result<Vec<u8>>;
@@ -90,7 +90,7 @@ impl Route {
             return context.spawn(sink.fail(RpcStatus::with_message(RpcStatusCode::UNAVAILABLE, busy)).map(drop));
         };
         let route = self.clone();
-        let started = thread::Builder::new().name("local".into()).spawn(move || {
+        let started = thread::Builder::new().name("local".into()).stack_size(WORKER_STACK_BYTES).spawn(move || {
             let sent = match route.answer(&request) {
                 Ok(response) => sink.success(response),
                 // A message may quote a huge request, and gRPC drops a status that is too long, code and all.

@@ -39,6 +39,7 @@ mod pair;
 mod protection;
 mod quirks;
 mod recovery;
+mod small_machines;
 mod snapshots;
 mod soak;
 mod unprivileged;

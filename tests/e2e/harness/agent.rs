@@ -4,11 +4,11 @@ use std::collections::BTreeMap;
 use std::fs::{self, File, Permissions};
 use std::io::{Seek, Write};
 use std::os::unix::fs::PermissionsExt;
-use std::os::unix::process::ExitStatusExt;
+use std::os::unix::process::{CommandExt, ExitStatusExt};
 use std::path::{Path, PathBuf};
 use std::process::{Child, Command, ExitStatus};
 
-use rustix::process::{Pid, Signal, kill_process};
+use rustix::process::{Pid, Resource, Rlimit, Signal, kill_process, setrlimit};
 use serde_json::{Value, json};
 
 use super::{Array, Plugin, drop_mounts, read, until, write};
@@ -21,6 +21,8 @@ pub struct Agent {
     pub dir: PathBuf,
     /// For `berth run` only.
     pub env: BTreeMap<String, String>,
+    /// Soft and hard, for `berth run` only.
+    pub limits: Vec<(Resource, u64)>,
     tables: BTreeMap<String, BTreeMap<String, Value>>,
     array: Array,
     process: Option<Child>,
@@ -29,7 +31,8 @@ pub struct Agent {
 impl Agent {
     pub(super) fn new(dir: PathBuf, node: &str, array: Array) -> Self {
         let env = [("BERTH_LOG".into(), "debug".into())].into();
-        let mut agent = Self { dir, env, tables: BTreeMap::new(), array, process: None }.with("", "node", node);
+        let mut agent =
+            Self { dir, env, limits: Vec::new(), tables: BTreeMap::new(), array, process: None }.with("", "node", node);
         for (key, name) in [("secrets_dir", "secrets"), ("volumes_dir", "volumes.d"), ("hooks_dir", "hooks")] {
             fs::create_dir_all(agent.dir.join(name)).unwrap();
             fs::set_permissions(agent.dir.join(name), Permissions::from_mode(0o700)).unwrap();
@@ -90,6 +93,11 @@ impl Agent {
         let log = File::options().append(true).create(true).open(self.dir.join("log")).unwrap();
         let mut command = self.command("run --config");
         command.arg(self.write_config()).envs(&self.env).stdout(log.try_clone().unwrap()).stderr(log);
+        for &(resource, most) in &self.limits {
+            let limit = move || Ok(setrlimit(resource, Rlimit { current: Some(most), maximum: Some(most) })?);
+            // SAFETY: it makes one system call, and allocates nothing.
+            unsafe { command.pre_exec(limit) };
+        }
         self.process = Some(command.spawn().unwrap());
     }
 
