@@ -97,6 +97,16 @@ impl Api {
         done(self.0.create_volume(&creation(name, "p0"))?)
     }
 
+    pub fn create_shared(&self, name: &str) -> Result<()> {
+        let mut request = creation(name, "p0");
+        request.spec.mut_or_insert_default().sharing = Some("all".into());
+        done(self.0.create_volume(&request)?)
+    }
+
+    pub fn unmount(&self, consumer: &str) -> Result<()> {
+        done(self.0.unmount(&UnmountRequest { consumer: consumer.into(), ..Default::default() })?)
+    }
+
     pub fn mount(&self, name: &str, consumer: &str) -> Result<()> {
         let sources = vec![Source { name: name.into(), ..Default::default() }];
         done(self.0.mount(&MountRequest { consumer: consumer.into(), sources, ..Default::default() })?)
@@ -109,7 +119,7 @@ impl Api {
     pub fn lifecycle(&self, name: &str) -> Result<()> {
         self.create(name)?;
         self.mount(name, name)?;
-        done(self.0.unmount(&UnmountRequest { consumer: name.into(), ..Default::default() })?)?;
+        self.unmount(name)?;
         done(self.0.delete_volume(&NameRequest { name: name.into(), ..Default::default() })?)
     }
 

@@ -53,12 +53,8 @@ impl Store for State {
         let put = || changes.iter().filter_map(|it| if let Change::Put(record) = it { Some(record) } else { None });
         self.pools.extend(put().flat_map(pools_in));
         let is_local = self.data_dir.is_some() && put().filter_map(plugin_of).any(|it| self.pools.contains(it));
-        if is_local {
-            self.database.commit_local(changes)?;
-        } else {
-            self.database.commit(changes)?;
-        }
-        if let Err(error) = self.copies.follow(changes, self.database.count()) {
+        let bodies = self.database.store(changes, is_local)?;
+        if let Err(error) = self.copies.follow(changes, bodies, self.database.count()) {
             log::debug!("cannot copy a commit to run_dir: {error}");
         }
         // Records that take up a data directory put their own count in place of any other's.

@@ -3,7 +3,9 @@
 use log::Level;
 
 use crate::manager::{Catalog, status};
-use crate::model::{ClaimProgress, Event, Intent, Lifecycle, Phase, Record, Report, Snapshot, Volume, format_size};
+use crate::model::{
+    Claim, ClaimProgress, Event, Intent, Lifecycle, Phase, Record, Report, Snapshot, Volume, format_size,
+};
 
 /// Writes the events of one volume, snapshot, consumer or node.
 struct EventWriter<'a> {
@@ -95,7 +97,18 @@ impl EventWriter<'_> {
         if old.spec.mutable_params != new.spec.mutable_params {
             self.info("modified".into());
         }
-        for claim in new.claims.iter().filter(|claim| old.claims.iter().all(|it| it.serial != claim.serial)) {
+        self.claims(&old.claims, &new.claims);
+    }
+
+    fn claims(&mut self, old: &[Claim], new: &[Claim]) {
+        // A volume may have hundreds, of which one has changed.
+        let is_same = |(old, new): &(&Claim, &Claim)| old.serial == new.serial;
+        let front = old.iter().zip(new).take_while(is_same).count();
+        let (old, new) = (&old[front..], &new[front..]);
+        let back = old.iter().rev().zip(new.iter().rev()).take_while(is_same).count();
+        let (old, new) = (&old[..old.len() - back], &new[..new.len() - back]);
+
+        for claim in new.iter().filter(|claim| old.iter().all(|it| it.serial != claim.serial)) {
             let verb = match claim.intent {
                 Intent::Hold => "claimed by",
                 Intent::Evict => "evicting",
@@ -103,8 +116,8 @@ impl EventWriter<'_> {
             };
             self.info(format!("{verb} {} on {}", claim.consumer, claim.node));
         }
-        for claim in &old.claims {
-            if new.claims_on(&claim.node).all(|it| it.consumer != claim.consumer) {
+        for claim in old {
+            if new.iter().all(|it| (&it.consumer, &it.node) != (&claim.consumer, &claim.node)) {
                 self.info(format!("unmounted for {} on {}", claim.consumer, claim.node));
             }
         }

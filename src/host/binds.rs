@@ -54,23 +54,23 @@ impl Binds {
         if bind.covered && access == AccessType::Block {
             return Err(HostError::Lasting("a block volume cannot be shown at a directory; leave out --at".into()));
         }
-        self.require_sound(bind, target)?;
-        if !bind.direct && !self.is_bound(volume, bind, target)? {
+        let (path, target_point) = (place(bind), paths::resolve_parent(target));
+        self.require_sound(bind, target, &target_point)?;
+        if !bind.direct && !self.is_bound(volume, bind, &path, &target_point)? {
             self.watcher.forget(volume, &bind.consumer);
-            self.clear(volume, bind)?;
-            self.make(volume, bind, target, access)?;
+            self.clear(volume, bind, &path)?;
+            self.make(volume, bind, &path, target, access)?;
         }
-        self.watch(volume, bind, is_mount.then_some(target))
+        self.watch(volume, bind, self.cover_point(volume, bind).unwrap_or(path), is_mount.then_some(target_point))
     }
 
     /// A plugin answers OK to a stage and a publish over a filesystem that has died.
-    fn require_sound(&self, bind: &Bind, target: &Path) -> Tried {
-        let point = paths::resolve_parent(target);
-        let served = looks::presumably_served(&self.watcher, target);
+    fn require_sound(&self, bind: &Bind, target: &Path, point: &Path) -> Tried {
+        let served = looks::presumably_served(&self.watcher, point);
         match self.filesystems.fault(target, served, !bind.read_only_target) {
             Some(fault) => Err(HostError::Dead(fault.to_string())),
-            None if !self.watcher.is_suspect(&point) => Ok(()),
-            None => self.death(target, &point).map_or(Ok(()), |why| Err(HostError::Dead(why))),
+            None if !self.watcher.is_suspect(point) => Ok(()),
+            None => self.death(target, point).map_or(Ok(()), |why| Err(HostError::Dead(why))),
         }
     }
 
@@ -82,33 +82,30 @@ impl Binds {
         looks::at_pool(&self.filesystems, &self.watcher, dir)
     }
 
-    fn make(&self, volume: VolumeId, bind: &Bind, target: &Path, access: AccessType) -> Tried {
-        let path = place(bind);
+    fn make(&self, volume: VolumeId, bind: &Bind, path: &Path, target: &Path, access: AccessType) -> Tried {
         let is_taken = match bind.covered {
             true => !self.covers.lay(volume, bind)?.is_on_top(),
-            false => paths::is_mounted(&path)?,
+            false => paths::is_mounted(path)?,
         };
         if is_taken {
-            return Err(mounts::hidden(&path));
+            return Err(mounts::hidden(path));
         }
         let shown =
             Inode::at(target).ok_or_else(|| HostError::Passing(format!("{} does not answer", target.display())))?;
         self.notes.write(volume, bind, shown)?;
-        paths::make_point(&path, access == AccessType::Mount).map_err(|error| HostError::io("make", &path, error))?;
-        let bound = mounts::bind(target, &path, bind.read_only, &self.notes.scratch(volume, bind));
+        paths::make_point(path, access == AccessType::Mount).map_err(|error| HostError::io("make", path, error))?;
+        let bound = mounts::bind(target, path, bind.read_only, &self.notes.scratch(volume, bind));
         bound.inspect_err(|_| _ = remove_point(bind))
     }
 
     /// Whether the wanted bind is there already. It may be in use, so it is not made again.
-    fn is_bound(&self, volume: VolumeId, bind: &Bind, target: &Path) -> Tried<bool> {
-        let path = place(bind);
-        if !paths::is_mounted(&path)? || Inode::at(&path).is_none_or(|shown| Some(shown) != Inode::at(target)) {
+    fn is_bound(&self, volume: VolumeId, bind: &Bind, path: &Path, target: &Path) -> Tried<bool> {
+        if !paths::is_mounted(path)? || Inode::at(path).is_none_or(|shown| Some(shown) != Inode::at(target)) {
             return Ok(false);
         }
         if bind.covered && self.covers.find(volume, bind)?.is_none_or(|cover| cover.point != path) {
             return Ok(false);
         }
-        let target = paths::resolve_parent(target);
         let mut is_read_only = false;
         let mut must_be_read_only = bind.read_only;
         mounts::visit(&mut |mount| {
@@ -121,19 +118,22 @@ impl Binds {
     }
 
     /// Only a target that is a mount can be seen to go.
-    pub fn watch(&self, volume: VolumeId, bind: &Bind, mounted_target: Option<&Path>) -> Tried {
+    pub fn watch(&self, volume: VolumeId, bind: &Bind, point: PathBuf, target_point: Option<PathBuf>) -> Tried {
         let watched = Watched {
-            bind: (!bind.direct).then(|| self.last_point(volume, bind).into_os_string().into()),
+            bind: (!bind.direct).then(|| point.into_os_string().into()),
             covered: bind.covered,
-            target: mounted_target.map(|target| paths::resolve_parent(target).into_os_string().into()),
+            target: target_point.map(|point| point.into_os_string().into()),
         };
         self.watcher.watch(volume, &bind.consumer, watched)
     }
 
     /// Where the bind would be, by what was last seen.
     pub fn last_point(&self, volume: VolumeId, bind: &Bind) -> PathBuf {
-        let cover = self.covers.last_seen(&covers::source(volume, bind)).filter(|_| bind.covered);
-        cover.map_or_else(|| place(bind), |cover| cover.point)
+        self.cover_point(volume, bind).unwrap_or_else(|| place(bind))
+    }
+
+    fn cover_point(&self, volume: VolumeId, bind: &Bind) -> Option<PathBuf> {
+        bind.covered.then(|| self.covers.last_seen(&covers::source(volume, bind)))?.map(|cover| cover.point)
     }
 
     pub fn unbind(&self, volume: VolumeId, bind: &Bind) -> Tried<Unbound> {
@@ -141,7 +141,7 @@ impl Binds {
         if bind.direct {
             return Ok(Unbound::Now);
         }
-        let unbound = self.clear(volume, bind).inspect_err(|_| {
+        let unbound = self.clear(volume, bind, &place(bind)).inspect_err(|_| {
             let _ = watched.map(|watched| self.watcher.watch(volume, &bind.consumer, watched));
         })?;
         remove_point(bind)?;
@@ -149,9 +149,9 @@ impl Binds {
     }
 
     /// Unmounts the bind, wherever it is by now. Its cover stays, and so does whatever others have mounted.
-    fn clear(&self, volume: VolumeId, bind: &Bind) -> Tried<Unbound> {
+    fn clear(&self, volume: VolumeId, bind: &Bind, path: &Path) -> Tried<Unbound> {
         mounts::clear_scratch(&self.notes.scratch(volume, bind))?;
-        let unbound = match self.find(volume, bind)? {
+        let unbound = match self.find(volume, bind, path.into())? {
             Found::Ours(point) => mounts::unmount(&point).map(|()| Unbound::Now)?,
             Found::Hidden(point) => return Err(mounts::hidden(&point)),
             Found::Replaced(_) | Found::Gone => Unbound::Earlier,
@@ -160,13 +160,13 @@ impl Binds {
         Ok(unbound)
     }
 
-    fn find(&self, volume: VolumeId, bind: &Bind) -> Tried<Found> {
+    /// `path` is its [`place`].
+    fn find(&self, volume: VolumeId, bind: &Bind, path: PathBuf) -> Tried<Found> {
         let noted = self.notes.read(volume, bind);
         let shows_noted = |point: &Path| noted.zip(Inode::at(point)).is_some_and(|(noted, shown)| noted.is(shown));
-        let path = place(bind);
         let is_mounted = paths::is_mounted(&path)?;
         // The usual cases need no reading of the table.
-        if is_mounted && shows_noted(&path) && path == self.last_point(volume, bind) {
+        if is_mounted && shows_noted(&path) && self.cover_point(volume, bind).is_none_or(|point| point == path) {
             return Ok(Found::Ours(path));
         }
         let point = match bind.covered {
@@ -233,8 +233,9 @@ impl Binds {
 
     fn bind_loss(&self, volume: VolumeId, bind: &Bind, target: &Path) -> Tried<Option<String>> {
         let shown = bind.path.display();
-        let loss = match self.find(volume, bind)? {
-            Found::Ours(point) if point != place(bind) => {
+        let path = place(bind);
+        let loss = match self.find(volume, bind, path.clone())? {
+            Found::Ours(point) if point != path => {
                 format!("{shown} no longer leads to the volume, which is at {}", point.display())
             }
             // A plugin that has mounted anew leaves our bind on what it had before.
@@ -258,7 +259,8 @@ impl Binds {
         if let Some(shown) = shown.filter(|shown| self.notes.read(volume, bind) != Some(*shown)) {
             let _it_is_then_known_by_its_place = self.notes.write(volume, bind, shown);
         }
-        self.find(volume, bind).is_ok_and(|found| found == Found::Ours(place(bind)))
+        let path = place(bind);
+        self.find(volume, bind, path.clone()).is_ok_and(|found| found == Found::Ours(path))
     }
 
     fn death(&self, shown: &Path, point: &Path) -> Option<String> {

@@ -41,7 +41,7 @@ pub fn at_target(filesystems: &Filesystems, watcher: &Watcher, target: &Path, wr
 
 /// The data directory of one of the built-in plugin's pools.
 pub fn at_pool(filesystems: &Filesystems, watcher: &Watcher, dir: &Path) -> Tried<Finding> {
-    match filesystems.fault(dir, presumably_served(watcher, dir), true) {
+    match filesystems.fault(dir, presumably_served(watcher, &paths::resolve_parent(dir)), true) {
         Some(fault) => Ok(finding(None, Some(fault.to_string()))),
         None => measure(dir),
     }
@@ -78,8 +78,8 @@ pub fn served(watcher: &Watcher, target: &Path) -> Tried<Served> {
 }
 
 /// The same without reading the mount table, which a bind must not wait for. A filesystem with no disk may have a server.
-pub fn presumably_served(watcher: &Watcher, target: &Path) -> Served {
-    watcher.served(&paths::resolve_parent(target)).unwrap_or_else(|| match device_of(target) {
+pub fn presumably_served(watcher: &Watcher, point: &Path) -> Served {
+    watcher.served(point).unwrap_or_else(|| match device_of(point) {
         Some((0, _)) => Served::ByServer,
         _ => Served::ByKernel,
     })

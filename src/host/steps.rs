@@ -1,6 +1,6 @@
 //! Hands each step on the host to a thread, and surveys the machine when the agent starts.
 
-use std::collections::HashMap;
+use std::collections::{BTreeSet, HashMap};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
@@ -75,12 +75,15 @@ impl Host {
             *height = if covers::consumer_of(mount).is_some() { 0 } else { *height + 1 };
         })?;
         let is_mounted = |point: &Path| heights.get(point).is_some_and(|height| *height > 0);
+        // After a reboot nothing is mounted, and following the links of every path would hold up the start.
+        let last_names: BTreeSet<_> = heights.keys().map(|point| point.file_name()).collect();
+        let may_be_mounted = |path: &Path| last_names.contains(&path.file_name());
         for mount_record in mount_records {
             let volume = mount_record.volume;
             let mut mounted = Vec::new();
             for target in &mount_record.targets {
                 let path = &target.path.host;
-                let is_mount = is_mounted(path) || is_mounted(&paths::resolve_parent(path));
+                let is_mount = is_mounted(path) || (may_be_mounted(path) && is_mounted(&paths::resolve_parent(path)));
                 if is_mount || paths::is_device_or_link(path) {
                     live.insert(path.clone());
                 }
@@ -92,14 +95,16 @@ impl Host {
             };
             for bind in &mount_record.binds {
                 let has_cover = || self.binds.covers().last_seen(&covers::source(volume, bind)).is_some();
+                let may_be_in_place = || if bind.covered { has_cover() } else { may_be_mounted(&bind.path) };
                 let in_place = match bind.direct {
                     true => live.contains(&bind.path),
-                    false => (!bind.covered || has_cover()) && is_mounted(&self.binds.last_point(volume, bind)),
+                    false => may_be_in_place() && is_mounted(&self.binds.last_point(volume, bind)),
                 };
                 if in_place {
                     live.insert(bind.path.clone());
                     let target = mounted.iter().find(|target| target.read_only == bind.read_only_target);
-                    self.binds.watch(volume, bind, target.map(|target| &*target.path.host))?;
+                    let target_point = target.map(|target| paths::resolve_parent(&target.path.host));
+                    self.binds.watch(volume, bind, self.binds.last_point(volume, bind), target_point)?;
                     if !bind.direct && !self.binds.adopt(volume, bind, target_of(bind)) {
                         (self.sink)(WorkEvent::Suspect(volume));
                     }

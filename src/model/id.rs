@@ -34,8 +34,15 @@ fn checked_plugin_id(text: &str) -> Result<Arc<str>, Invalid> {
 macro_rules! text_types {
     ($check:ident: $($(#[$doc:meta])* $name:ident,)+) => {$(
         $(#[$doc])*
-        #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+        #[derive(Clone, Debug, Eq, PartialOrd, Ord)]
         pub struct $name(Arc<str>);
+
+        // Most comparisons are between a record and its copy, which share their text.
+        impl PartialEq for $name {
+            fn eq(&self, other: &Self) -> bool {
+                Arc::ptr_eq(&self.0, &other.0) || self.0 == other.0
+            }
+        }
 
         impl $name {
             #[allow(dead_code, reason = "not every kind is read as text")]

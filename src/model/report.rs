@@ -34,6 +34,24 @@ pub struct ClaimReport {
     pub failure: Option<Box<ConsumerFailure>>,
 }
 
+/// In the order of their serials, whatever order they came in.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(from = "Box<[ClaimReport]>")]
+pub struct ClaimReports(Box<[ClaimReport]>);
+
+impl From<Box<[ClaimReport]>> for ClaimReports {
+    fn from(mut claims: Box<[ClaimReport]>) -> Self {
+        claims.sort_unstable_by_key(|claim| claim.serial);
+        Self(claims)
+    }
+}
+
+impl ClaimReports {
+    pub fn iter(&self) -> impl Iterator<Item = &ClaimReport> {
+        self.0.iter()
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(rename_all = "snake_case")]
 pub enum OpProgress {
@@ -61,7 +79,7 @@ pub struct Report {
     pub session: Id,
     /// The record's count of retries, as last seen. Failures from before a retry are old news.
     pub retries: u32,
-    pub claims: Vec<ClaimReport>,
+    pub claims: ClaimReports,
     #[serde(rename = "orders")]
     pub controller_ops: Vec<OpReport>,
     /// The serial of the attachment whose node half is wholly undone.
@@ -90,7 +108,8 @@ pub struct Report {
 
 impl Report {
     pub fn claim(&self, serial: Serial) -> Option<&ClaimReport> {
-        self.claims.iter().find(|claim| claim.serial == serial)
+        let claims = &self.claims.0;
+        claims.get(claims.binary_search_by_key(&serial, |claim| claim.serial).ok()?)
     }
 
     pub fn controller_op(&self, controller_op: OpId) -> Option<&OpReport> {

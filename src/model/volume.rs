@@ -327,7 +327,7 @@ impl Volume {
 
     /// `None` while they are those that it was created with.
     pub fn changed_mount_settings(&self) -> Option<MountSettings> {
-        (!self.spec.has_mount_settings_of(self.spec_at_creation())).then(|| self.spec.mount_settings())
+        (!self.spec.has_mount_settings_of(self.first_spec.as_ref()?)).then(|| self.spec.mount_settings())
     }
 
     /// The spec, for a change after creation.

@@ -51,10 +51,10 @@ impl Consumers {
         }
     }
 
-    pub fn set_mount(&mut self, name: ConsumerName, volume: VolumeId, mount: Option<ConsumerMount>) {
-        let is_known = mount.is_some() || self.all.contains_key(&name);
+    pub fn set_mount(&mut self, name: &ConsumerName, volume: VolumeId, mount: Option<ConsumerMount>) {
+        let is_known = mount.is_some() || self.all.contains_key(name);
         if is_known && self.all.entry(name.clone()).or_default().set_mount(volume, mount) {
-            self.stale.insert(name);
+            self.stale.insert(name.clone());
         }
     }
 

@@ -41,7 +41,7 @@ use plugins::Plugins;
 use repairs::Repairs;
 use step::Step;
 pub use volume::Transition;
-use volume::{BindState, VolumeMounts};
+use volume::{BindState, ClaimMount, VolumeMounts};
 use work_queue::{InFlight, Lane, WorkQueue};
 use worker::{Finished, Worker};
 use workers::Workers;
@@ -339,15 +339,22 @@ impl Node {
 
     fn settle_worker(&mut self, id: RecordId) {
         let Some(mut worker) = self.workers.take(id) else { return };
-        let mut concerned: Vec<ConsumerName> = worker.claims().map(|claim| claim.consumer().clone()).collect();
+        let mut former: Vec<ConsumerName> = worker.claims().map(|claim| claim.consumer().clone()).collect();
         self.workers.mark_unsaved(id, worker.set_desired(view!(self, worker)));
         let is_up = worker.mounts().is_some_and(VolumeMounts::is_up);
         self.guarded.set(id, is_up && view!(self, worker).guards(worker.volume()));
-        concerned.extend(worker.claims().map(|claim| claim.consumer().clone()));
-        for consumer in concerned {
-            let mount = worker.mounts().and_then(|mounts| consumer_mount(id, mounts, &consumer));
-            self.consumers.set_mount(consumer.clone(), id, mount);
-            self.repairs.mark_stale(&consumer, &self.consumers);
+        if let Some(mounts) = worker.mounts() {
+            // Both lists are in the order of the consumers' names.
+            let mut present = mounts.claims().map(ClaimMount::consumer).peekable();
+            former.retain(|name| {
+                while present.next_if(|other| *other < name).is_some() {}
+                present.next_if_eq(&name).is_none()
+            });
+            let gone = former.iter().map(|name| (name, None));
+            for (name, mount) in gone.chain(mounts.claims().map(|it| (it.consumer(), consumer_mount(id, mounts, it)))) {
+                self.consumers.set_mount(name, id, mount);
+                self.repairs.mark_stale(name, &self.consumers);
+            }
         }
         self.health.set_bound(id, worker.mounts().is_some_and(VolumeMounts::is_bound), self.now);
         if !worker.is_busy() {
@@ -706,8 +713,7 @@ fn lane_of(work: &Work) -> Lane {
     if let Work::Call(call) = work { Lane::Plugin(call.plugin.clone()) } else { Lane::Host }
 }
 
-fn consumer_mount(volume: VolumeId, mounts: &VolumeMounts, consumer: &ConsumerName) -> Option<ConsumerMount> {
-    let claim = mounts.claim(consumer)?;
+fn consumer_mount(volume: VolumeId, mounts: &VolumeMounts, claim: &ClaimMount) -> Option<ConsumerMount> {
     let path = claim.bind().path.clone();
     Some(ConsumerMount {
         rank: claim.rank(),

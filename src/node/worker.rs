@@ -460,13 +460,15 @@ impl Worker {
     }
 
     fn claim_report(&self, volume: &Volume, claim: &Claim, in_flight: Option<&Step>, view: NodeView) -> ClaimReport {
-        let progress = self.mounts().and_then(|mounts| mounts.progress(volume, claim, &self.retries, in_flight, view));
-        let progress = progress.unwrap_or(match claim.intent {
-            Intent::Release if !self.is_forgotten => ClaimProgress::Released,
-            Intent::Evict => ClaimProgress::LetGo,
-            _ => ClaimProgress::Pending,
-        });
         let mount = self.mounts().and_then(|mounts| mounts.claim(&claim.consumer));
+        let lingers =
+            || self.is_forgotten || self.mounts().is_some_and(|mounts| mounts.has_spare_target(volume, claim));
+        let progress = match (mount, claim.intent) {
+            (Some(mount), intent) => mount.progress(intent, mount.refusal(&self.retries), in_flight, view),
+            (None, Intent::Release) if !lingers() => ClaimProgress::Released,
+            (None, Intent::Evict) => ClaimProgress::LetGo,
+            (None, _) => ClaimProgress::Pending,
+        };
         let consumer = view.consumers.get(&claim.consumer).filter(|_| claim.intent == Intent::Hold);
         ClaimReport {
             serial: claim.serial,

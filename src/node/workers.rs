@@ -21,10 +21,16 @@ pub struct Workers {
     unconfirmed: BTreeSet<RecordId>,
     /// Their mount record has changed since the last commit.
     unsaved: BTreeMap<VolumeId, Persist>,
-    /// They still have a volume up whose record has gone, by the plugin's id for it.
-    leftovers: BTreeSet<(ExternalId, RecordId)>,
-    /// They still have binds of a volume whose record has gone, by the name that is in the paths of those binds.
-    leftover_binds: BTreeSet<(VolumeName, RecordId)>,
+    leftovers: BTreeSet<(Leftover, RecordId)>,
+}
+
+/// What a worker still has of a volume whose record has gone.
+#[derive(Clone, PartialEq, Eq, PartialOrd, Ord)]
+enum Leftover {
+    /// By the plugin's id for the volume.
+    PluginPaths(ExternalId),
+    /// By the name that is in their paths.
+    Binds(VolumeName),
 }
 
 impl Workers {
@@ -58,39 +64,40 @@ impl Workers {
     }
 
     pub fn put(&mut self, id: RecordId, worker: Box<Worker>) {
-        if let Some(mounts) = worker.mounts()
-            && let Some(external_id) = mounts.external_id()
-        {
-            let entry = (external_id.clone(), id);
-            if !worker.is_assigned() && mounts.has_plugin_paths() {
-                self.leftovers.insert(entry);
-            } else if self.leftovers.remove(&entry) {
-                self.release_held_back();
-            }
-        }
         if let Some(mounts) = worker.mounts() {
-            let entry = (mounts.name().clone(), id);
-            if !worker.is_assigned() && mounts.claims().next().is_some() {
-                self.leftover_binds.insert(entry);
-            } else if self.leftover_binds.remove(&entry) {
-                self.release_held_back();
+            if let Some(external_id) = mounts.external_id() {
+                let is_left = !worker.is_assigned() && mounts.has_plugin_paths();
+                self.set_leftover(Leftover::PluginPaths(external_id.clone()), id, is_left);
             }
+            let is_left = !worker.is_assigned() && mounts.claims().next().is_some();
+            self.set_leftover(Leftover::Binds(mounts.name().clone()), id, is_left);
         }
         self.all.insert(id, worker);
+    }
+
+    fn set_leftover(&mut self, leftover: Leftover, id: RecordId, is_left: bool) {
+        if is_left {
+            self.leftovers.insert((leftover, id));
+        } else if self.leftovers.remove(&(leftover, id)) {
+            self.release_held_back();
+        }
+    }
+
+    fn with_leftover(&self, leftover: Leftover) -> impl Iterator<Item = (RecordId, &Worker)> {
+        let entries = self.leftovers.range((leftover.clone(), RecordId::MIN)..=(leftover, RecordId::MAX));
+        entries.filter_map(|(_, id)| Some((*id, self.get(*id)?)))
     }
 
     /// Whether this volume is still up under an earlier record, as when it was registered anew while the node was away,
     /// or an earlier volume of its name has yet to be unmounted from its paths.
     pub fn has_leftover_of(&self, volume: &Volume) -> bool {
-        let same_name = (volume.name.clone(), RecordId::MIN)..=(volume.name.clone(), RecordId::MAX);
-        let has_binds = |id| self.mounts(id).is_some_and(|it| it.claims().next().is_some());
-        if self.leftover_binds.range(same_name).any(|(_, id)| *id != volume.id && has_binds(*id)) {
+        let mut same_name = self.with_leftover(Leftover::Binds(volume.name.clone()));
+        if same_name.any(|(id, other)| id != volume.id && other.claims().next().is_some()) {
             return true;
         }
         let Some(external_id) = volume.external_id() else { return false };
-        let mut same_id =
-            self.leftovers.range((external_id.clone(), RecordId::MIN)..=(external_id.clone(), RecordId::MAX));
-        same_id.any(|(_, id)| self.get(*id).is_some_and(|other| other.plugin() == Some(&volume.spec.plugin)))
+        let mut same_id = self.with_leftover(Leftover::PluginPaths(external_id.clone()));
+        same_id.any(|(_, other)| other.plugin() == Some(&volume.spec.plugin))
     }
 
     pub fn mark_stale(&mut self, ids: impl IntoIterator<Item = RecordId>) {

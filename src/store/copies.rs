@@ -44,14 +44,16 @@ impl Copies {
         for entry in fs::read_dir(&self.dir)? {
             fs::remove_file(entry?.path())?;
         }
-        records.iter().filter(|record| is_copied(record)).try_for_each(|record| self.put(record))?;
+        for record in records.iter().filter(|record| is_copied(record)) {
+            self.put(&record.key(), record.encode().map_err(io::Error::other)?)?;
+        }
         count.write(&self.dir.join("count"))
     }
 
-    /// Follows a commit.
-    pub fn follow(&self, changes: &[Change], count: Count) -> io::Result<()> {
-        let copied = changes.iter().try_for_each(|change| match change {
-            Change::Put(record) if is_copied(record) => self.put(record),
+    /// Follows a commit, which has stored these `bodies`.
+    pub fn follow(&self, changes: &[Change], bodies: Vec<Vec<u8>>, count: Count) -> io::Result<()> {
+        let copied = changes.iter().zip(bodies).try_for_each(|(change, body)| match change {
+            Change::Put(record) if is_copied(record) => self.put(&record.key(), body),
             _ => self.remove(&change.key()),
         });
         // A new boot id alone does not outdate a backup, nor does a later revision of etcd.
@@ -63,10 +65,9 @@ impl Copies {
     }
 
     /// One write in place, so that a kill leaves the old line or the new. What follows the line is left over.
-    fn put(&self, record: &Record) -> io::Result<()> {
-        let mut line = record.encode().map_err(io::Error::other)?;
+    fn put(&self, key: &Key, mut line: Vec<u8>) -> io::Result<()> {
         line.push(b'\n');
-        open_private(&self.path(&record.key()))?.write_all_at(&line, 0)
+        open_private(&self.path(key))?.write_all_at(&line, 0)
     }
 
     fn remove(&self, key: &Key) -> io::Result<()> {

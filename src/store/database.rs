@@ -21,6 +21,8 @@ use super::totals::{Step, Totals};
 use crate::limits::{STATE_LOG_BYTES, STATE_SPARE_BYTES};
 use crate::model::{Change, CommitError, Id, Record, STATE_FORMAT, Store};
 
+type Bodies = Vec<Vec<u8>>;
+
 pub struct Database {
     connection: Connection,
     /// Closing any descriptor of the database drops SQLite's lock on it, so this one outlives the connection.
@@ -61,14 +63,18 @@ impl Database {
         Count { machine: self.machine, changes: self.totals.unwrap_or_default().changes }
     }
 
-    /// Of those that [`Self::commit_local`] has stored.
+    /// Of the commits that concern the built-in plugin's data.
     pub fn local_count(&self) -> Count {
         Count { machine: self.machine, changes: self.totals.unwrap_or_default().local_changes }
     }
 
-    /// A commit that concerns the built-in plugin's data.
-    pub fn commit_local(&mut self, changes: &[Change]) -> Result<(), CommitError> {
-        self.commit_with(changes, Step { local_changes: 1, ..self.step() })
+    /// Gives the body that it has stored for each change, which is empty for a deletion. A commit `is_local` if it
+    /// concerns the built-in plugin's data.
+    pub fn store(&mut self, changes: &[Change], is_local: bool) -> Result<Bodies, CommitError> {
+        if changes.is_empty() {
+            return Ok(Bodies::new());
+        }
+        self.commit_with(changes, Step { local_changes: is_local.into(), ..self.step() })
     }
 
     /// Stores `changes`, and makes these records newer than any that have reached the given counts.
@@ -122,12 +128,12 @@ impl Database {
         Step { counted: self.count.is_some(), ..Step::default() }
     }
 
-    fn commit_with(&mut self, changes: &[Change], step: Step) -> Result<(), CommitError> {
+    fn commit_with(&mut self, changes: &[Change], step: Step) -> Result<Bodies, CommitError> {
         if let Err(displaced) = self.check_files() {
             return Err(CommitError { reason: displaced.explain(), may_be_stored: false });
         }
         let outcome = match self.transact(changes, step) {
-            Ok(()) => self.acknowledge(),
+            Ok(bodies) => self.acknowledge().map(|()| bodies),
             Err(error) => Err(self.recover(&*error)),
         };
         self.settle();
@@ -171,7 +177,7 @@ impl Database {
         self.log.note_contents();
     }
 
-    fn transact(&mut self, changes: &[Change], step: Step) -> Result<(), Box<dyn Error>> {
+    fn transact(&mut self, changes: &[Change], step: Step) -> Result<Bodies, Box<dyn Error>> {
         let written = self.write(changes, step);
         if !self.connection.is_autocommit() {
             // If this fails too, so does the next commit, which then tries again.
@@ -180,18 +186,20 @@ impl Database {
         written
     }
 
-    fn write(&mut self, changes: &[Change], step: Step) -> Result<(), Box<dyn Error>> {
+    fn write(&mut self, changes: &[Change], step: Step) -> Result<Bodies, Box<dyn Error>> {
         self.execute("BEGIN IMMEDIATE", &[])?;
         if self.totals.is_none() {
             Totals::install(&self.connection)?;
         }
-        let (mut adds_records, mut machine) = (false, self.machine);
+        let (mut adds_records, mut machine, mut bodies) = (false, self.machine, Bodies::new());
         for change in changes {
             let key = change.key().to_string();
+            let body = if let Change::Put(record) = change { record.encode()? } else { Vec::new() };
             match change {
-                Change::Put(record) => adds_records |= self.put(&key, &record.encode()?)?,
+                Change::Put(_) => adds_records |= self.put(&key, &body)?,
                 Change::Delete(_) => _ = self.execute("DELETE FROM records WHERE key = ?1", &[&key])?,
             }
+            bodies.push(body);
             if let Change::Put(Record::Identity(identity)) = change {
                 machine = Some(identity.machine);
             }
@@ -207,7 +215,7 @@ impl Database {
         self.in_doubt = false;
         self.totals = Some(totals);
         self.machine = machine;
-        Ok(())
+        Ok(bodies)
     }
 
     /// Tells whether the record is new.
@@ -243,10 +251,7 @@ impl Database {
 
 impl Store for Database {
     fn commit(&mut self, changes: &[Change]) -> Result<(), CommitError> {
-        if changes.is_empty() {
-            return Ok(());
-        }
-        self.commit_with(changes, self.step())
+        self.store(changes, false).map(drop)
     }
 }
 

@@ -28,7 +28,7 @@ pub fn latency(bench: &Bench) -> Result<()> {
                 nomad = in_nomad(bench, command);
                 row.nomad(nomad.as_ref().ok().copied().flatten()).ratio_at_most(1.15).print();
             }
-            Kind::Noop => row.print(),
+            Kind::Noop => row.ratio_at_most(3.0).print(),
         }
     }
     nomad.map(drop)
@@ -81,6 +81,6 @@ pub fn disk(bench: &Bench) -> Result<()> {
     let syncs =
         fs::read_to_string(calls)?.lines().filter(|line| line.contains('(') && !line.contains("resumed>")).count();
     Row::new("written to disk for one lifecycle", written / 1024.0 / count as f64, "KiB").at_most(128.0).print();
-    Row::new("syncs for one lifecycle", syncs as f64 / count as f64, "").at_most(12.0).print();
+    Row::new("syncs for one lifecycle", syncs as f64 / count as f64, "").at_most(8.0).print();
     Ok(())
 }

@@ -1,5 +1,6 @@
 //! The sections of the benchmark. Each starts what it needs, and prints its own rows.
 
+mod claims;
 mod endurance;
 mod footprint;
 mod health;
@@ -27,6 +28,8 @@ pub enum Section {
     Reboot,
     /// Memory and latency with many volumes
     Scale,
+    /// Processor time for one claim on a volume that has many
+    Claims,
     /// Processor time, writes and memory of the looks at many mounted volumes
     Health,
     /// Wakeups and writes at rest, with many schedules and snapshots
@@ -49,6 +52,7 @@ impl Section {
             Self::Start => start::first_answer(bench),
             Self::Reboot => start::reboot(bench),
             Self::Scale => scale::run(bench),
+            Self::Claims => claims::run(bench),
             Self::Health => health::run(bench),
             Self::Schedules => schedules::run(bench),
             Self::Hang => load::hang(bench),

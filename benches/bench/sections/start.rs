@@ -44,7 +44,7 @@ pub fn reboot(bench: &Bench) -> Result<()> {
         let (floor, ours) = (bare_reboot(bench, kind, count, reboots)?, agent_reboot(bench, kind, count, reboots)?);
         let row = Row::new(format!("{count} mounts back after a reboot, on {}", kind.name()), ours, "ms");
         let row = row.against("floor", floor);
-        if is_real { row.ratio_at_most(1.2) } else { row }.print();
+        row.ratio_at_most(if is_real { 1.2 } else { 1.6 }).print();
     }
     Ok(())
 }

@@ -11,6 +11,7 @@ use crate::model::{
 use crate::node::assignment::NodeView;
 use crate::node::consumer::{Consumer, MountPhase};
 use crate::node::machine::Machine;
+use crate::node::retry::Retries;
 use crate::node::step::{BindStep, Mode, Step, StepResult};
 
 /// What should become of the bind.
@@ -141,6 +142,14 @@ impl ClaimMount {
 
     pub fn loss(&self) -> Option<&RetryStatus> {
         self.loss.as_deref().filter(|_| self.state == BindState::Lost)
+    }
+
+    /// The step on its way up that was refused for good, if there is one.
+    pub fn refusal<'a>(&self, retries: &'a Retries<Step>) -> Option<&'a RetryStatus> {
+        retries.retry_statuses().next()?;
+        let own = |step| Step::For(self.consumer().clone(), step);
+        let needs = [own(BindStep::Cover), Step::STAGE, Step::publish(self.mode()), own(BindStep::Bind)];
+        needs.iter().find_map(|step| retries.refusal(step))
     }
 
     /// Whether it is the bind that this claim asks for. A stable path stays what it was, whatever the config says now.

@@ -28,8 +28,8 @@ use super::retry::Retries;
 use super::step::{BindStep, Mode, Place, Step, StepResult};
 use crate::limits;
 use crate::model::{
-    Attachment, AttachmentState, Bind, Claim, ClaimProgress, ConsumerName, Effect, ExternalId, Failure, Feature, Id,
-    Intent, MountRecord, MountSettings, NodeName, Op, OpKind, Outcome, PluginName, Reply, Serial, SharedPath, Survey,
+    Attachment, AttachmentState, Bind, Claim, ConsumerName, Effect, ExternalId, Failure, Feature, Id, Intent,
+    MountRecord, MountSettings, NodeName, Op, OpKind, Outcome, PluginName, Reply, Serial, SharedPath, Survey,
     TeardownPolicy, Unknown, UseCheck, Volume, VolumeId, VolumeName,
 };
 
@@ -567,26 +567,10 @@ impl VolumeMounts {
         StepResult::Lost(lost)
     }
 
-    /// How far one of the record's claims has come. `None` if there is no trace of it here.
-    pub fn progress(
-        &self,
-        volume: &Volume,
-        claim: &Claim,
-        retries: &Retries<Step>,
-        in_flight: Option<&Step>,
-        view: NodeView,
-    ) -> Option<ClaimProgress> {
-        let Some(mount) = self.claims.get(&claim.consumer) else {
-            // A writer counts until its own target is unpublished.
-            let mode = target_of(volume, claim);
-            let lingers =
-                self.path(Place::Target(mode)).is_some() && !self.claims.of(mode).any(ClaimMount::needs_target);
-            return (lingers && claim.intent == Intent::Release).then_some(ClaimProgress::Pending);
-        };
-        let own = |step| Step::For(claim.consumer.clone(), step);
-        let needs = [own(BindStep::Cover), Step::STAGE, Step::publish(mount.mode()), own(BindStep::Bind)];
-        let refusal = needs.iter().find_map(|step| retries.refusal(step));
-        Some(mount.progress(claim.intent, refusal, in_flight, view))
+    /// Whether the claim's target is still there although no claim needs it. A writer counts until it is unpublished.
+    pub fn has_spare_target(&self, volume: &Volume, claim: &Claim) -> bool {
+        let mode = target_of(volume, claim);
+        self.path(Place::Target(mode)).is_some() && !self.claims.of(mode).any(ClaimMount::needs_target)
     }
 }
 
