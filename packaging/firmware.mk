@@ -16,13 +16,17 @@ MANUAL := $(CARGO_TARGET_DIR)/berth/manual
 SOURCES := Cargo.toml Cargo.lock .cargo/config.toml build.rs packaging/no-unwind-tables.ld $(shell find src proto -type f 2>/dev/null)
 
 export CARGO_TARGET_AARCH64_UNKNOWN_LINUX_GNU_LINKER ?= aarch64-linux-gnu-gcc
-TARGET_CXX_DRIVER := $(if $(TARGET),$(subst -unknown,,$(TARGET))-g++,$(CXX))
+export CARGO_TARGET_ARMV7_UNKNOWN_LINUX_GNUEABIHF_LINKER ?= arm-linux-gnueabihf-gcc
+export BINDGEN_EXTRA_CLANG_ARGS_armv7_unknown_linux_gnueabihf ?= -I/usr/arm-linux-gnueabihf/include
+export TARGET_CMAKE ?= $(abspath packaging/cmake-unity)
+GNU_TRIPLE := $(subst armv7,arm,$(subst -unknown,,$(TARGET)))
+TARGET_CXX_DRIVER := $(if $(TARGET),$(GNU_TRIPLE)-g++,$(CXX))
 
 # Flags for the last crate alone, so that a static build reuses the compiled gRPC. That asks for
 # libstdc++ as a shared library, so the linker is first shown a directory with only the archive.
 STATIC_FLAGS := -- -C target-feature=+crt-static -L native="$(abspath $(OUT))/lib"
 
-.PHONY: all build static aarch64 install uninstall dist aarch64-test appliance-test FORCE
+.PHONY: all build static aarch64 armv7 install uninstall dist aarch64-test armv7-test appliance-test FORCE
 
 build: $(OUT)/berth ## Build the release binary, target/release/berth
 
@@ -33,6 +37,9 @@ static: ## Build a statically linked release binary
 
 aarch64: ## Cross-build the release binary for 64-bit Arm
 	@$(MAKE) --no-print-directory build TARGET=aarch64-unknown-linux-gnu
+
+armv7: ## Cross-build the release binary for 32-bit Arm
+	@$(MAKE) --no-print-directory build TARGET=armv7-unknown-linux-gnueabihf
 
 # Installing asks cargo only if something has changed, so `sudo make install` needs none.
 $(OUT)/berth: $(SOURCES) $(OUT)/features $(if $(filter build dist,$(MAKECMDGOALS)),FORCE)
@@ -87,6 +94,10 @@ aarch64-test: aarch64 ## Run a volume's life with the Arm binary, under qemu-use
 	@scripts/need qemu-aarch64:qemu-user run
 	scripts/volume-life qemu-aarch64 -L /usr/aarch64-linux-gnu \
 	    "$(CARGO_TARGET_DIR)/berth/aarch64-unknown-linux-gnu$(if $(STATIC),-static)/berth"
+
+armv7-test: armv7 ## The same for 32-bit Arm, with sizes past 4 GiB and in the year 2040, as root
+	@scripts/need qemu-arm:qemu-user faketime:faketime jq:jq run
+	tests/armv7 "$(CARGO_TARGET_DIR)/berth/armv7-unknown-linux-gnueabihf$(if $(STATIC),-static)/berth"
 
 appliance-test: $(if $(BERTH),,static) ## Boot an image in QEMU and cut its power (ROUNDS=50)
 	@scripts/need qemu mkfs.ext4:e2fsprogs e2fsck:e2fsprogs
