@@ -96,8 +96,8 @@ aarch64-test: aarch64 ## Run a volume's life with the Arm binary, under qemu-use
 	    "$(CARGO_TARGET_DIR)/berth/aarch64-unknown-linux-gnu$(if $(STATIC),-static)/berth"
 
 armv7-test: armv7 ## The same for 32-bit Arm, with sizes past 4 GiB and in the year 2040, as root
-	@scripts/need qemu-arm:qemu-user faketime:faketime jq:jq run
-	tests/armv7 "$(CARGO_TARGET_DIR)/berth/armv7-unknown-linux-gnueabihf$(if $(STATIC),-static)/berth"
+	@scripts/need qemu-arm:qemu-user jq:jq run
+	tests/armv7/run "$(CARGO_TARGET_DIR)/berth/armv7-unknown-linux-gnueabihf$(if $(STATIC),-static)/berth"
 
 appliance-test: $(if $(BERTH),,static) ## Boot an image in QEMU and cut its power (ROUNDS=50)
 	@scripts/need qemu mkfs.ext4:e2fsprogs e2fsck:e2fsprogs
