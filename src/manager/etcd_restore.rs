@@ -102,8 +102,8 @@ pub(super) fn adopt(journal: &mut Journal, node: &NodeName, mut copy: Volume) {
     let is_overtaken = is_single && rivals.any(|rival| is_later(&rival.node));
     let has_moved_on = |claim: &Claim| {
         catalog.claims_of(&claim.consumer).into_iter().any(|(of, other)| {
-            let is_vouched_for = of.attachment(&other.node).is_some_and(|it| it.serial == serial);
-            claim.movable && other.movable && other.intent != Intent::Release && is_vouched_for && is_later(&other.node)
+            let is_held = other.intent != Intent::Release && is_vouched_for(of, other, serial);
+            claim.movable && other.movable && is_held && is_later(&other.node)
         })
     };
     let mut outdated = Vec::from_iter(claims.iter_mut().filter(|claim| is_overtaken || has_moved_on(claim)));
@@ -187,9 +187,11 @@ fn free_name(journal: &mut Journal, volume: &mut Volume, serial: Serial) {
 fn end_earlier_places(journal: &mut Journal, claim: &Claim, serial: Serial) {
     let catalog = journal.catalog();
     let is_earlier = |volume: &Volume, other: &Claim| {
-        let is_vouched_for = volume.attachment(&other.node).is_some_and(|it| it.serial == serial);
         let has_seen_less = seen_by(catalog, &other.node) < seen_by(catalog, &claim.node);
-        claim.movable && other.movable && other.node != claim.node && (!is_vouched_for || has_seen_less)
+        claim.movable
+            && other.movable
+            && other.node != claim.node
+            && (!is_vouched_for(volume, other, serial) || has_seen_less)
     };
     let claims = catalog.claims_of(&claim.consumer).into_iter().filter(|(volume, other)| is_earlier(volume, other));
     let earlier: Vec<(VolumeId, Serial)> = claims.map(|(volume, other)| (volume.id, other.serial)).collect();
@@ -229,4 +231,9 @@ pub(super) fn step(journal: &mut Journal, unchecked: &mut Option<Vec<VolumeId>>)
         journal.put_volume(volume);
     }
     true
+}
+
+/// Whether the claim's node has said, during the restore with this serial, that it has the volume up.
+fn is_vouched_for(volume: &Volume, claim: &Claim, serial: Serial) -> bool {
+    volume.attachment(&claim.node).is_some_and(|attachment| attachment.serial == serial)
 }

@@ -80,6 +80,8 @@ pub struct Manager {
     failure_moves: FailureMoves,
     /// The volumes that the end of a restore of etcd has yet to look at.
     unchecked: Option<Vec<VolumeId>>,
+    /// A node has returned or the leader has changed, so a failover may be what has parted a consumer's volumes.
+    may_gather_again: bool,
     name_prefix: Option<String>,
 }
 
@@ -98,6 +100,7 @@ impl Manager {
             senders: Senders::new(here, now),
             failure_moves: FailureMoves::default(),
             unchecked: None,
+            may_gather_again: true,
             name_prefix,
         }
     }
@@ -202,6 +205,7 @@ impl Manager {
         let key = change.key();
         if let Change::Put(Record::Presence(presence)) = &change {
             self.unimplemented.handle_presence(self.journal.catalog(), presence);
+            self.may_gather_again |= self.catalog().presence(&presence.name).is_none();
             self.senders.start_over().for_each(|id| self.journal.mark_stale(id));
         }
         self.journal.observe(change);
@@ -235,7 +239,9 @@ impl Manager {
         if schedules::step(journal, &mut self.timetable, self.name_prefix.as_deref()) {
             return true;
         }
-        nodes::readmit_one(journal)
+        self.may_gather_again = self.may_gather_again && moves::allow_another_gathering(journal);
+        self.may_gather_again
+            || nodes::readmit_one(journal)
             || mounts::serve_line(journal)
             || nodes::end_one_fence(journal)
             || self.roster.delete_one_leftover(journal)

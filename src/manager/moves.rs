@@ -180,11 +180,19 @@ pub fn gather_one(journal: &mut Journal) -> bool {
     true
 }
 
+/// Gives one more try to a request that has had all of its own. False if there was none.
+pub fn allow_another_gathering(journal: &mut Journal) -> bool {
+    let Some(spent) = journal.catalog().line(0).find(|it| it.gatherings >= limits::GATHERINGS) else { return false };
+    journal.put(Record::Queued(Arc::new(Queued { gatherings: limits::GATHERINGS - 1, ..Queued::clone(spent) })));
+    journal.mark_line_stale(0);
+    true
+}
+
 #[cfg(test)]
 mod tests {
     use super::*;
     use crate::manager::fixtures::{Rig, mount_request, name, spec};
-    use crate::model::{Request, VolumeSpec};
+    use crate::model::{Change, Request, VolumeSpec};
 
     /// `afp` has `home` on `a`, and `dlna` has `media` on `b`.
     fn apart() -> Rig {
@@ -234,6 +242,20 @@ mod tests {
         let mut rig = apart();
         mount_anywhere(&mut rig, "upnp", &["media"]);
         mount_anywhere(&mut rig, "nfs", &["home", "media"]);
+        assert_eq!(evicted(&rig), ["afp"]);
+    }
+
+    #[test]
+    fn volumes_that_keep_coming_apart_are_gathered_again_only_once_a_node_returns() {
+        let mut rig = apart();
+        mount_anywhere(&mut rig, "upnp", &["media"]);
+        mount_anywhere(&mut rig, "nfs", &["home", "media"]);
+        (0..limits::GATHERINGS).for_each(|_| drop(move_to(&mut rig, "afp", Some("a")).unwrap()));
+        assert!(evicted(&rig).is_empty());
+        let presence = Record::Presence(Arc::clone(rig.catalog().presence(&name("b")).unwrap()));
+        rig.manager.observe(Change::Delete(presence.key()));
+        rig.manager.observe(Change::Put(presence));
+        rig.settle();
         assert_eq!(evicted(&rig), ["afp"]);
     }
 }

@@ -304,6 +304,10 @@ fn handle_result(snapshot: &mut Snapshot, result: OpResult) {
             quiescing::handle_discarded(snapshot)
         }
         (OpKind::Delete, Some(_)) => snapshot.lifecycle.forget = true,
+        // A cut that cannot be discarded cannot be taken again, and must not hold up its schedule.
+        (OpKind::Delete, None) => {
+            result.refusal.into_iter().for_each(|why| lifecycle::fail(&mut snapshot.lifecycle, why))
+        }
         _ => {}
     }
 }

@@ -225,10 +225,11 @@ mod tests {
         }
     }
 
-    /// In these, a snapshot fails after it was protected, or a paused consumer is released across a reboot.
+    /// In these, a snapshot fails after it was protected, a cut cannot be discarded, or a paused consumer is released
+    /// across a reboot.
     #[test]
     fn one_machine_lives_through_rare_seeds() {
-        assert_pass(Kind::Single, &[20049, 54105]);
+        assert_pass(Kind::Single, &[20049, 27039, 54105]);
     }
 
     #[cfg(feature = "cluster")]
