@@ -10,14 +10,15 @@ use crate::model::{
 
 impl From<ProblemKind<'_>> for Problem {
     fn from(kind: ProblemKind) -> Self {
-        const MEND_FILES: &str = "mend that, then `berth reload`";
         match kind {
             ProblemKind::StateDisk(reason) => {
                 Self::new("state", reason, "free space there or mend the disk; work then goes on by itself")
             }
             ProblemKind::Etcd(outage) => Self::new("etcd", outage.to_string(), etcd_advice(&outage)),
-            ProblemKind::Config(reason) => Self::new("config", reason, MEND_FILES),
-            ProblemKind::Manifests(reason) => Self::new("manifests", reason, MEND_FILES),
+            ProblemKind::Config(reason) => {
+                Self::new("config", reason, "correct the file and `berth reload`, or restart the agent")
+            }
+            ProblemKind::Manifests(reason) => Self::new("manifests", reason, "correct the file, then `berth reload`"),
             ProblemKind::PluginNotReady(plugin, status) => Self::new(
                 format!("plugin {plugin}"),
                 format!("{}: {}", status.state, status.reason),
@@ -55,7 +56,7 @@ impl From<ProblemKind<'_>> for Problem {
             ProblemKind::ConsumerInLine(consumer, waiting) => Self::new(
                 format!("consumer {consumer}"),
                 waiting.to_string(),
-                format!("undo that, and it comes up by itself; or `berth unmount --for {consumer}` gives it up"),
+                format!("it comes up by itself once that has changed; or `berth unmount --for {consumer}` gives it up"),
             ),
             ProblemKind::CannotDelete(name, waiting) => Self::new(
                 format!("volume {name}"),

@@ -4,7 +4,7 @@ use std::time::Duration;
 
 use super::lists::{holders, listing};
 use crate::limits;
-use crate::manager::{Conflict, Note, Purpose, Refusal, Title};
+use crate::manager::{Conflict, Note, Obstacle, Purpose, Refusal, Title};
 use crate::model::{Temporary, VolumeName, WallTime, format_duration, format_size, format_timestamp, quoted};
 
 display!(Title {
@@ -89,6 +89,8 @@ display!(Refusal {
     Self::NoMutableParams => ("a modification needs at least one mutable parameter"),
     Self::CallFailed(failure) => ("{failure}"),
 
+    Self::NoPlacement { obstacles, could_queue: true } if matches!(obstacles.0[..], [(_, Obstacle::NoSuchVolume(_)), ..]) =>
+        ("{obstacles}; `berth volume ls` lists them, and --queue waits in line until it is created"),
     Self::NoPlacement { obstacles, could_queue: true } => ("{obstacles}; --queue waits in line"),
     Self::NoPlacement { obstacles, could_queue: false } => ("{obstacles}"),
     Self::LineFull(obstacles) =>

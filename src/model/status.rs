@@ -97,7 +97,7 @@ impl Event {
             kinds.into_iter().find(|kind| *kind == first).map_or(("agent", &*problem.subject), |kind| (kind, name));
         let (level, message) = match change {
             ProblemChange::Raised => (log::Level::Warn, format!("problem: {}", problem.reason)),
-            ProblemChange::Cleared => (log::Level::Info, format!("no longer a problem: {}", problem.reason)),
+            ProblemChange::Cleared => (log::Level::Info, format!("no longer a problem (it was: {})", problem.reason)),
         };
         Self { level, kind, name: name.into(), message }
     }

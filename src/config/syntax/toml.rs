@@ -39,6 +39,8 @@ impl Source<'_> {
         let written = self.text.split('\n').nth(line.saturating_sub(1)).unwrap_or_default();
         let hint = if written.contains(['“', '”', '‘', '’', '\u{a0}', '\u{200b}', '\u{feff}']) {
             "; the line has curly quotes or invisible characters, so type it again"
+        } else if error.message() == "duplicate key" {
+            "; the key or [table] on this line is in the file already"
         } else {
             ""
         };
