@@ -40,7 +40,7 @@ fn a_crowd_is_served_in_the_least_address_space() {
 #[test]
 fn clients_that_wait_leave_the_agent_the_files_that_their_work_needs() {
     isolated(|rig| {
-        let mut san = rig.plugin(Offer::default());
+        let san = rig.plugin(Offer::default());
         let mut berth = rig.agent("n1").with_plugin("san", &san);
         berth.limits = vec![(Resource::Nofile, 64)];
         berth.start();
