@@ -42,6 +42,8 @@ pub const SNAPSHOT_MEMBERS: usize = 64;
 pub const QUEUED_MOUNTS: usize = 4096;
 /// How often consumers are moved to bring the volumes of one request together. A failover can undo a try.
 pub const GATHERINGS: u32 = 3;
+/// How often in quick succession a node gives a consumer that arrives the volumes of its own manifest.
+pub const CHANGES_ON_ARRIVAL: u32 = 5;
 /// Nodes that one consumer prefers. Each of its claims has the list.
 pub const PREFERRED_NODES: usize = 16;
 /// Every node keeps a copy of all records.

@@ -29,6 +29,8 @@ pub struct Manifests {
     volumes: Vec<Goal>,
     /// The consumers that may run on any node, which other nodes may declare too. `None` until the files are read.
     movable: Option<BTreeMap<ConsumerName, DeclaredConsumer>>,
+    /// How often each has had its volumes changed on coming here, and when last.
+    changes_on_arrival: BTreeMap<ConsumerName, (u32, Now)>,
 }
 
 impl Manifests {
@@ -52,12 +54,37 @@ impl Manifests {
     }
 
     /// What follows from a consumer's move to this node, or from a change of another node's manifests.
-    pub fn follow_declarations(&self, catalog: &Catalog, here: &NodeName, updates: &mut Updates) -> Vec<Request> {
+    pub fn follow_declarations(
+        &mut self,
+        catalog: &Catalog,
+        here: &NodeName,
+        updates: &mut Updates,
+        now: Now,
+    ) -> Vec<Request> {
         // Files with an error may not say what was meant.
         let is_settled = self.unapplied.is_none() && self.refusals.is_empty() && self.unreadable.is_none();
         let Some(movable) = self.movable.as_ref().filter(|_| is_settled) else { return Vec::new() };
         let (consumers, all) = updates.take_redeclared();
-        plan::follow_declarations(catalog, movable, (!all).then_some(&consumers), here)
+        if all {
+            return plan::follow_declarations(catalog, movable, None, here);
+        }
+        self.changes_on_arrival.retain(|_, (_, last)| now < last.saturating_add(limits::REPAIR_WINDOW));
+        let mut requests = Vec::new();
+        for consumer in consumers {
+            let mut changes = plan::follow_declarations(catalog, movable, Some(&[consumer.clone()].into()), here);
+            if changes.is_empty() {
+                continue;
+            }
+            // Each node's manifest may name volumes that only the other can mount, and so send it back there.
+            let (count, last) = self.changes_on_arrival.entry(consumer.clone()).or_default();
+            if *count < limits::CHANGES_ON_ARRIVAL {
+                (*count, *last) = (*count + 1, now);
+                requests.append(&mut changes);
+            } else {
+                updates.log(Level::Warn, "manifests", RequestError::SentBackAndForth(consumer));
+            }
+        }
+        requests
     }
 
     pub fn declares(&self, volume: &VolumeName) -> bool {

@@ -247,7 +247,7 @@ impl Engine {
         }
         if self.role.catalog().is_clustered() && self.role.outage().is_none() {
             let here = &self.node.machine().name;
-            for request in self.manifests.follow_declarations(self.role.catalog(), here, &mut self.updates) {
+            for request in self.manifests.follow_declarations(self.role.catalog(), here, &mut self.updates, self.now) {
                 self.clients.admit(Requester::Engine, Ask::Change(request), None, self.now);
             }
         }

@@ -5,8 +5,8 @@ use std::fmt::Display;
 use super::reasons::{Delay, QueryError};
 use crate::manager::{Catalog, Purpose, Refusal, capabilities, status};
 use crate::model::{
-    Call, ClaimState, ExternalId, Feature, Intent, Lifecycle, MountOptions, NodeName, PluginCall, PluginName,
-    PluginState, Query, RecordId, SecretRefs, Volume, VolumeName,
+    Call, ClaimState, ExternalId, Feature, Intent, Lifecycle, MountOptions, NodeName, PluginCall, PluginName, Query,
+    RecordId, SecretRefs, Volume, VolumeName,
 };
 use crate::node::Node;
 
@@ -92,8 +92,9 @@ pub fn route(catalog: &Catalog, node: &Node, query: &Query) -> Result<Route, Que
 fn route_usage(catalog: &Catalog, node: &Node, volume: &Volume) -> Result<Route, QueryError> {
     let (here, plugin) = (&node.machine().name, &volume.spec.plugin);
     let profile = capabilities::profile_for(catalog, plugin, &volume.lifecycle);
+    let lacks_the_call = || Err(Refusal::PluginLacks(plugin.clone(), Feature::Stats, Purpose::Usage).into());
     if profile.is_some_and(|profile| profile.node.is_some() && !profile.node_has(Feature::Stats)) {
-        return Err(Refusal::PluginLacks(plugin.clone(), Feature::Stats, Purpose::Usage).into());
+        return lacks_the_call();
     }
     let claims = || volume.claims.iter().filter(|claim| claim.intent != Intent::Release);
     let up =
@@ -102,11 +103,14 @@ fn route_usage(catalog: &Catalog, node: &Node, volume: &Volume) -> Result<Route,
         let waiting = status::unavailable(catalog, plugin, &volume.lifecycle, claims().map(|claim| &claim.node));
         Ok(Route::Later(waiting.map_or_else(|| Delay::Mount(volume.name.clone()), Delay::Work)))
     };
-    let is_ready = node.plugins().any(|(config, status)| config.name == *plugin && status.state == PluginState::Ready);
+    let info = node.plugins().find(|(config, _)| config.name == *plugin).and_then(|(_, it)| it.plugin_info.as_ref());
+    let has_stats = info.and_then(|info| info.node.as_ref()).is_some_and(|it| it.features.has(Feature::Stats));
     match (up().find(|on| *on == here).or_else(|| up().next()), node.stats_call(volume.id)) {
         (Some(on), _) if on != here => Ok(Route::Peer(on.clone())),
         // A plugin that is away may come back without the call.
-        (Some(_), _) if !is_ready || capabilities::plugin_info(catalog, here, plugin).is_none() => later(),
+        (Some(_), _) if info.is_none() || capabilities::plugin_info(catalog, here, plugin).is_none() => later(),
+        // There is no profile while no node has the plugin's controller.
+        (Some(_), _) if !has_stats => lacks_the_call(),
         (Some(_), Some(call)) => Ok(Route::Here(Some(volume.id), Box::new(call))),
         (Some(_), None) => Err(QueryError::NoWorkingMount(volume.name.clone())),
         (None, _) if claims().next().is_some() => later(),

@@ -35,6 +35,8 @@ pub enum RequestError {
     Unstored(CommitError),
     /// It is not known whether they were accepted.
     AnswerLost,
+    /// Each node's manifest sends the consumer to another node.
+    SentBackAndForth(ConsumerName),
 }
 
 #[derive(Debug, PartialEq, Eq)]

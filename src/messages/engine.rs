@@ -33,6 +33,10 @@ display!(RequestError {
          works again. {MEND_DISK}"
     ),
     Self::AnswerLost => ("the connection to etcd broke before the leader's answer came"),
+    Self::SentBackAndForth(consumer) => (
+        "the nodes' manifests keep sending {consumer} to each other, so it stays here with the volumes that another \
+         node declares; give every node the same manifest, then `berth reload`"
+    ),
 });
 
 const MEND_DISK: &str = "Free space there or mend the disk, and ask again";

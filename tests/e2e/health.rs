@@ -169,6 +169,21 @@ fn a_filesystem_that_turns_read_only_fails_its_writer_and_not_its_reader() {
 }
 
 #[test]
+fn a_volume_is_still_asked_about_after_one_of_its_consumers_has_lost_its_bind() {
+    isolated(|rig| {
+        let (berth, _san) = start(rig, Offer::default());
+        berth.ok("volume rm db");
+        berth.create("db --sharing all");
+        berth.mount("db --for stays");
+        rustix::mount::unmount(berth.mount("db --for loses"), rustix::mount::UnmountFlags::empty()).unwrap();
+        berth.await_claims("db", "loses:failed stays:mounted");
+        berth.ok("unmount --for loses");
+        berth.ok("volume stats db");
+        await_more_looks(rig);
+    });
+}
+
+#[test]
 fn a_filesystem_that_shuts_down_is_reported_or_repaired_as_its_consumer_has_asked() {
     isolated(|rig| {
         let Some(berth) = start_local(rig) else { return };

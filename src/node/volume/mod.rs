@@ -469,12 +469,14 @@ impl VolumeMounts {
         (view.node_has(Feature::Expand) != Some(false) && !self.has_expanded(owed)).then_some(owed)
     }
 
-    /// The target that an expansion or a question is about: a writable one if there is any.
+    /// The target that an expansion or a question is about: a writable one if there is any. One that is in doubt since
+    /// another consumer lost its bind still counts while it serves a working one, for nothing would publish it again.
     pub fn usable_target(&self) -> Option<Mode> {
         let stays = |claim: &ClaimMount| matches!(claim.desired(), Desired::Mounted | Desired::Unchanged);
         Mode::BOTH
             .into_iter()
             .find(|&mode| self.paths.is_mounted(Place::Target(mode)) && self.claims.of(mode).any(stays))
+            .or_else(|| self.bound_target())
     }
 
     /// How to make sure that a leaving consumer has really let go, if that can be told.
