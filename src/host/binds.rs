@@ -66,7 +66,10 @@ impl Binds {
 
     /// A plugin answers OK to a stage and a publish over a filesystem that has died.
     fn require_sound(&self, bind: &Bind, target: &Path, point: &Path) -> Tried {
-        let served = looks::presumably_served(&self.watcher, point);
+        let served = match self.watcher.is_watched(point) {
+            true => looks::served(&self.watcher, point)?,
+            false => looks::presumably_served(&self.watcher, point),
+        };
         match self.filesystems.fault(target, served, !bind.read_only_target) {
             Some(fault) => Err(HostError::Dead(fault.to_string())),
             None if !self.watcher.is_suspect(point) => Ok(()),

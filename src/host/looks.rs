@@ -77,7 +77,8 @@ pub fn served(watcher: &Watcher, target: &Path) -> Tried<Served> {
     Ok(served)
 }
 
-/// The same without reading the mount table, which a bind must not wait for. A filesystem with no disk may have a server.
+/// The same without reading the mount table, which a volume's first bind must not wait for. A filesystem with no disk
+/// may have a server.
 pub fn presumably_served(watcher: &Watcher, point: &Path) -> Served {
     watcher.served(point).unwrap_or_else(|| match device_of(point) {
         Some((0, _)) => Served::ByServer,

@@ -84,7 +84,9 @@ impl List {
         for (path, covered) in watched.points() {
             let point = self.points.entry(path.clone()).or_default();
             // A reading that is under way may have passed it already.
-            *point = Point { volume, claims: point.claims + 1, covered, seen: self.reading, ..Point::default() };
+            let Point { claims, mortal, device, .. } = *point;
+            *point =
+                Point { volume, claims: claims + 1, covered, seen: self.reading, mortal, device, ..Point::default() };
         }
         self.claims.insert((volume, consumer.clone()), watched);
     }
@@ -184,6 +186,10 @@ impl Watcher {
     pub fn served(&self, point: &Path) -> Option<Served> {
         let mortal = self.0.list.lock().points.get(point.as_os_str())?.mortal?;
         Some(if mortal { Served::ByServer } else { Served::ByKernel })
+    }
+
+    pub fn is_watched(&self, point: &Path) -> bool {
+        self.0.list.lock().points.contains_key(point.as_os_str())
     }
 
     pub fn is_suspect(&self, point: &Path) -> bool {
@@ -319,6 +325,15 @@ mod tests {
         assert!(!alarms(&mut list, &[("/b", "")]));
         list.remove(RecordId(7), &"b".parse().unwrap());
         assert!(list.points.is_empty() && list.claims.is_empty());
+    }
+
+    #[test]
+    fn a_second_claim_keeps_what_is_known_of_its_target() {
+        let mut list = List::default();
+        claim(&mut list, "a", false);
+        assert!(!alarms(&mut list, &[("/target", ""), ("/a", "")]));
+        claim(&mut list, "b", false);
+        assert_eq!(list.points[OsStr::new("/target")].mortal, Some(false));
     }
 
     #[test]
