@@ -6,9 +6,10 @@ use std::time::Duration;
 use crate::array::number;
 use crate::ledger::lun_of;
 use crate::model::{
-    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, NodeVerb, Phase, Record,
-    Request, SnapshotMember, Standing, View, Volume, WaitOptions,
+    Answer, Ask, Cause, ClaimState, Code, ContentSource, ExternalId, Feature, Goal, Manifest, NodeVerb, Op, Phase,
+    Record, Request, SnapshotMember, Standing, View, Volume, WaitOptions,
 };
+use crate::mounts::text;
 use crate::plan::{BUSY_LOOKING, BUSY_PROBING, Mishap, RARE_PROBING, zone};
 use crate::plugin::Instance;
 use crate::user::{PATIENT, Verb};
@@ -170,6 +171,10 @@ impl World {
         };
         let names: Vec<_> = self.stored().filter_map(inactive).collect();
         self.command_all(names.into_iter().map(|name| Request::Node { name, verb: NodeVerb::Activate }).collect());
+        // A node is let back in only once its teardown is done.
+        if self.stored().find_map(inactive).is_some() {
+            self.retry_what_was_given_up();
+        }
         // A plugin does not unmount a volume that was deleted while its node was fenced. A reboot does.
         for name in self.stored().filter_map(inactive).collect::<Vec<_>>() {
             let node = self.node_named(&name);
@@ -240,6 +245,37 @@ impl World {
             }
             self.command_all(requests);
         }
+        self.unmount_abandoned_binds();
+        self.retry_what_was_given_up();
+        let view = self.view(0);
+        let failed =
+            |volume: &&std::sync::Arc<_>| view.claims(volume).iter().any(|claim| claim.state == ClaimState::Failed);
+        let remounts =
+            view.volumes("").filter(failed).map(|volume| Request::Remount { name: volume.name.clone() }).collect();
+        drop(view);
+        self.command_all(remounts);
+    }
+
+    /// `deregister --force` may leave a bind where a later volume of the same name needs one. The error says to unmount it.
+    fn unmount_abandoned_binds(&mut self) {
+        let (view, mut found) = (self.view(0), Vec::new());
+        for volume in view.volumes("") {
+            if view.volume_activity(volume).retry_status.is_some_and(|it| it.failure.op == Op::Bind) {
+                for claim in view.claims(volume) {
+                    let (node, Some(path)) = (self.node_named(&claim.node), claim.path) else { continue };
+                    let there = self.mounts.at(node, text(&path));
+                    if there.is_some_and(|(lun, _)| Some(lun) != lun_of(volume) && self.is_moot(lun)) {
+                        found.push((node, path, volume.name.clone()));
+                    }
+                }
+            }
+        }
+        drop(view);
+        found.iter().for_each(|(node, path, _)| _ = self.mounts.remove(*node, text(path)));
+        self.command_all(found.into_iter().map(|(.., name)| Request::Retry { name }).collect());
+    }
+
+    fn retry_what_was_given_up(&mut self) {
         let view = self.view(0);
         for retry_status in view.volumes("").filter_map(|volume| view.volume_activity(volume).retry_status) {
             let passes =
@@ -254,13 +290,6 @@ impl World {
             view.volumes("").filter(given_up).map(|volume| Request::Retry { name: volume.name.clone() }).collect();
         drop(view);
         self.command_all(retries);
-        let view = self.view(0);
-        let failed =
-            |volume: &&std::sync::Arc<_>| view.claims(volume).iter().any(|claim| claim.state == ClaimState::Failed);
-        let remounts =
-            view.volumes("").filter(failed).map(|volume| Request::Remount { name: volume.name.clone() }).collect();
-        drop(view);
-        self.command_all(remounts);
     }
 
     fn unmounts(&self, volume: &Volume, assume_gone: bool) -> Vec<Request> {
