@@ -236,7 +236,7 @@ impl World {
     fn take_ways_out(&mut self) {
         note!(self, 0, "=== the operator takes the ways out");
         // An unmount can let a request in line have the volume, which is then unmounted in its turn.
-        for _ in 0..=self.plan.consumers.len() {
+        for _ in 0..=self.plan.consumers.len() * (self.plan.nodes + 1) {
             let mut requests = Vec::new();
             for volume in self.stored_volumes() {
                 if self.is_destroyed(&volume) || lun_of(&volume).is_some_and(|lun| self.is_moot(lun)) {

@@ -248,7 +248,10 @@ mod tests {
     #[cfg(feature = "cluster")]
     #[test]
     fn a_cluster_lives_through_rare_seeds() {
-        assert_pass(Kind::Cluster, &[958, 1797, 4039, 10502, 11239, 15189, 17119, 23760, 26459, 28788, 46365, 65454]);
+        assert_pass(
+            Kind::Cluster,
+            &[958, 1797, 4039, 10502, 11239, 15189, 17119, 23760, 26459, 28788, 46365, 65454, 76455],
+        );
     }
 
     #[cfg(feature = "cluster")]
