@@ -271,7 +271,7 @@ impl World {
             }
         }
         drop(view);
-        found.iter().for_each(|(node, path, _)| _ = self.mounts.remove(*node, text(path)));
+        found.iter().for_each(|(node, path, _)| self.mounts.remove(*node, text(path)));
         self.command_all(found.into_iter().map(|(.., name)| Request::Retry { name }).collect());
     }
 
